@@ -1,0 +1,1 @@
+"""Building, caching and launching kernels. Nothing here knows about norms."""

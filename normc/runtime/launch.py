@@ -1,0 +1,68 @@
+"""What every back end is asked to do: build kernels, and run launches of them in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Code:
+    """A self-contained source with one `extern "C"` kernel."""
+
+    name: str
+    source: str
+    params: str  # one `struct` code a parameter: P pointer, i int, q long long, f float, d double
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A built kernel. Back ends that have no registers to count leave those None."""
+
+    code: Code
+    image: bytes
+    registers: int | None = None
+    spills: int | None = None  # bytes
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An argument that is `offset` bytes past the call's pointer number `slot`."""
+
+    slot: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """An argument that is the call's float number `slot`."""
+
+    slot: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch over a one-dimensional grid."""
+
+    binary: Binary
+    args: tuple[Pointer | Scalar | int | float, ...]
+    blocks: int
+    threads: int
+    shared: int = 0  # bytes of dynamic shared memory
+    cluster: int = 1  # consecutive blocks in a thread block cluster
+    gang: int = 1  # consecutive blocks that wait for each other; above 1 the launch is cooperative
+    overlap: bool = False  # may start before the previous launch ends (programmatic dependency)
+    clear: tuple[Pointer, int] | None = None  # bytes to set to zero first
+
+
+Runner = Callable[[Sequence[int], Sequence[float], int], None]
+"""Runs bound launches, given the call's pointers, floats and stream. Safe on any thread."""
+
+
+class Backend(Protocol):
+    def build(self, code: Code) -> Binary:
+        """Compile `code`, or fetch it from the cache."""
+
+    def bind(self, launches: Sequence[Launch]) -> Runner:
+        """Work out everything that does not change from call to call."""
