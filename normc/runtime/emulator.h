@@ -1,0 +1,179 @@
+// CUDA's vocabulary for a host compiler, and host twins of the device helpers that hold PTX.
+// Every emulated kernel parses this file, so it includes nothing.
+
+#define NORMC_EMULATOR 1
+
+namespace normc_emulator {
+
+struct Index { unsigned x; };
+union Word { long long integer; double real; };  // one kernel argument
+
+// What a kernel sees of the scheduler: the running thread, and the calls that may suspend it.
+struct Machine {
+  Index thread, block, threads, blocks;
+  unsigned char* shared;
+  void (*sync_block)(int line);
+  void (*sync_warp)();
+  unsigned (*shuffle)(unsigned value, int lane);
+  void (*cluster_arrive)();
+  void (*cluster_wait)();
+  void* (*cluster_peer)(const void* shared, int rank);
+  void (*wait_until)(const unsigned* counter, unsigned target);
+  void (*copy_async)(void* shared, const void* global, int bytes, int valid_bytes);
+  void (*commit_copies)();
+  void (*wait_copies)(int pending);
+  void (*fail)(const char* format, ...);
+};
+
+static const Machine* machine;
+
+template <class T> constexpr char code_of(T*) { return 'P'; }
+template <class T> constexpr char code_of(T) {
+  return T(0.5) ? (sizeof(T) == 4 ? 'f' : 'd') : sizeof(T) == 4 ? 'i' : sizeof(T) == 8 ? 'q' : '?';
+}
+
+// A GPU copies arguments as bytes, so a conversion that C++ would make silently is a bug.
+template <char CODE> struct Argument {
+  Word word;
+  template <class T> operator T() const {
+    static_assert(code_of(T()) == CODE, "Code.params does not match the kernel's parameters");
+    if constexpr (CODE == 'f' || CODE == 'd') return (T)word.real;
+    else return (T)word.integer;
+  }
+};
+
+template <class To, class From> inline To bit_cast(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline float flush(float x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0.0f : x; }
+
+inline unsigned half_bits(float x) {
+  unsigned bits = bit_cast<unsigned>(x), sign = bits >> 16 & 0x8000, size = bits & 0x7fffffff;
+  if (x != x) return 0x7fff;
+  if (size >= 0x477ff000) return sign | 0x7c00;  // 65520 and above round to infinity
+  if (size < 0x38800000) return sign | (unsigned)__builtin_rintf(__builtin_fabsf(x) * 0x1p24f);
+  return sign | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
+}
+
+inline unsigned bfloat_bits(float x) {
+  unsigned bits = bit_cast<unsigned>(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+}  // namespace normc_emulator
+
+#ifndef NORMC_SCHEDULER
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define __align__(n) __attribute__((aligned(n)))
+
+#define NORMC_MACHINE (*::normc_emulator::machine)
+#define threadIdx NORMC_MACHINE.thread
+#define blockIdx NORMC_MACHINE.block
+#define blockDim NORMC_MACHINE.threads
+#define gridDim NORMC_MACHINE.blocks
+#define __syncthreads() NORMC_MACHINE.sync_block(__LINE__)
+
+inline void __syncwarp() { NORMC_MACHINE.sync_warp(); }
+inline unsigned __shfl_sync(unsigned, unsigned v, int lane) {
+  return NORMC_MACHINE.shuffle(v, lane);
+}
+inline unsigned __shfl_xor_sync(unsigned, unsigned v, int lane_mask) {
+  return NORMC_MACHINE.shuffle(v, threadIdx.x ^ lane_mask);
+}
+
+inline float __uint_as_float(unsigned x) { return normc_emulator::bit_cast<float>(x); }
+inline unsigned __float_as_uint(float x) { return normc_emulator::bit_cast<unsigned>(x); }
+inline double __longlong_as_double(long long x) { return normc_emulator::bit_cast<double>(x); }
+inline long long __double_as_longlong(double x) { return normc_emulator::bit_cast<long long>(x); }
+inline unsigned __funnelshift_r(unsigned lo, unsigned hi, unsigned shift) {
+  return ((unsigned long long)hi << 32 | lo) >> (shift & 31);
+}
+inline unsigned __byte_perm(unsigned lo, unsigned hi, unsigned selector) {
+  unsigned long long bytes = (unsigned long long)hi << 32 | lo;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+#define NORMC_MIN_MAX(T) \
+  inline T min(T a, T b) { return a < b ? a : b; } \
+  inline T max(T a, T b) { return a > b ? a : b; }
+NORMC_MIN_MAX(int) NORMC_MIN_MAX(unsigned) NORMC_MIN_MAX(long long)
+
+#define NORMC_MATH(name, PARAMETERS, ...) \
+  static inline double name PARAMETERS(double) { return __builtin_##name(__VA_ARGS__); } \
+  static inline float name PARAMETERS(float) { return __builtin_##name##f(__VA_ARGS__); } \
+  static inline float name##f PARAMETERS(float) { return __builtin_##name##f(__VA_ARGS__); }
+#define NORMC_X(T) (T x)
+#define NORMC_XY(T) (T x, T y)
+#define NORMC_XYZ(T) (T x, T y, T z)
+#define NORMC_UNARY(name) NORMC_MATH(name, NORMC_X, x)
+#define NORMC_BINARY(name) NORMC_MATH(name, NORMC_XY, x, y)
+NORMC_UNARY(fabs) NORMC_UNARY(exp) NORMC_UNARY(log) NORMC_UNARY(log1p) NORMC_UNARY(expm1)
+NORMC_UNARY(sqrt) NORMC_UNARY(tanh) NORMC_UNARY(erf) NORMC_UNARY(erfc) NORMC_UNARY(rint)
+NORMC_UNARY(trunc) NORMC_UNARY(floor) NORMC_BINARY(pow) NORMC_BINARY(fmin) NORMC_BINARY(fmax)
+NORMC_BINARY(copysign) NORMC_BINARY(fmod) NORMC_MATH(fma, NORMC_XYZ, x, y, z)
+static inline double rsqrt(double x) { return 1 / __builtin_sqrt(x); }
+static inline float rsqrt(float x) { return 1 / __builtin_sqrt(x); }
+static inline float rsqrtf(float x) { return rsqrt(x); }
+template <class T> bool isnan(T x) { return x != x; }
+template <class T> bool isinf(T x) { return __builtin_isinf(x); }
+
+inline float half_to_float(unsigned short bits) {
+  unsigned sign = (bits & 0x8000u) << 16, size = bits & 0x7fff;
+  if (size < 0x400) return __uint_as_float(sign | __float_as_uint(size * 0x1p-24f));
+  return __uint_as_float(sign | ((size << 13) + (size < 0x7c00 ? 0x38000000 : 0x70000000)));
+}
+inline unsigned pack_half2(float lo, float hi) {
+  return normc_emulator::half_bits(lo) | normc_emulator::half_bits(hi) << 16;
+}
+inline unsigned pack_bfloat2(float lo, float hi) {
+  return normc_emulator::bfloat_bits(lo) | normc_emulator::bfloat_bits(hi) << 16;
+}
+inline float fast_exp2(float x) { return normc_emulator::flush(__builtin_exp2f(x)); }
+inline float fast_rcp(float x) { return normc_emulator::flush(1 / normc_emulator::flush(x)); }
+inline float max_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline float min_nan(float a, float b) { return a < b || a != a ? a : b; }
+
+inline unsigned char* shared_memory() { return NORMC_MACHINE.shared; }
+
+template <int BYTES> void copy_async(void* shared, const void* global, int valid_bytes) {
+  static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "cp.async moves 4, 8 or 16 bytes");
+  NORMC_MACHINE.copy_async(shared, global, BYTES, valid_bytes);
+}
+inline void commit_copies() { NORMC_MACHINE.commit_copies(); }
+template <int PENDING> void wait_copies() { NORMC_MACHINE.wait_copies(PENDING); }
+
+inline void cluster_arrive() { NORMC_MACHINE.cluster_arrive(); }
+inline void cluster_wait() { NORMC_MACHINE.cluster_wait(); }
+template <class T> T* cluster_peer(T* shared_pointer, int rank) {
+  return (T*)NORMC_MACHINE.cluster_peer(shared_pointer, rank);
+}
+
+// Only one fiber runs at a time, so plain accesses are atomic and ordered.
+inline void gang_signal(unsigned* counter) { ++*counter; }
+inline void gang_wait(const unsigned* counter, unsigned target) {
+  NORMC_MACHINE.wait_until(counter, target);
+}
+inline unsigned load_coherent(const unsigned* pointer) { return *pointer; }
+
+inline void await_previous_kernel() {}
+inline void release_next_kernel() {}
+
+#ifndef NORMC_SANITIZE
+// -fsanitize=alignment calls this. A misaligned access faults on a GPU, so it is always an error.
+extern "C" void __ubsan_handle_type_mismatch_v1(void* site, void*) {
+  struct Site { const char* file; unsigned line; };
+  NORMC_MACHINE.fail("misaligned access at line %u", ((Site*)site)->line);
+}
+#endif
+
+#endif  // NORMC_SCHEDULER
