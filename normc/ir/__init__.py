@@ -1,0 +1,1 @@
+"""The graph IR: what a computation means, apart from how it runs."""

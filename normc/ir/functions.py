@@ -1,0 +1,119 @@
+"""The public elementwise functions and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from normc.errors import BadType, BadValue
+from normc.ir import shapes, sizes
+from normc.ir.dtypes import ARITHMETIC, BOOL, FLOAT32
+from normc.ir.graph import Graph, Value
+
+Operand: TypeAlias = Value | float
+Axes: TypeAlias = int | Sequence[int]
+
+
+def graph_of(what: str, *operands: object) -> Graph:
+    for operand in operands:
+        if isinstance(operand, Value):
+            return operand.graph
+    raise BadType(
+        f"{what}: got {type(operands[0]).__name__}, expected a traced value: "
+        "call this inside a normc.jit function, or on a Graph's inputs"
+    )
+
+
+def _apply(op: str, *operands: object) -> Value:
+    return graph_of(op, *operands)._apply(op, *operands)
+
+
+def _unary(op: str) -> Callable[[Value], Value]:
+    def function(x: Value) -> Value:
+        return _apply(op, x)
+
+    function.__name__ = function.__qualname__ = op
+    function.__doc__ = f"The {op} of each element, as in PyTorch."
+    return function
+
+
+abs, exp, log, sqrt, rsqrt = map(_unary, ("abs", "exp", "log", "sqrt", "rsqrt"))
+square, tanh, erf, round = map(_unary, ("square", "tanh", "erf", "round"))
+relu, silu, sigmoid = map(_unary, ("relu", "silu", "sigmoid"))
+softplus, mish = map(_unary, ("softplus", "mish"))
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    """The smaller of each pair; NaN if either is."""
+    return _apply("minimum", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    """The larger of each pair; NaN if either is."""
+    return _apply("maximum", a, b)
+
+
+def clip(x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    """`x` held between the bounds that are given."""
+    if min is None and max is None:
+        raise BadValue("clip: got no bounds, expected min, max or both")
+    x = x if min is None else _apply("at_least", x, min)
+    return x if max is None else _apply("at_most", x, max)
+
+
+def where(condition: Value, a: Operand, b: Operand) -> Value:
+    """`a` where `condition` holds, and `b` elsewhere."""
+    result = _apply("where", condition, a, b)
+    masks = all(isinstance(v, bool) or getattr(v, "dtype", "") == "bool" for v in (a, b))
+    return result.astype(BOOL) if masks else result
+
+
+def leaky_relu(x: Value, negative_slope: Operand = 0.01) -> Value:
+    """`x` where it is positive, and `x * negative_slope` elsewhere."""
+    graph = graph_of("leaky_relu", x)
+    return _apply("leaky_relu", x, graph._operand(negative_slope, "negative_slope", "slope"))
+
+
+def elu(x: Value, alpha: Operand = 1.0) -> Value:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    return _apply("elu", x, graph_of("elu", x)._operand(alpha, "alpha", "alpha"))
+
+
+def gelu(x: Value, approximate: str = "none") -> Value:
+    """`x` times the normal distribution's CDF, or its tanh approximation."""
+    if approximate not in ("none", "tanh"):
+        raise BadValue(f"gelu: got approximate={approximate!r}, expected 'none' or 'tanh'")
+    return _apply("gelu" if approximate == "none" else "gelu_tanh", x)
+
+
+def reduce(op: str, x: Value, axes: Axes | None, keepdims: bool, name: str = "") -> Value:
+    graph = graph_of(op, x)
+    shape = x.node.shape
+    over = range(x.ndim) if axes is None else sorted(shapes.axes_of(axes, x.ndim, f"{op}: axes"))
+    if op == "max":
+        message = f"max: got an empty axis in {sizes.show(shape)}, expected at least one value"
+        graph._require(sizes.product(shape[i] for i in over), range(1), message)
+    dtype = x.node.dtype if x.node.dtype in ARITHMETIC and not x.node.weak else FLOAT32
+    kept = tuple(1 if i in over else d for i, d in enumerate(shape))
+    result = x.derive(op, kept, tuple(over), dtype, name)
+    return result if keepdims else result.reshape([d for i, d in enumerate(shape) if i not in over])
+
+
+def sum(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
+    """The sum over `axes`, or over all of them."""
+    return reduce("sum", x, axes, keepdims)
+
+
+def mean(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
+    """The mean over `axes`, or over all of them."""
+    return reduce("mean", x, axes, keepdims)
+
+
+def var(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
+    """The variance that norms use: the squared deviations over their count, not one less."""
+    return reduce("var", x, axes, keepdims)
+
+
+def max(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
+    """The largest value over `axes`, or over all of them; NaN if any is."""
+    return reduce("max", x, axes, keepdims)

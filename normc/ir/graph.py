@@ -1,0 +1,275 @@
+"""Building a graph: `Graph`, and the traced `Value` with its operators."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from normc.errors import BadType, BadValue
+from normc.ir import shapes
+from normc.ir.dtypes import ARITHMETIC, BOOL, FLOAT32, FLOAT64, DType, as_dtype, promote
+from normc.ir.ops import OPS, Exact
+from normc.ir.program import Check, Node, Output, Program, is_exact, live, round_results, verify
+from normc.ir.sizes import Dim, Shape, Size
+from normc.ir.symbolic import Symbolic, as_dim, public
+
+MAX_NODES = 20_000
+MAX_RANK = 16
+
+
+class Graph:
+    """A computation under construction: declare inputs, combine them, and name the outputs."""
+
+    def __init__(self) -> None:
+        self._name = "graph"
+        self._nodes: list[Node] = []
+        self._inputs: dict[str, Node] = {}
+        self._outputs: list[Node] = []
+        self._updates: dict[Node, Node] = {}
+        self._checks: list[Check] = []
+
+    def input(
+        self, name: str, shape: Sequence[int | str], dtype: object, layout: str | None = None
+    ) -> Value:
+        """Declare an array. A str in `shape` is a symbolic size; `layout` is only a hint."""
+        what = f"input {name!r}"
+        if isinstance(shape, str) or not isinstance(shape, Sequence):
+            raise BadType(f"{what}: got the shape {shape!r}, expected a tuple of ints and strs")
+        dims = tuple(as_dim(d, f"{what}: shape") for d in shape)
+        order = None if layout is None else shapes.named_order(layout, len(dims), what)
+        return self._declare(Node("input", (), dims, as_dtype(dtype, what), order, name))
+
+    def scalar(self, name: str) -> Value:
+        """Declare a float that is given at call time."""
+        return self._declare(Node("scalar", (), (), FLOAT64, name=name, weak=True))
+
+    def output(self, *values: Value) -> None:
+        """Add `values` to the results."""
+        for i, value in enumerate(values):
+            if not isinstance(value, Value):
+                raise BadType(f"output {i}: got {type(value).__name__}, expected a traced value")
+        results = [self._operand(value, "output") for value in values]
+        self._outputs += [(v.astype(FLOAT32) if v.node.weak else v).node for v in results]
+
+    def __str__(self) -> str:
+        return str(self._snapshot())
+
+    def _declare(self, node: Node) -> Value:
+        if not isinstance(node.name, str) or not node.name:
+            raise BadType(f"name: got {node.name!r}, expected a non-empty str")
+        if node.name in self._inputs:
+            raise BadValue(f"name: the graph already has an input called {node.name!r}")
+        value = self._add(node)
+        self._inputs[node.name] = node
+        return value
+
+    def _add(self, node: Node) -> Value:
+        if len(self._nodes) >= MAX_NODES:
+            raise BadValue(f"the graph has over {MAX_NODES} operations: compile it in parts")
+        if len(node.shape) > MAX_RANK:
+            raise BadValue(f"shape: got {len(node.shape)} dimensions, expected at most {MAX_RANK}")
+        self._nodes.append(node)
+        return Value(self, node)
+
+    def _operand(self, value: object, what: str, name: str = "") -> Value:
+        """`value` as a traced value of this graph. `name` is what the source calls a float."""
+        if isinstance(value, Value):
+            if value.graph is not self:
+                raise BadValue(f"{what}: got a value from another graph")
+            return value
+        if isinstance(value, Symbolic | Size):
+            op, number = "constant", as_dim(value, what)
+        elif isinstance(value, numbers.Real):
+            op = "constant" if isinstance(value, Exact | numbers.Integral) else "float"
+            number = int(value) if isinstance(value, numbers.Integral) else float(value)  # type: ignore[assignment]
+        else:
+            raise BadType(
+                f"{what}: got {type(value).__name__}, expected a traced value or a number "
+                "(an array must be an input of the graph, or an argument of the jit function)"
+            )
+        return self._add(Node(op, (), (), FLOAT64, number, name, weak=True))
+
+    def _apply(self, name: str, *operands: object) -> Value:
+        op = OPS[name]
+        args = tuple(self._operand(x, name).node for x in operands)
+        for node in args[: op.conditions]:
+            if node.dtype is not BOOL:
+                raise BadType(f"{name}: got a condition of dtype {node.dtype}, expected bool")
+        shape = shapes.broadcast([a.shape for a in args], name)
+        weak = not op.boolean and all(a.weak for a in args)
+        dtype = BOOL if op.boolean else FLOAT64 if weak else _promoted(args[op.conditions :], name)
+        return self._add(Node(name, args, shape, dtype, weak=weak))
+
+    def _require(self, size: Dim, refused: range, message: str) -> None:
+        """Refuse these values of `size`: now if it is a number, else when the function is called."""
+        if isinstance(size, Size):
+            self._checks.append(Check(size, refused, message))
+        elif size in refused:
+            raise BadValue(message)
+
+    def _snapshot(self) -> Program:
+        new = round_results(self._nodes, self._outputs)
+        outputs = tuple(
+            Output(new[n][-1], n.attr if n.op == "layout" else None) for n in self._outputs
+        )
+        updates = tuple((state, new[value][-1]) for state, value in self._updates.items())
+        roots = [*(o.node for o in outputs), *(value for _, value in updates)]
+        nodes = live([n for group in new.values() for n in group], roots)
+        inputs = tuple(self._inputs.values())
+        return Program(inputs, nodes, outputs, updates, tuple(self._checks), self._name)
+
+
+def finish(graph: Graph) -> Program:
+    """The graph as it stands now, checked. Later changes to it do not reach the program."""
+    if not isinstance(graph, Graph):
+        raise BadType(f"graph: got {type(graph).__name__}, expected a normc.Graph")
+    if not graph._outputs and not graph._updates:
+        raise BadValue("graph: it has no outputs; call graph.output(...) first")
+    program = graph._snapshot()
+    verify(program)
+    return program
+
+
+def _promoted(args: Sequence[Node], what: str) -> DType:
+    strong = [a for a in args if not a.weak]
+    for node in strong:
+        if node.dtype.is_float and node.dtype not in ARITHMETIC:
+            raise BadType(f"{what}: got dtype {node.dtype}, which has no arithmetic: use astype")
+    # As in PyTorch, an array with no dimensions does not widen one that has some.
+    arrays = promote(a.dtype for a in strong if a.shape)
+    return arrays or promote(a.dtype for a in strong) or FLOAT32
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Any) -> Value:
+        return self.graph._apply(name, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+class Value:
+    """An array or a scalar that will exist when the graph runs."""
+
+    __array_ufunc__ = None  # so that `numpy_scalar * value` comes here
+
+    def __init__(self, graph: Graph, node: Node) -> None:
+        self.graph = graph
+        self.node = node
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(public, self.node.shape))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.node.shape)
+
+    @property
+    def dtype(self) -> str:
+        return self.node.dtype.name
+
+    def __repr__(self) -> str:
+        return f"Value{self.node}"
+
+    def __bool__(self) -> NoReturn:
+        raise BadType("a traced value has no truth value: use normc.where(condition, a, b)")
+
+    def __float__(self) -> NoReturn:
+        raise BadType("a traced value is not a Python number: use normc's functions on it")
+
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(self.shape[0] if self.ndim else bool(self)))
+
+    def apply(self, op: str, *others: object) -> Value:
+        return self.graph._apply(op, self, *others)
+
+    def derive(
+        self,
+        op: str,
+        shape: Shape | None = None,
+        attr: object = None,
+        dtype: DType | None = None,
+        name: str = "",
+    ) -> Value:
+        """A node with this one operand, and by default its shape and dtype."""
+        node = self.node
+        if shape == node.shape and op in ("reshape", "broadcast"):
+            return self
+        shape = node.shape if shape is None else shape
+        dtype = dtype or (FLOAT32 if node.weak else node.dtype)
+        operand = self.astype(dtype).node if node.weak and op not in ("cast", "retype") else node
+        return self.graph._add(Node(op, (operand,), shape, dtype, attr, name))
+
+    def astype(self, dtype: object) -> Value:
+        """Round to `dtype`. Casts to int8 and the float8 types saturate."""
+        target = as_dtype(dtype, "astype")
+        if target is self.node.dtype and is_exact(self.node):
+            return self
+        return self.derive("cast", dtype=target)
+
+    def retype(self, dtype: DType) -> Value:
+        same = dtype is self.node.dtype and not self.node.weak
+        return self if same else self.derive("retype", dtype=dtype)
+
+    def reshape(self, *shape: Any) -> Value:
+        return self.derive("reshape", shapes.reshaped(self.node.shape, _unpack(shape)))
+
+    def permute(self, *axes: Any) -> Value:
+        order = shapes.axes_of(_unpack(axes), self.ndim, "permute")
+        if len(order) != self.ndim:
+            raise BadValue(f"permute: got {order}, expected each of the {self.ndim} axes once")
+        return self.derive("permute", tuple(self.node.shape[i] for i in order), order)
+
+    def __getitem__(self, index: Any) -> Value:
+        ranges, counts, final = shapes.indexed(self.node.shape, index)
+        for (start, _), count, size in zip(ranges, counts, self.node.shape, strict=True):
+            if isinstance(size, Size) and count != size:
+                message = f"index: got {start}, expected one below the size {size}"
+                self.graph._require(size, range(start + 1), message)
+        whole = counts == self.node.shape and all(r == (0, 1) for r in ranges)
+        return (self if whole else self.derive("slice", counts, ranges)).derive("reshape", final)
+
+    def with_layout(self, layout: str) -> Value:
+        """Fix the memory order that this value has as an output."""
+        return self.derive("layout", attr=shapes.named_order(layout, self.ndim, "with_layout"))
+
+    def __pow__(self, exponent: Any) -> Value:
+        if not isinstance(exponent, int | float):
+            return self.apply("pow", exponent)
+        if exponent == 3:
+            return self.apply("square") * self
+        cheaper = {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}.get(exponent)
+        return self.apply(cheaper) if cheaper else self.apply("pow", Exact(exponent))
+
+    def __neg__(self) -> Value:
+        return self.apply("neg")
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __abs__(self) -> Value:
+        return self.apply("abs")
+
+    def __invert__(self) -> Value:
+        return self.apply("not")
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __rpow__ = _operator("pow", True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("ne")
+    __lt__, __le__ = _operator("lt"), _operator("le")
+    __gt__, __ge__ = _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+
+def _unpack(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Take both `f(2, 3)` and `f((2, 3))`."""
+    if len(arguments) == 1 and isinstance(arguments[0], tuple | list):
+        return tuple(arguments[0])
+    return arguments

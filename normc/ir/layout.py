@@ -1,0 +1,77 @@
+"""The memory order of outputs: that of the largest input each depends on, through any views."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from normc.ir import sizes
+from normc.ir.program import Node, Program
+from normc.ir.shapes import reshape_groups
+
+
+class _Lead(NamedTuple):
+    rank: tuple[int, int]  # the input's element count, and its place counted from the end
+    strides: tuple[int, ...]  # its stride along each of the node's dimensions; 0 where it has none
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return tuple(strides)
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """Dimensions from outermost to innermost. Broadcast ones stay where they are."""
+    moving = [d for d in range(len(shape)) if strides[d]]
+    ordered = iter(sorted(moving, key=lambda d: (-abs(strides[d]), shape[d] <= 1)))
+    return tuple(next(ordered) if strides[d] else d for d in range(len(shape)))
+
+
+def output_strides(
+    program: Program, strides: Sequence[Sequence[int]], values: Mapping[str, int]
+) -> list[tuple[int, ...]]:
+    """Each output's strides, given those of `program.arrays`. Strides count elements."""
+
+    def shape_of(node: Node) -> list[int]:
+        return [max(sizes.evaluate(d, values), 1) for d in node.shape]
+
+    leads = {
+        node: _Lead((math.prod(shape_of(node)), -i), tuple(abs(s) for s in given))
+        for i, (node, given) in enumerate(zip(program.arrays, strides, strict=True))
+    }
+    named = {node.name: lead for node, lead in leads.items()}
+    for node in program.nodes:
+        if not node.args:
+            leads.setdefault(node, _Lead((0, 0), ()))
+            continue
+        # Of two paths from one input, the one that was not reduced knows more.
+        arg = max(node.args, key=lambda a: (leads[a].rank, math.prod(shape_of(a))))
+        steps = leads[arg].strides
+        if node.op == "permute":
+            steps = tuple(steps[i] for i in node.attr)
+        elif node.op == "reshape":
+            steps = _reshaped(steps, shape_of(arg), shape_of(node))
+        leads[node] = _Lead(leads[arg].rank, (0,) * (len(node.shape) - len(steps)) + steps)
+
+    result = []
+    for output in program.outputs:
+        shape, order = shape_of(output.node), output.order
+        if not isinstance(order, tuple):
+            order = memory_order(shape, (named[order] if order else leads[output.node]).strides)
+        result.append(dense_strides(shape, order))
+    return result
+
+
+def _reshaped(strides: Sequence[int], old: list[int], new: list[int]) -> tuple[int, ...]:
+    if math.prod(old) != math.prod(new):  # an empty array, whose order does not matter
+        return (0,) * len(new)
+    result = [0] * len(new)
+    for before, after in reshape_groups(old, new):
+        wide = [d for d in before if old[d] > 1] or before
+        step = min((strides[d] for d in wide), default=0)
+        for dim in reversed(after):
+            result[dim], step = step, step * new[dim]
+    return tuple(result)

@@ -1,0 +1,231 @@
+"""The five norms, each `normalize` over its own axes with scale and shift as neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from normc.errors import BadType, BadValue
+from normc.ir import shapes, sizes
+from normc.ir.dtypes import ARITHMETIC
+from normc.ir.functions import Axes, Operand, graph_of, reduce, where
+from normc.ir.graph import Value
+from normc.ir.program import Node
+from normc.ir.sizes import Dim, Size, show
+from normc.ir.symbolic import as_int
+
+
+def normalize(x: Value, axes: Axes, *, eps: Operand = 1e-5, center: bool = True) -> Value:
+    """`(x - mean) / sqrt(var + eps)` over `axes`; without `center`, `x / sqrt(mean(x²) + eps)`."""
+    over = _axes(_data(x, "normalize"), axes, "normalize")
+    return _standardize(x, over, eps, center)[0].retype(x.node.dtype)
+
+
+def layer_norm(
+    x: Value,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    *,
+    axes: Axes = -1,
+    eps: Operand = 1e-5,
+) -> Value:
+    """Normalize over `axes`, then scale and shift by parameters that have the shape of `axes`."""
+    over = _axes(_data(x, "layer_norm"), axes, "layer_norm")
+    return _affine(x, _standardize(x, over, eps)[0], weight, bias, over, "layer_norm")
+
+
+def rms_norm(
+    x: Value, weight: Value | None = None, *, axes: Axes = -1, eps: Operand = 1e-6
+) -> Value:
+    """Divide by the root mean square over `axes`, then scale."""
+    over = _axes(_data(x, "rms_norm"), axes, "rms_norm")
+    return _affine(x, _standardize(x, over, eps, center=False)[0], weight, None, over, "rms_norm")
+
+
+def group_norm(
+    x: Value,
+    groups: int,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    *,
+    eps: Operand = 1e-5,
+    channel_axis: int = 1,
+) -> Value:
+    """Normalize each sample's groups of channels, then scale and shift each channel."""
+    axis = _channel(_data(x, "group_norm"), channel_axis, "group_norm")
+    shape = x.node.shape
+    count = as_int(groups, "group_norm: groups")
+    each = sizes.divide(shape[axis], count, whole=False) if count > 0 else None
+    if each is None:
+        raise BadValue(
+            f"group_norm: got groups={count}, expected a positive count that divides "
+            f"x's {shape[axis]} channels"
+        )
+    grouped = x.derive("reshape", (*shape[:axis], count, each, *shape[axis + 1 :]))
+    over = [i for i in range(grouped.ndim) if i not in (0, axis)]
+    xhat = _standardize(grouped, over, eps)[0].derive("reshape", shape)
+    return _affine(x, xhat, weight, bias, [axis], "group_norm")
+
+
+def instance_norm(
+    x: Value,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    *,
+    eps: Operand = 1e-5,
+    channel_axis: int = 1,
+    running_mean: Value | None = None,
+    running_var: Value | None = None,
+    training: bool = True,
+    momentum: Operand = 0.1,
+) -> Value:
+    """Normalize each channel of each sample. Training updates running statistics in place."""
+    running = (running_mean, running_var)
+    return _tracked(
+        "instance_norm", x, weight, bias, eps, channel_axis, running, training, momentum
+    )
+
+
+def batch_norm(
+    x: Value,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    *,
+    eps: Operand = 1e-5,
+    channel_axis: int = 1,
+    running_mean: Value | None = None,
+    running_var: Value | None = None,
+    training: bool = True,
+    momentum: Operand = 0.1,
+) -> Value:
+    """Normalize each channel over the batch. Training updates running statistics in place."""
+    running = (running_mean, running_var)
+    return _tracked("batch_norm", x, weight, bias, eps, channel_axis, running, training, momentum)
+
+
+def _tracked(
+    what: str,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    eps: Operand,
+    channel_axis: int,
+    running: tuple[Value | None, Value | None],
+    training: bool,
+    momentum: Operand,
+) -> Value:
+    per_sample = what == "instance_norm"
+    axis = _channel(_data(x, what), channel_axis, what, batch_first=per_sample)
+    graph, shape = x.graph, x.node.shape
+    if (running[0] is None) != (running[1] is None) or (running[0] is None and not training):
+        raise BadValue(
+            f"{what}: expected both running_mean and running_var, or in training neither"
+        )
+    # A statistic that an earlier norm has updated is read as updated.
+    states = [graph._operand(s, f"{what}: running statistics") for s in running if s is not None]
+    latest = [
+        _parameter(x, Value(graph, graph._updates.get(s.node, s.node)), [axis], f"{what}: {name}")
+        for s, name in zip(states, ("running_mean", "running_var"), strict=False)
+    ]
+    if not training:
+        rstd = (latest[1].retype(x.node.dtype.held) + _eps(x, eps)).apply("rsqrt")
+        return _affine(x, (x - latest[0]) * rstd, weight, bias, [axis], what)
+
+    over = [i for i in range(x.ndim) if i != axis and not (per_sample and i == 0)]
+    count = sizes.product(shape[i] for i in over)
+    message = f"{what}: got x of shape {show(shape)}, expected more than 1 value per channel"
+    graph._require(count, range(1, 2), message + " when training")
+    xhat, mean, var = _standardize(x, over, eps)
+    if states:
+        if states[0].node is states[1].node or any(s.node.op != "input" for s in states):
+            raise BadValue(f"{what}: running_mean and running_var must be two inputs of the graph")
+        rate = _number(x, momentum, "momentum").retype(var.node.dtype)
+        n = graph._operand(count, what).retype(var.node.dtype)
+        seen = sizes.product(d for i, d in enumerate(shape) if i != axis)
+        for state, old, batch in zip(states, latest, (mean, var * (n / (n - 1))), strict=True):
+            batch = reduce("mean", batch, 0, True) if per_sample else batch
+            _update(state, old, old * (1 - rate) + batch * rate, seen)
+    return _affine(x, xhat, weight, bias, [axis], what)
+
+
+def _update(state: Value, old: Value, new: Value, seen: Dim) -> None:
+    """Store `new` into `state`, unless the batch is empty."""
+    if isinstance(seen, Size):
+        new = where(state.graph._operand(seen, "batch") > 0, new, old)
+    stored = (old if seen == 0 else new).astype(state.node.dtype)
+    state.graph._updates[state.node] = stored.derive("reshape", state.node.shape).node
+
+
+def _standardize(
+    x: Value, axes: Sequence[int], eps: Operand, center: bool = True
+) -> tuple[Value, Value, Value]:
+    """The normalized value, the mean (or mean square) and the variance, all in full precision."""
+    x = x.retype(x.node.dtype.held)
+    mean = reduce(
+        "mean", x if center else x.apply("square"), axes, True, "mean" if center else "ms"
+    )
+    var = reduce("var", x, axes, True, "var") if center else mean
+    rstd = (var + _eps(x, eps)).derive("inverse_std", name="rstd")
+    args = (x.node, rstd.node, mean.node)[: 2 + bool(center)]
+    node = Node("normalize", args, x.node.shape, x.node.dtype, tuple(sorted(axes)), "xhat")
+    return x.graph._add(node), mean, var
+
+
+def _affine(
+    x: Value, y: Value, weight: Value | None, bias: Value | None, axes: Sequence[int], what: str
+) -> Value:
+    if weight is not None:
+        y = y * _parameter(x, weight, axes, f"{what}: weight")
+    if bias is not None:
+        y = y + _parameter(x, bias, axes, f"{what}: bias")
+    return y.retype(x.node.dtype)
+
+
+def _parameter(x: Value, given: object, axes: Sequence[int], what: str) -> Value:
+    """Check a parameter that has the shape of `axes`, and line it up with `x`."""
+    value = _data(x.graph._operand(given, what), what, "")
+    got, wanted = value.node.shape, tuple(x.node.shape[i] for i in axes)
+    if got != wanted:
+        message = f"{what}: got the shape {show(got)}, expected {show(wanted)}"
+        raise shapes.mismatch(message, *got, *wanted)
+    if list(axes) != sorted(axes):
+        value = value.permute([axes.index(i) for i in sorted(axes)])
+    rest = range(min(axes), x.ndim)
+    return value.derive("reshape", tuple(x.node.shape[i] if i in axes else 1 for i in rest))
+
+
+def _data(x: Value, what: str, name: str = ": x") -> Value:
+    graph_of(what + name, x)
+    if x.node.dtype not in ARITHMETIC:
+        names = ", ".join(d.name for d in ARITHMETIC)
+        raise BadType(f"{what}{name}: got dtype {x.dtype}, expected one of {names}")
+    return x
+
+
+def _axes(x: Value, axes: Axes, what: str) -> tuple[int, ...]:
+    over = shapes.axes_of(axes, x.ndim, f"{what}: axes")
+    if not over:
+        raise BadValue(f"{what}: axes: got none, expected at least one")
+    return over
+
+
+def _channel(x: Value, axis: int, what: str, batch_first: bool = True) -> int:
+    if x.ndim < 2:
+        raise BadValue(f"{what}: x: got the shape {show(x.shape)}, expected a batch and channels")
+    (channel,) = shapes.axes_of(as_int(axis, "channel_axis"), x.ndim, f"{what}: channel_axis")
+    if channel == 0 and batch_first:
+        raise BadValue(f"{what}: channel_axis: got {axis}, expected an axis after the batch's")
+    return channel
+
+
+def _number(x: Value, given: Operand, name: str) -> Value:
+    # An int here still becomes a kernel argument: eps=0 must not cost a compile.
+    value = x.graph._operand(float(given) if isinstance(given, int) else given, name, name)
+    if value.ndim:
+        raise BadValue(f"{name}: got the shape {show(value.shape)}, expected a single number")
+    return value
+
+
+def _eps(x: Value, eps: Operand) -> Value:
+    if isinstance(eps, int | float) and not eps >= 0:
+        raise BadValue(f"eps: got {eps}, expected a number that is 0 or more")
+    return _number(x, eps, "eps")

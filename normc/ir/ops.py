@@ -1,0 +1,159 @@
+"""One record per elementwise op: its NumPy function, its C spelling and its derivatives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from normc.ir.graph import Value
+
+
+class Exact(float):
+    """A number that is written into the source. A plain float is a kernel argument."""
+
+
+@dataclass(frozen=True)
+class Op:
+    """`numpy` takes the NumPy module and the operands; `c` is a format string of the operands.
+
+    `gradients` has an entry per operand, None where nothing flows. Each takes the result's
+    gradient, the result and the operands. A C spelling that is not a call is an operator.
+    """
+
+    name: str
+    numpy: Callable[..., Any]
+    c: str
+    gradients: tuple[Callable[..., Value] | None, ...]
+    boolean: bool = False  # the result is a bool
+    conditions: int = 0  # this many leading operands are bools
+
+
+OPS: dict[str, Op] = {}
+
+
+def _op(
+    name: str, numpy: Callable[..., Any], c: str, *grads: Callable[..., Value] | None, **flags: Any
+) -> None:
+    OPS[name] = Op(name, numpy, c, grads, **flags)
+
+
+def _erf(np: Any, x: Any, function: Callable[[float], float] = math.erf) -> Any:
+    return np.asarray(np.frompyfunc(function, 1, 1)(x), dtype=x.dtype)
+
+
+def _sigmoid(np: Any, x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _softplus(np: Any, x: Any) -> Any:
+    return np.where(x > 20, x, np.log1p(np.exp(x)))
+
+
+def _where(condition: Value, yes: Any, no: Any) -> Value:
+    return condition.apply("where", yes, no)
+
+
+def _extreme_gradient(g: Value, loses: Value, ties: Value) -> Value:
+    return _where(loses, 0, _where(ties, g * Exact(0.5), g))
+
+
+def _silu_gradient(g: Value, y: Value, x: Value) -> Value:
+    s = x.apply("sigmoid")
+    return g * (s + s * (x - x * s))
+
+
+def _gelu_gradient(g: Value, y: Value, x: Value) -> Value:
+    return g * (x.apply("normal_cdf") + x * _normal_density(x))
+
+
+def _normal_density(x: Value) -> Value:
+    return (x * x * Exact(-0.5)).apply("exp") * Exact(1 / math.sqrt(2 * math.pi))
+
+
+# gelu's tanh form is x * sigmoid(x * (_LINEAR + _CUBIC * x * x)).
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def _gelu_tanh_gradient(g: Value, y: Value, x: Value) -> Value:
+    s = (x * (x * x * Exact(_CUBIC) + Exact(_LINEAR))).apply("sigmoid")
+    return g * (s + x * s * (1 - s) * (x * x * Exact(3 * _CUBIC) + Exact(_LINEAR)))
+
+
+def _mish_gradient(g: Value, y: Value, x: Value) -> Value:
+    t = x.apply("softplus").apply("tanh")
+    return g * (t + x * (1 - t * t) * x.apply("sigmoid"))
+
+
+# fmt: off
+_op("add", lambda np, a, b: a + b, "{} + {}", lambda g, y, a, b: g, lambda g, y, a, b: g)
+_op("sub", lambda np, a, b: a - b, "{} - {}", lambda g, y, a, b: g, lambda g, y, a, b: -g)
+_op("mul", lambda np, a, b: a * b, "{} * {}", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
+_op("div", lambda np, a, b: a / b, "{} / {}",
+    lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b)
+_op("neg", lambda np, x: -x, "-{}", lambda g, y, x: -g)
+_op("floordiv", lambda np, a, b: np.floor_divide(a, b), "floor_divide({}, {})", None, None)
+_op("mod", lambda np, a, b: np.remainder(a, b), "floor_modulo({}, {})",
+    lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b))
+_op("pow", lambda np, a, b: np.power(a, b), "pow({}, {})",
+    lambda g, y, a, b: _where(b == 0, 0, g * b * a ** (b - 1)),
+    lambda g, y, a, b: _where((a == 0) & (b >= 0), 0, g * y * a.apply("log")))
+
+_op("lt", lambda np, a, b: a < b, "{} < {}", None, None, boolean=True)
+_op("le", lambda np, a, b: a <= b, "{} <= {}", None, None, boolean=True)
+_op("gt", lambda np, a, b: a > b, "{} > {}", None, None, boolean=True)
+_op("ge", lambda np, a, b: a >= b, "{} >= {}", None, None, boolean=True)
+_op("eq", lambda np, a, b: a == b, "{} == {}", None, None, boolean=True)
+_op("ne", lambda np, a, b: a != b, "{} != {}", None, None, boolean=True)
+_op("and", lambda np, a, b: a & b, "{} && {}", None, None, boolean=True, conditions=2)
+_op("or", lambda np, a, b: a | b, "{} || {}", None, None, boolean=True, conditions=2)
+_op("not", lambda np, x: ~x, "!{}", None, boolean=True, conditions=1)
+_op("where", lambda np, c, a, b: np.where(c, a, b), "{} ? {} : {}", None,
+    lambda g, y, c, a, b: _where(c, g, 0), lambda g, y, c, a, b: _where(c, 0, g), conditions=1)
+
+_op("abs", lambda np, x: np.abs(x), "fabs({})",
+    lambda g, y, x: _where(x > 0, g, _where(x < 0, -g, 0)))
+_op("exp", lambda np, x: np.exp(x), "exp({})", lambda g, y, x: g * y)
+_op("log", lambda np, x: np.log(x), "log({})", lambda g, y, x: g / x)
+_op("sqrt", lambda np, x: np.sqrt(x), "sqrt({})", lambda g, y, x: g / (2 * y))
+_op("rsqrt", lambda np, x: 1 / np.sqrt(x), "rsqrt({})",
+    lambda g, y, x: g * (y * y * y * Exact(-0.5)))
+# A norm's rsqrt: an overflowed variance must give NaN, not a row of zeros.
+_op("inverse_std", lambda np, x: np.where(x == np.inf, np.nan, 1 / np.sqrt(x)), "inverse_std({})",
+    lambda g, y, x: g * (y * y * y * Exact(-0.5)))
+_op("square", lambda np, x: x * x, "square({})", lambda g, y, x: g * 2 * x)
+_op("tanh", lambda np, x: np.tanh(x), "tanh({})", lambda g, y, x: g * (1 - y * y))
+_op("erf", _erf, "erf({})",
+    lambda g, y, x: g * (-(x * x)).apply("exp") * Exact(2 / math.sqrt(math.pi)))
+_op("round", lambda np, x: np.rint(x), "rint({})", None)
+_op("minimum", lambda np, a, b: np.minimum(a, b), "min_nan({}, {})",
+    lambda g, y, a, b: _extreme_gradient(g, a > b, a == b),
+    lambda g, y, a, b: _extreme_gradient(g, a < b, a == b))
+_op("maximum", lambda np, a, b: np.maximum(a, b), "max_nan({}, {})",
+    lambda g, y, a, b: _extreme_gradient(g, a < b, a == b),
+    lambda g, y, a, b: _extreme_gradient(g, a > b, a == b))
+# The two halves of clip. At a tie the whole gradient goes to the clipped value.
+_op("at_most", lambda np, a, b: np.minimum(a, b), "min_nan({}, {})",
+    lambda g, y, a, b: _where(a <= b, g, 0), lambda g, y, a, b: _where(a > b, g, 0))
+_op("at_least", lambda np, a, b: np.maximum(a, b), "max_nan({}, {})",
+    lambda g, y, a, b: _where(a >= b, g, 0), lambda g, y, a, b: _where(a < b, g, 0))
+
+_op("relu", lambda np, x: np.maximum(x, 0), "relu({})", lambda g, y, x: _where(x <= 0, 0, g))
+_op("leaky_relu", lambda np, x, s: np.where(x > 0, x, x * s), "leaky_relu({}, {})",
+    lambda g, y, x, s: _where(x > 0, g, g * s), lambda g, y, x, s: _where(x > 0, 0, g * x))
+_op("elu", lambda np, x, a: np.where(x > 0, x, a * np.expm1(x)), "elu({}, {})",
+    lambda g, y, x, a: g * _where(x > 0, 1, a * x.apply("at_most", 0).apply("exp")),
+    lambda g, y, x, a: _where(x > 0, 0, g * x.apply("elu", 1)))
+_op("sigmoid", _sigmoid, "sigmoid({})", lambda g, y, x: g * y * (1 - y))
+_op("silu", lambda np, x: x * _sigmoid(np, x), "silu({})", _silu_gradient)
+_op("softplus", _softplus, "softplus({})", lambda g, y, x: g * _where(x > 20, 1, x.apply("sigmoid")))
+_op("mish", lambda np, x: x * np.tanh(_softplus(np, x)), "mish({})", _mish_gradient)
+_op("normal_cdf", lambda np, x: _erf(np, x * -math.sqrt(0.5), math.erfc) / 2, "normal_cdf({})",
+    lambda g, y, x: g * _normal_density(x))
+_op("gelu", lambda np, x: x * OPS["normal_cdf"].numpy(np, x), "gelu({})", _gelu_gradient)
+_op("gelu_tanh", lambda np, x: x * _sigmoid(np, x * (_LINEAR + _CUBIC * x * x)), "gelu_tanh({})",
+    _gelu_tanh_gradient)
+# fmt: on

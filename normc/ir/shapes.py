@@ -1,0 +1,126 @@
+"""The shape rules of broadcasting, axes, reshapes and basic indexing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from normc.errors import BadType, BadValue, NeedsStaticSize
+from normc.ir import sizes
+from normc.ir.sizes import Dim, Shape, Size, show
+from normc.ir.symbolic import as_dim, as_int
+
+
+def mismatch(message: str, *dims: Dim) -> BadValue:
+    """The error for sizes that do not agree. `jit` tries again with symbolic ones made static."""
+    symbols = sizes.symbols(*dims)
+    return NeedsStaticSize(message, symbols) if symbols else BadValue(message)
+
+
+def broadcast(shapes: Sequence[Shape], what: str) -> Shape:
+    result: list[Dim] = []
+    for dims in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        wide = {dim for dim in dims if dim != 1}
+        if len(wide) > 1:
+            got = " and ".join(map(show, shapes))
+            raise mismatch(f"{what}: got the shapes {got}, expected ones that broadcast", *wide)
+        result.append(wide.pop() if wide else 1)
+    return tuple(result[::-1])
+
+
+def axes_of(axes: object, rank: int, what: str) -> tuple[int, ...]:
+    """Read one axis or several, counting negative ones from the end."""
+    given = [as_int(a, what) for a in (axes if isinstance(axes, tuple | list | range) else [axes])]
+    for axis in given:
+        if not -rank <= axis < rank:
+            raise BadValue(f"{what}: got axis {axis}, expected one of an array's {rank} axes")
+    result = tuple(axis % rank for axis in given)
+    if len(set(result)) < len(result):
+        raise BadValue(f"{what}: got {axes}, expected no axis twice")
+    return result
+
+
+def named_order(layout: object, rank: int, what: str) -> tuple[int, ...]:
+    """A layout's dimensions, from the outermost in memory to the innermost."""
+    if layout not in ("contiguous", "channels_last"):
+        raise BadValue(f"{what}: got the layout {layout!r}, expected contiguous or channels_last")
+    if layout == "contiguous" or rank < 3:
+        return tuple(range(rank))
+    return (0, *range(2, rank), 1)
+
+
+def reshaped(shape: Shape, wanted: Sequence[object]) -> Shape:
+    dims = [as_dim(d, "reshape", least=-1) for d in wanted]
+    total = sizes.product(shape)
+    message = f"reshape: got {show(dims)}, expected as many elements as {show(shape)}"
+    if dims.count(-1) == 1:
+        rest = sizes.divide(total, sizes.product(d for d in dims if d != -1), whole=False)
+        if rest is not None:
+            dims[dims.index(-1)] = rest
+    if -1 in dims or sizes.product(dims) != total:
+        raise mismatch(message, *set(shape).symmetric_difference(dims))
+    return tuple(dims)
+
+
+def reshape_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[range, range]]:
+    """Pair up the shortest runs of dimensions that have equal products. Sizes are positive."""
+    i = j = 0
+    while i < len(old) or j < len(new):
+        first_i, first_j = i, j
+        if i < len(old) and j < len(new) and (old[i] == 1) == (new[j] == 1):
+            left, right, i, j = old[i], new[j], i + 1, j + 1
+            while left != right:
+                if left < right:
+                    left, i = left * old[i], i + 1
+                else:
+                    right, j = right * new[j], j + 1
+        elif i < len(old) and old[i] == 1:
+            i += 1
+        else:
+            j += 1
+        yield range(first_i, i), range(first_j, j)
+
+
+def indexed(shape: Shape, index: Any) -> tuple[tuple[tuple[int, int], ...], Shape, Shape]:
+    """Basic indexing as a slice and a reshape: each axis's (start, step), its count, the shape."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    used = sum(item is not None and item is not ... for item in items)
+    dots = [i for i, item in enumerate(items) if item is ...] or [len(items)]
+    if used > len(shape) or len(dots) > 1:
+        raise BadValue(f"index: got {index!r}, expected at most {len(shape)} indices and one ...")
+    items[dots[0] : dots[0] + 1] = [slice(None)] * (len(shape) - used)
+    ranges, counts, final = [], [], []
+    axes = iter(shape)
+    for item in items:
+        if item is None:
+            final.append(1)
+            continue
+        start, step, count = _select(next(axes), item)
+        ranges.append((start, step))
+        counts.append(count)
+        final += [count] if isinstance(item, slice) else []  # type: ignore[list-item]
+    return tuple(ranges), tuple(counts), tuple(final)
+
+
+def _select(size: Dim, item: Any) -> tuple[int, int, Dim]:
+    if isinstance(item, slice):
+        parts = [p if p is None else as_int(p, "index") for p in (item.start, item.stop, item.step)]
+        if parts[2] == 0:
+            raise BadValue("index: got a slice step of 0, expected any other int")
+        if isinstance(size, int):
+            chosen = range(size)[slice(*parts)]
+            return (chosen.start, chosen.step, len(chosen)) if chosen else (0, 1, 0)
+        if not parts[0] and parts[1] is None and parts[2] in (None, 1):
+            return 0, 1, size
+    elif hasattr(item, "__index__"):
+        position = as_int(item, "index")
+        if isinstance(size, int) and not -size <= position < size:
+            raise BadValue(f"index: got {position}, expected one within the size {size}")
+        if isinstance(size, int) or position >= 0:
+            return (position if isinstance(size, Size) else position % size), 1, 1
+    else:
+        raise BadType(f"index: got {type(item).__name__}, expected an int, a slice, None or ...")
+    raise mismatch(
+        f"index: got {item} on the symbolic size {size}, expected : or an int >= 0", size
+    )

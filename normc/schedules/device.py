@@ -1,0 +1,56 @@
+"""The limits of the chips that plans are made for."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from normc.errors import BadValue
+
+
+@dataclass(frozen=True)
+class Device:
+    chip: str  # as in "sm_90"
+    processors: int
+    shared_per_processor: int  # bytes; a block may use all but the 1 KB that the driver keeps
+    threads_per_processor: int
+    l2_bytes: int
+    max_cluster: int = 1
+    max_threads: int = 1024  # in a block
+    held_words: int = 64  # the registers of one thread that data may wait in
+    cooperative: bool = True  # `processors` is the true count, so blocks may wait for each other
+
+    @property
+    def capability(self) -> int:
+        return int(self.chip[3:])
+
+    @property
+    def shared_per_block(self) -> int:
+        return self.shared_per_processor - 1024
+
+
+_KB, _MB = 1 << 10, 1 << 20
+
+# The best-known card of each chip. A GPU that is present reports its own figures.
+CHIPS = {
+    d.chip: d
+    for d in (
+        Device("sm_80", 108, 164 * _KB, 2048, 40 * _MB),
+        Device("sm_86", 82, 100 * _KB, 1536, 6 * _MB),
+        Device("sm_87", 16, 164 * _KB, 1536, 4 * _MB),
+        Device("sm_89", 128, 100 * _KB, 1536, 72 * _MB),
+        Device("sm_90", 132, 228 * _KB, 2048, 50 * _MB, max_cluster=8),
+        Device("sm_100", 148, 228 * _KB, 2048, 126 * _MB, max_cluster=8),
+        Device("sm_103", 148, 228 * _KB, 2048, 126 * _MB, max_cluster=8),
+        Device("sm_110", 20, 228 * _KB, 1536, 32 * _MB, max_cluster=8),
+        Device("sm_120", 170, 100 * _KB, 1536, 96 * _MB, max_cluster=8),
+        Device("sm_121", 48, 100 * _KB, 1536, 24 * _MB, max_cluster=8),
+    )
+}
+
+
+def chip(name: str) -> Device:
+    if name not in CHIPS:
+        kind = "chip" if re.fullmatch(r"sm_\d+\w?", name) else "target"
+        raise BadValue(f"target: got the unknown {kind} {name!r}; the chips are {', '.join(CHIPS)}")
+    return CHIPS[name]

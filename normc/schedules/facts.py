@@ -1,0 +1,69 @@
+"""What the planner may know about symbolic sizes, and the guards that keep it true."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from normc.ir import sizes
+from normc.ir.sizes import Size
+from normc.schedules.expr import Expr, evaluate
+
+HUGE = 1 << 40  # the class of a size about which nothing is known
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`expr` is at most `number`, or a multiple of it; `holds` is False for the opposite."""
+
+    test: str  # "at_most" or "multiple_of"
+    expr: Expr
+    number: int
+    holds: bool
+
+    def passes(self, values: Mapping[str, int]) -> bool:
+        value = evaluate(self.expr, values)
+        outcome = value <= self.number if self.test == "at_most" else value % self.number == 0
+        return outcome == self.holds
+
+
+class Facts:
+    """Answers questions about sizes, and records each answer as a guard.
+
+    Without `values` every answer is no and none is recorded. A no never makes a plan wrong, so
+    that gives the plan that takes any size.
+    """
+
+    def __init__(self, values: Mapping[str, int] | None) -> None:
+        self._values = values
+        self.guards: dict[Guard, None] = {}
+
+    def _ask(self, test: str, expr: Expr, number: int) -> bool:
+        if self._values is None and not isinstance(expr, int):
+            return False
+        answer = Guard(test, expr, number, True).passes(self._values or {})
+        if not isinstance(expr, int):
+            self.guards[Guard(test, expr, number, answer)] = None
+        return answer
+
+    def at_most(self, expr: Expr, limit: int) -> bool:
+        return self._ask("at_most", expr, limit)
+
+    def multiple_of(self, expr: Expr, number: int) -> bool:
+        if number == 1 or (isinstance(expr, Size) and sizes.divide(expr, number) is not None):
+            return True
+        return self._ask("multiple_of", expr, number)
+
+    def bound(self, expr: Expr, base: int = 2) -> int:
+        """A number's own value. For a symbolic size, the next power of `base`, or HUGE."""
+        if isinstance(expr, int):
+            return expr
+        if self._values is None:
+            return HUGE
+        value, power = evaluate(expr, self._values), 1
+        while power < value:
+            power *= base
+        self.at_most(expr, power)
+        if power > 1:
+            self.at_most(expr, power // base)
+        return power

@@ -1,0 +1,128 @@
+"""`Schedule`: the choices that shape a kernel, as a value that prints, chains and saves."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from normc.errors import BadType, BadValue
+
+FORMAT_VERSION = 1
+
+# What each directive takes on any device. The planner checks the rest.
+_DIRECTIVES: dict[str, tuple[Any, ...] | range] = {
+    "template": ("row", "column"),
+    "threads": range(32, 1025, 32),
+    "rows": range(1, 1025),
+    "vectorize": (1, 2, 4, 8, 16),
+    "hold": ("registers", "shared", "memory"),
+    "cluster": range(1, 9),
+    "gang": range(1, 1025),
+    "split": range(1, 65537),
+    "unroll": range(1, 17),
+    "resident": range(1, 33),
+}
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Schedule:
+    """Each method returns a new schedule. What is unset keeps its heuristic."""
+
+    _choices: tuple[tuple[str, Any], ...] = ()
+
+    def template(self, name: str) -> Schedule:
+        """Read vectors along the reduced axes ("row") or along the kept ones ("column")."""
+        return scheduled(self, template=name)
+
+    def threads(self, count: int) -> Schedule:
+        """The threads in a block."""
+        return scheduled(self, threads=count)
+
+    def rows(self, count: int) -> Schedule:
+        """The rows (for the column template, the channels) that a block works on at once."""
+        return scheduled(self, rows=count)
+
+    def vectorize(self, count: int) -> Schedule:
+        """The elements in one load or store."""
+        return scheduled(self, vectorize=count)
+
+    def hold(self, place: str) -> Schedule:
+        """Where data waits for its statistics: "registers", "shared" or "memory"."""
+        return scheduled(self, hold=place)
+
+    def cluster(self, blocks: int) -> Schedule:
+        """The blocks that share a row and meet in distributed shared memory."""
+        return scheduled(self, cluster=blocks)
+
+    def gang(self, blocks: int) -> Schedule:
+        """The blocks that share a row and meet in global memory, in a cooperative launch."""
+        return scheduled(self, gang=blocks)
+
+    def split(self, parts: int) -> Schedule:
+        """Cut each row into parts whose results a later kernel merges."""
+        return scheduled(self, split=parts)
+
+    def unroll(self, count: int) -> Schedule:
+        """The vectors of each operand that a thread has in flight when nothing is held."""
+        return scheduled(self, unroll=count)
+
+    def resident(self, blocks: int) -> Schedule:
+        """The blocks that should fit on one multiprocessor at once."""
+        return scheduled(self, resident=blocks)
+
+    def __repr__(self) -> str:
+        return "Schedule()" + "".join(f".{k}({json.dumps(v)})" for k, v in self._choices)
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **dict(self._choices)})
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Schedule:
+        if not isinstance(text, str | bytes):
+            raise BadType(f"schedule JSON: got {type(text).__name__}, expected text")
+        try:
+            fields = json.loads(
+                text.removeprefix("\ufeff") if isinstance(text, str) else text,
+                object_pairs_hook=_unique,
+            )
+        except (ValueError, RecursionError) as error:
+            raise BadValue(f"schedule JSON: {error}") from None
+        version = fields.pop("version", None) if isinstance(fields, dict) else None
+        if type(version) is not int or version != FORMAT_VERSION:
+            newer = "; upgrade normc" if type(version) is int and version > FORMAT_VERSION else ""
+            raise BadValue(
+                f'schedule JSON: got "version": {version!r}, expected {FORMAT_VERSION}{newer}'
+            )
+        return scheduled(Schedule(), **fields)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError(f"a key is given twice among {[key for key, _ in pairs]}")
+    return dict(pairs)
+
+
+def choices(schedule: Schedule) -> Mapping[str, Any]:
+    return dict(schedule._choices)
+
+
+def scheduled(base: Schedule, /, **changes: Any) -> Schedule:
+    for name, value in changes.items():
+        allowed = _DIRECTIVES.get(name)
+        if allowed is None:
+            raise BadValue(f"got the directive {name!r}, expected one of {', '.join(_DIRECTIVES)}")
+        typed = type(value) is type(allowed[0])
+        if not typed or value not in allowed:
+            expected = f"one of {', '.join(map(repr, allowed))}" if isinstance(allowed, tuple) else (
+                f"{'an int' if allowed.step == 1 else f'a multiple of {allowed.step}'} "
+                f"from {allowed[0]} to {allowed[-1]}"
+            )  # fmt: skip
+            raise (BadValue if typed else BadType)(f"{name}({value!r}): expected {expected}")
+    merged = {**choices(base), **changes}
+    result = Schedule()
+    object.__setattr__(
+        result, "_choices", tuple((k, merged[k]) for k in _DIRECTIVES if k in merged)
+    )
+    return result
