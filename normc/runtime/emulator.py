@@ -23,7 +23,7 @@ _ORDERS = ("forward", "reverse", "random")
 _FLAGS = ("-w", "-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing")
 # Kernels are many and run briefly, so build time counts. Linking no libraries saves much of it;
 # the few C functions that a kernel calls are already in the process.
-_KERNEL_FLAGS = ("-O0", "-ffp-contract=off", "-nostdlib", "-fno-stack-protector")
+_KERNEL_FLAGS = ("-Og", "-ffp-contract=off", "-nostdlib", "-fno-stack-protector")
 _SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1")
 _MAX_SHARED = 227 * 1024  # sm_90's limit
 
