@@ -1,0 +1,1 @@
+"""Benchmarks of normc beside its peers and the copy floor. Run `python -m benchmarks`."""

@@ -1,0 +1,99 @@
+"""The check of a function's results against float64, by the tolerances of the test suite."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from benchmarks.inputs import InputSet, make_sets, step
+from benchmarks.jobs import Function, Job
+from benchmarks.workloads import Workload
+from tests.support import ELEMENT_TOLERANCE, RELATIVE_ERROR, ROUNDING_MARGIN
+
+# One step of the format, among normal and among subnormal values.
+FP8_TOLERANCE = {torch.float8_e4m3fn: (2**-3, 2**-9)}
+CORNER_WIDTH = 1e-3
+
+
+@dataclass(frozen=True)
+class Error:
+    """How far one result is from float64."""
+
+    result: str
+    relative_l2: float
+    share_of_tolerance: float  # above 1 is wrong, and a NaN counts as infinity
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    errors: tuple[Error, ...]
+
+    @property
+    def worst(self) -> Error:
+        return max(self.errors, key=lambda error: error.share_of_tolerance)
+
+    @property
+    def passed(self) -> bool:
+        return self.worst.share_of_tolerance <= 1
+
+
+def check(workload: Workload, fn: Function, mode: str, device: str = "cuda") -> Accuracy:
+    """The errors of `fn`'s outputs and running statistics, and in "train" of its gradients.
+
+    Inputs are drawn afresh, or an output that was never written could hold an earlier right answer.
+    """
+    job = workload.job
+    (inputs,) = make_sets(workload, 1, device)
+    if mode == "train" and job.before_corner:
+        _silence_corner(job.before_corner, inputs)
+    wide = replace(
+        inputs,
+        operands=tuple(operand.double() for operand in inputs.operands),
+        output_gradients=tuple(gradient.double() for gradient in inputs.output_gradients),
+    )
+    actual, exact = step(fn, mode, inputs), step(job.exact, mode, wide)
+
+    gradients = [f"d{o.name}" for o in job.operands if o.trained and mode == "train"]
+    outputs = [f"output {i}" for i in range(len(exact) - len(gradients))]
+    errors = [
+        _error(name, got, want, by_element=name in outputs)
+        for name, got, want in zip(outputs + gradients, actual, exact, strict=True)
+    ]
+    return Accuracy((*errors, *_running_errors(job, inputs, wide)))
+
+
+def _silence_corner(before_corner: Function, inputs: InputSet) -> None:
+    """Zeroes dy where rounding could pick either slope of a ReLU, so that both are right."""
+    near = before_corner(*inputs.operands).abs() < CORNER_WIDTH
+    inputs.output_gradients[0].masked_fill_(near, 0)
+
+
+def _running_errors(job: Job, after: InputSet, before: InputSet) -> list[Error]:
+    if job.updated is None:
+        return []
+    pairs = zip(job.operands, after.operands, strict=True)
+    running = [(operand.name, tensor) for operand, tensor in pairs if not operand.trained]
+    return [
+        _error(name, got, want, by_element=True)
+        for (name, got), want in zip(running, job.updated(*before.operands), strict=True)
+    ]
+
+
+def _error(name: str, actual: Tensor, exact: Tensor, by_element: bool) -> Error:
+    if actual.shape != exact.shape:
+        raise ValueError(f"{name} has shape {tuple(actual.shape)}, not {tuple(exact.shape)}")
+    dtype = actual.dtype
+    difference = actual.double() - exact
+    error, size = difference.norm().item(), exact.norm().item()
+    if not math.isfinite(error):
+        return Error(name, math.inf, math.inf)
+    if dtype in RELATIVE_ERROR:
+        allowed = RELATIVE_ERROR[dtype] * size
+    else:
+        allowed = ROUNDING_MARGIN * (exact.to(dtype).double() - exact).norm().item()
+    share = error / allowed
+    if by_element:
+        rtol, atol = (ELEMENT_TOLERANCE | FP8_TOLERANCE)[dtype]
+        share = max(share, difference.abs_().div_(exact.abs().mul_(rtol).add_(atol)).max().item())
+    return Error(name, error / size, share)
