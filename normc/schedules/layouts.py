@@ -17,7 +17,7 @@ VECTOR_BYTES = 16
 class Layout:
     strides: tuple[Dim, ...]  # in elements
     aligned: bool = True  # to VECTOR_BYTES; otherwise only to the element
-    aliased: bool = False  # is the same memory as another buffer, one of the two being written
+    alias: int | None = None  # for an output, the slot of the input that is the very same memory
 
 
 def dense(shape: Shape, order: Sequence[int] | None = None) -> Layout:
