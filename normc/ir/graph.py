@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -28,6 +29,7 @@ class Graph:
         self._outputs: list[Node] = []
         self._updates: dict[Node, Node] = {}
         self._checks: list[Check] = []
+        self._limit: float = MAX_NODES
 
     def input(
         self, name: str, shape: Sequence[int | str], dtype: object, layout: str | None = None
@@ -65,7 +67,7 @@ class Graph:
         return value
 
     def _add(self, node: Node) -> Value:
-        if len(self._nodes) >= MAX_NODES:
+        if len(self._nodes) >= self._limit:
             raise BadValue(f"the graph has over {MAX_NODES} operations: compile it in parts")
         if len(node.shape) > MAX_RANK:
             raise BadValue(f"shape: got {len(node.shape)} dimensions, expected at most {MAX_RANK}")
@@ -101,8 +103,12 @@ class Graph:
         dtype = BOOL if op.boolean else FLOAT64 if weak else _promoted(args[op.conditions :], name)
         return self._add(Node(name, args, shape, dtype, weak=weak))
 
+    def _zeros(self, shape: Shape, dtype: DType) -> Value:
+        zero = self._operand(0, "zeros").retype(dtype.held)
+        return zero.derive("reshape", (1,) * len(shape)).derive("broadcast", shape)
+
     def _require(self, size: Dim, refused: range, message: str) -> None:
-        """Refuse these values of `size`: now if it is a number, else when the function is called."""
+        """Refuse these values of `size`: now if it is a number, else at each call."""
         if isinstance(size, Size):
             self._checks.append(Check(size, refused, message))
         elif size in refused:
@@ -129,6 +135,17 @@ def finish(graph: Graph) -> Program:
     program = graph._snapshot()
     verify(program)
     return program
+
+
+def reopen(program: Program, name: str) -> Graph:
+    """A graph with `program`'s inputs, nodes and checks, and no results, for a pass to build on."""
+    graph = Graph()
+    graph._name = name
+    graph._inputs = {node.name: node for node in program.inputs}
+    graph._nodes = list(dict.fromkeys((*program.inputs, *program.nodes)))
+    graph._checks = list(program.checks)
+    graph._limit = math.inf  # a graph within the limit has a gradient, though that is larger
+    return graph
 
 
 def _promoted(args: Sequence[Node], what: str) -> DType:
@@ -211,6 +228,9 @@ class Value:
     def retype(self, dtype: DType) -> Value:
         same = dtype is self.node.dtype and not self.node.weak
         return self if same else self.derive("retype", dtype=dtype)
+
+    def zeros_like(self) -> Value:
+        return self.graph._zeros(self.node.shape, self.node.dtype)
 
     def reshape(self, *shape: Any) -> Value:
         return self.derive("reshape", shapes.reshaped(self.node.shape, _unpack(shape)))

@@ -164,7 +164,10 @@ def _standardize(
         "mean", x if center else x.apply("square"), axes, True, "mean" if center else "ms"
     )
     var = reduce("var", x, axes, True, "var") if center else mean
-    rstd = (var + _eps(x, eps)).derive("inverse_std", name="rstd")
+    shift = _eps(x, eps)
+    rstd = (var + shift).derive("inverse_std", name="rstd")
+    if not shift.node.weak:  # an array eps has a gradient, which `normalize` would not give it
+        return (x - mean if center else x) * rstd, mean, var
     args = (x.node, rstd.node, mean.node)[: 2 + bool(center)]
     node = Node("normalize", args, x.node.shape, x.node.dtype, tuple(sorted(axes)), "xhat")
     return x.graph._add(node), mean, var

@@ -19,8 +19,8 @@ class Exact(float):
 class Op:
     """`numpy` takes the NumPy module and the operands; `c` is a format string of the operands.
 
-    `gradients` has an entry per operand, None where nothing flows. Each takes the result's
-    gradient, the result and the operands. A C spelling that is not a call is an operator.
+    `gradients` has an entry per operand, None where it or the result is a bool. Each takes the
+    result's gradient, the result and the operands. A C spelling that is not a call is an operator.
     """
 
     name: str
@@ -54,6 +54,10 @@ def _softplus(np: Any, x: Any) -> Any:
 
 def _where(condition: Value, yes: Any, no: Any) -> Value:
     return condition.apply("where", yes, no)
+
+
+def _flat(g: Value, *_: Value) -> Value:
+    return g.zeros_like()
 
 
 def _extreme_gradient(g: Value, loses: Value, ties: Value) -> Value:
@@ -95,7 +99,7 @@ _op("mul", lambda np, a, b: a * b, "{} * {}", lambda g, y, a, b: g * b, lambda g
 _op("div", lambda np, a, b: a / b, "{} / {}",
     lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b)
 _op("neg", lambda np, x: -x, "-{}", lambda g, y, x: -g)
-_op("floordiv", lambda np, a, b: np.floor_divide(a, b), "floor_divide({}, {})", None, None)
+_op("floordiv", lambda np, a, b: np.floor_divide(a, b), "floor_divide({}, {})", _flat, _flat)
 _op("mod", lambda np, a, b: np.remainder(a, b), "floor_modulo({}, {})",
     lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b))
 _op("pow", lambda np, a, b: np.power(a, b), "pow({}, {})",
@@ -128,7 +132,7 @@ _op("square", lambda np, x: x * x, "square({})", lambda g, y, x: g * 2 * x)
 _op("tanh", lambda np, x: np.tanh(x), "tanh({})", lambda g, y, x: g * (1 - y * y))
 _op("erf", _erf, "erf({})",
     lambda g, y, x: g * (-(x * x)).apply("exp") * Exact(2 / math.sqrt(math.pi)))
-_op("round", lambda np, x: np.rint(x), "rint({})", None)
+_op("round", lambda np, x: np.rint(x), "rint({})", _flat)
 _op("minimum", lambda np, a, b: np.minimum(a, b), "min_nan({}, {})",
     lambda g, y, a, b: _extreme_gradient(g, a > b, a == b),
     lambda g, y, a, b: _extreme_gradient(g, a < b, a == b))
@@ -149,7 +153,8 @@ _op("elu", lambda np, x, a: np.where(x > 0, x, a * np.expm1(x)), "elu({}, {})",
     lambda g, y, x, a: _where(x > 0, 0, g * x.apply("elu", 1)))
 _op("sigmoid", _sigmoid, "sigmoid({})", lambda g, y, x: g * y * (1 - y))
 _op("silu", lambda np, x: x * _sigmoid(np, x), "silu({})", _silu_gradient)
-_op("softplus", _softplus, "softplus({})", lambda g, y, x: g * _where(x > 20, 1, x.apply("sigmoid")))
+_op("softplus", _softplus, "softplus({})",
+    lambda g, y, x: g * _where(x > 20, 1, x.apply("sigmoid")))
 _op("mish", lambda np, x: x * np.tanh(_softplus(np, x)), "mish({})", _mish_gradient)
 _op("normal_cdf", lambda np, x: _erf(np, x * -math.sqrt(0.5), math.erfc) / 2, "normal_cdf({})",
     lambda g, y, x: g * _normal_density(x))

@@ -112,7 +112,8 @@ class Program:
     @cached_property
     def symbolic(self) -> tuple[Size, ...]:
         dims = (d for n in (*self.inputs, *self.nodes) for d in n.shape)
-        return tuple(dict.fromkeys(d for d in dims if isinstance(d, Size)))
+        numbers = (n.attr for n in self.nodes if n.op == "constant")
+        return tuple(dict.fromkeys(d for d in (*dims, *numbers) if isinstance(d, Size)))
 
     @cached_property
     def symbols(self) -> tuple[str, ...]:

@@ -29,12 +29,12 @@ class Symbolic(str):
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, int | Symbolic):
             return self._arithmetic(other)
-        return public(self.size * getattr(other, "size", other))
+        return public(self.size * as_dim(other, "size", least=-1))
 
     def __floordiv__(self, other: Any) -> Any:
         if not isinstance(other, int | Symbolic):
             return self._arithmetic(other)
-        quotient = sizes.divide(self.size, getattr(other, "size", other))
+        quotient = sizes.divide(self.size, as_dim(other, "size", least=-1))
         return self._refuse(other) if quotient is None else public(quotient)
 
     def __eq__(self, other: object) -> Any:

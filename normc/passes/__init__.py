@@ -1,0 +1,1 @@
+"""Transformations of programs: differentiation, fusion and lowering."""
