@@ -107,7 +107,7 @@ def assert_accurate(actual, exact):
     actual, exact, dtype = _in_float64(actual, exact)
     finite = exact.isfinite()
     torch.testing.assert_close(actual[~finite], exact[~finite], rtol=0, atol=0, equal_nan=True)
-    actual, exact = actual[finite], exact[finite]
+    actual, exact = actual.where(finite, 0), exact.where(finite, 0)
     if dtype in RELATIVE_ERROR:
         allowed = RELATIVE_ERROR[dtype] * exact.norm()
     else:

@@ -1,0 +1,113 @@
+"""GPU arrays that are not torch's: the same kind comes back, in order with the caller's work."""
+
+import numpy as np
+import pytest
+import torch
+
+import normc as nc
+from tests import support
+from tests.cases.norms import NORMS, SHAPE, SPLIT_SHAPE, stall
+from tests.support import assert_matches
+
+pytestmark = pytest.mark.gpu
+
+# One kernel, and several with scratch memory from the framework's allocator.
+for_small_and_split = pytest.mark.parametrize(
+    ("norm", "shape"),
+    [(NORMS["layer"], SHAPE), (NORMS["batch"], SPLIT_SHAPE)],
+    ids=["small", "split"],
+)
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def jax():
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs JAX with CUDA")
+    return jax
+
+
+def _tracked(x, mean, var):
+    return nc.batch_norm(x, running_mean=mean, running_var=var)
+
+
+@for_small_and_split
+def test_cupy_arrays_run_in_order_on_cupys_current_stream(norm, shape, cupy):
+    fn, operands = norm.jit(None), norm.operands(shape, "cpu")
+    x, weight, bias = (cupy.asarray(operand.numpy()) for operand in operands)
+    late_x = cupy.full_like(x, np.nan)
+    cupy.copyto(cupy.empty_like(x), x)  # CuPy compiles at first use, which would outlast the stall
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        fn(late_x, weight, bias)
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+            stall()
+        cupy.copyto(late_x, x)
+        y = fn(late_x, weight, bias)
+        assert isinstance(y, cupy.ndarray)
+        assert_matches(y.get(), norm.reference(*operands))
+
+
+def test_a_cupy_view_keeps_its_layout(cupy):
+    norm = NORMS["group-last"]
+    operands = x, weight, bias = norm.operands(SHAPE, "cpu")
+    view = cupy.asarray(x.permute(0, 2, 3, 1).numpy()).transpose(0, 3, 1, 2)
+    y = norm.jit(None)(view, cupy.asarray(weight.numpy()), cupy.asarray(bias.numpy()))
+    assert y.strides == view.strides
+    assert_matches(y.get(), norm.reference(*operands))
+
+
+def test_a_cupy_view_with_negative_strides(cupy):
+    x = support.randn(9, 40)
+    y = nc.jit(lambda x: nc.layer_norm(x))(cupy.asarray(x.numpy())[::-1, ::-1])
+    assert_matches(y.get(), support.layer_norm(x.flip(0, 1)))
+
+
+def test_cupy_running_statistics_are_updated_in_place(cupy):
+    x, mean, var = support.randn(*SHAPE), torch.zeros(SHAPE[1]), torch.ones(SHAPE[1])
+    arrays = [cupy.asarray(operand.numpy()) for operand in (x, mean, var)]
+    nc.jit(_tracked)(*arrays)
+    for array, expected in zip(arrays[1:], support.running_statistics(x, mean, var), strict=True):
+        assert_matches(array.get(), expected)
+
+
+@for_small_and_split
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_jax_arrays_come_back_in_order_with_jaxs_work(norm, shape, dtype, jax):
+    fn, operands = norm.jit(None), norm.operands(shape, "cpu", getattr(torch, dtype))
+    x, weight, bias = (jax.numpy.asarray(t.float().numpy().astype(dtype)) for t in operands)
+    # The second time nothing compiles, so JAX's work is still queued when ours is.
+    for sign in (1, -1):
+        y = fn(x * sign, weight, bias)
+        assert isinstance(y, jax.Array) and y.dtype == x.dtype
+        assert_matches(np.asarray(-y), -norm.reference(sign * operands[0], *operands[1:]))
+
+
+def test_jax_running_statistics_are_refused(jax):
+    x, mean, var = (jax.numpy.asarray(np.ones(s, np.float32)) for s in (SHAPE, SHAPE[1], SHAPE[1]))
+    with pytest.raises(nc.NormcError, match=r"mean|var"):
+        nc.jit(_tracked)(x, mean, var)
+    assert np.asarray(mean).tolist() == [1] * SHAPE[1]
+
+
+@for_small_and_split
+def test_numpy_arrays_are_copied_there_and_back(norm, shape):
+    operands = norm.operands(shape, "cpu")
+    y = norm.jit("cuda")(*(operand.numpy() for operand in operands))
+    assert isinstance(y, np.ndarray)
+    assert_matches(y, norm.reference(*operands))
+
+
+@for_small_and_split
+def test_device_arrays_need_no_framework_and_can_be_handed_to_one(norm, shape):
+    operands = norm.operands(shape, "cpu")
+    arrays = [nc.to_device(operand.numpy()) for operand in operands]
+    y = norm.jit(None)(*arrays)
+    assert type(y) is type(arrays[0])
+    assert_matches(torch.from_dlpack(y), norm.reference(*operands))
+    assert_matches(y.numpy(), norm.reference(*operands))
