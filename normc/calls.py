@@ -1,0 +1,78 @@
+"""A call that is worked out for one signature of its arrays, and how it is run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from normc.operands import Operand, read
+from normc.runtime.arrays import HOST, LEGACY_STREAM, NUMPY, Blueprint
+from normc.runtime.launch import Runner
+
+SCRATCH_ALIGNMENT = 256
+MAX_SIGNATURES = 4096
+
+Scan = tuple[tuple[Any, ...], list[int], list[float], bool]
+"""The key of a call's signature, its pointers, its floats, and whether autograd must see it."""
+
+Warm = Callable[[Sequence[Any], list[int], list[float]], "tuple[Any, ...] | None"]
+"""Takes a call's arguments, pointers and floats. Returns None if arrays may overlap."""
+
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class Call:
+    run: Runner
+    outputs: tuple[Blueprint, ...]
+    scratch: int  # bytes
+    constants: list[float]  # the float slots that follow the caller's
+    written: tuple[int, ...]  # the running statistics' places among the arguments
+    hazards: tuple[tuple[int, int, range], ...]  # two input slots, and `overlap.near` of them
+
+
+def keep(table: dict[Any, _Value], key: object, value: _Value) -> _Value:
+    """Store into a bounded table. It starts afresh when full, which needs no lock."""
+    if len(table) >= MAX_SIGNATURES:
+        table.clear()
+    table[key] = value
+    return value
+
+
+def execute(
+    call: Call,
+    operands: Mapping[int, Operand],
+    first_output: int,
+    floats: list[float],
+    lead: Operand | None,
+    device: int,
+) -> list[Any]:
+    """Launch on the stream of `lead`, whose library also allocates what `operands` lacks."""
+    kind, like = (lead.kind, lead.array) if lead else (NUMPY, None)
+    stream = lead.view.stream if lead else LEGACY_STREAM
+    if device != HOST:
+        from normc.runtime import interop
+
+        kind = kind if lead else interop.DEVICE
+
+    def allocate(blueprint: Blueprint) -> Operand:
+        return read(kind.empty(blueprint, like, device), "a result")
+
+    buffers = [operands[slot] for slot in range(first_output)]
+    for slot, blueprint in enumerate(call.outputs, first_output):
+        buffers.append(operands.get(slot) or allocate(blueprint))
+    pointers = [buffer.view.pointer for buffer in buffers]
+    results = buffers[first_output:]
+    if call.scratch:
+        buffers.append(allocate(Blueprint((call.scratch + SCRATCH_ALIGNMENT,), (1,), "int8", 1)))
+        pointers.append((buffers[-1].view.pointer + SCRATCH_ALIGNMENT - 1) & -SCRATCH_ALIGNMENT)
+    if device == HOST:
+        call.run(pointers, floats + call.constants, 0)
+    else:
+        with interop.ordered([buffer.view for buffer in buffers], device, stream):
+            call.run(pointers, floats + call.constants, stream)
+    return [
+        result.array if slot in operands else kind.result(result.array, like)
+        for slot, result in enumerate(results, first_output)
+    ]

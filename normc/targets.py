@@ -1,0 +1,95 @@
+"""The targets: for each, where its arrays live, what it plans for and what runs its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from normc.errors import BackendError, BadType, BadValue
+from normc.runtime.launch import Backend
+from normc.schedules.device import CHIPS, Device, chip
+from normc.variant import Variant
+
+EMULATED_DEVICE = chip("sm_90")  # tests shrink it, so that small shapes reach every plan
+
+
+def _cuda_variant(*args: Any) -> Variant:
+    from normc.compiler import make_variant  # brings in jinja2 and networkx, which are slow
+
+    return make_variant(*args)
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """The argument of the first two is the arrays' device, or None to build without running."""
+
+    limits: Callable[[int | None], Device]
+    backend: Callable[[Device, int | None], Backend]
+    make_variant: Callable[..., Variant] = _cuda_variant
+
+
+@dataclass(frozen=True)
+class Target:
+    on_gpu: bool = False
+    toolchain: Toolchain | None = None  # without one, the interpreter runs
+
+
+def _present(ordinal: int | None) -> Device:
+    from normc.runtime import driver
+
+    device = Device(**driver.gpu(driver.current_device() if ordinal is None else ordinal).limits)
+    if device.capability < 80:
+        raise BackendError(
+            f'the GPU is {device.chip}, and normc needs sm_80 or later; target="cpu" needs none'
+        )
+    return device
+
+
+def _named(name: str, ordinal: int | None) -> Device:
+    if ordinal is None:
+        return chip(name)
+    present = _present(ordinal)
+    if present.chip != name:
+        raise BackendError(
+            f"this function was built for {name}, but cuda:{ordinal} is {present.chip}: "
+            'compile it with target="cuda"'
+        )
+    # Blocks that wait for each other must all fit on this card, which may be a smaller one.
+    return replace(chip(name), processors=min(chip(name).processors, present.processors))
+
+
+def _cuda(device: Device, ordinal: int | None) -> Backend:
+    from normc.runtime.cuda import Cuda
+
+    return Cuda(device.chip, ordinal or 0)
+
+
+def _emulator(device: Device, ordinal: int | None) -> Backend:
+    from normc.runtime.emulator import Emulator
+
+    return Emulator()
+
+
+TARGETS = {
+    "cuda": Target(True, Toolchain(_present, _cuda)),
+    "cpu": Target(),
+    "numpy": Target(),
+    "emulator": Target(False, Toolchain(lambda _: EMULATED_DEVICE, _emulator)),
+    **{name: Target(True, Toolchain(partial(_named, name), _cuda)) for name in CHIPS},
+}
+
+
+def check_target(name: object) -> None:
+    expected = f"expected one of {', '.join(TARGETS)}"
+    if not isinstance(name, str):
+        raise BadType(f"target: got {name!r}, {expected}")
+    if name not in TARGETS:
+        raise BadValue(f"target: got {name!r}, {expected}")
+
+
+def default_target() -> str:
+    from normc.runtime import driver
+
+    return "cuda" if driver.has_gpu() else "cpu"

@@ -1,0 +1,1 @@
+"""normc for PyTorch."""

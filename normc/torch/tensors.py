@@ -1,0 +1,135 @@
+"""torch tensors as operands: read directly, and allocated by torch on its current stream."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
+
+from normc.calls import SCRATCH_ALIGNMENT, Call, Scan, Warm
+from normc.errors import BadType, BadValue
+from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, Kind, View
+
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+
+
+class Torch(Kind):
+    def describe(self, array: Any, what: str) -> tuple[tuple[int, ...], str, int]:
+        if array.layout is not torch.strided or array.is_nested:
+            kind = "nested" if array.is_nested else array.layout
+            raise BadType(f"{what}: got a {kind} tensor, expected a dense one")
+        if array.device.type not in ("cpu", "cuda"):
+            raise BadValue(f"{what}: got a tensor on {array.device}, expected one on cpu or cuda")
+        device = array.device.index if array.is_cuda else HOST
+        return tuple(array.shape), str(array.dtype).removeprefix("torch."), device
+
+    def view(self, array: Any, what: str) -> View:
+        shape, dtype, device = self.describe(array, what)
+        if not _has_memory(array):
+            raise BadType(
+                f"{what}: got a {type(array).__name__} with no memory of its own, as are wrappers "
+                "and the tensors inside torch.func transforms; expected a plain tensor"
+            )
+        if forward_ad.unpack_dual(array).tangent is not None:
+            raise BadValue(f"{what}: got a dual tensor, but normc has no forward-mode gradients")
+        size = array.element_size()
+        strides = tuple(step * size for step in array.stride())
+        stream = 0 if device == HOST else torch._C._cuda_getCurrentRawStream(device)
+        return View(
+            shape,
+            strides,
+            dtype,
+            size,
+            device,
+            array.data_ptr(),
+            stream=stream or LEGACY_STREAM,
+            encoded=array.is_neg(),
+        )
+
+    def empty(self, blueprint: Blueprint, like: Any, device: int) -> Any:
+        shape, strides, dtype, _ = blueprint
+        return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=like.device)
+
+    def copy(self, array: Any, what: str) -> Any:
+        return array.detach().clone()
+
+    def assign(self, array: Any, copy: Any) -> None:
+        array.detach().copy_(copy)
+
+    def needs_grad(self, array: Any) -> bool:
+        return array.requires_grad and torch.is_grad_enabled()
+
+    def written(self, array: Any) -> None:
+        increment_version(array)
+
+
+TORCH = Torch()
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    try:
+        return bool(tensor.untyped_storage().data_ptr() or not tensor.numel())
+    except RuntimeError:
+        return False
+
+
+def scan(arguments: Sequence[Any], static: Container[type] = ()) -> Scan | None:
+    """All that a warm call reads, or None unless each argument is a tensor, float or `static`."""
+    key: list[Any] = []
+    pointers, floats, grad = [], [], False
+    try:
+        for x in arguments:
+            cls = type(x)
+            if cls in _PLAIN:
+                pointer = x.data_ptr()
+                pointers.append(pointer)
+                alignment = pointer & 15 if pointer else None
+                key += (x.shape, x.stride(), x.dtype, x.device, alignment, x.is_neg())
+                grad = grad or x.requires_grad
+            elif cls is float:
+                floats.append(x)
+                key.append(None)
+            elif cls in static:
+                key += (cls, x)
+            else:
+                return None
+    except RuntimeError:  # it has no memory or no strides, which `view` will put into words
+        return None
+    if forward_ad._current_level >= 0:
+        return None
+    return tuple(key), pointers, floats, grad and torch.is_grad_enabled()
+
+
+def warm(call: Call, like: torch.Tensor) -> Warm:
+    """`call` as a function of what `scan` reads, with all else worked out."""
+    run, constants, scratch, written = call.run, call.constants, call.scratch, call.written
+    hazards, device, empty = call.hazards, like.device, torch.empty_strided
+    blueprints = [(b.shape, b.strides, getattr(torch, b.dtype)) for b in call.outputs]
+    ordinal, on_gpu = device.index, like.is_cuda
+    current_stream = torch._C._cuda_getCurrentRawStream if on_gpu else None
+    scratch_shape = (scratch + SCRATCH_ALIGNMENT,)
+
+    def launch(arguments: Sequence[Any], pointers: list[int], floats: list[float]) -> Any:
+        for first, second, near in hazards:
+            if pointers[first] - pointers[second] in near:
+                return None
+        outputs = []
+        for shape, strides, dtype in blueprints:
+            output = empty(shape, strides, dtype=dtype, device=device)
+            outputs.append(output)
+            pointers.append(output.data_ptr())
+        if scratch:
+            # Freeing it on return is safe: torch reuses memory only on the stream that it came from.
+            memory = empty(scratch_shape, (1,), dtype=torch.uint8, device=device)
+            pointers.append((memory.data_ptr() + SCRATCH_ALIGNMENT - 1) & -SCRATCH_ALIGNMENT)
+        run(pointers, floats + constants, current_stream(ordinal) if current_stream else 0)
+        if written:
+            increment_version([arguments[i] for i in written])
+        return tuple(outputs)
+
+    return launch
