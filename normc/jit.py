@@ -192,7 +192,9 @@ class Jit:
         tree = flatten(form.arrange(args, kwargs), leaves := [])
         described = [
             leaf._replace(shape=tuple(shape_of(value))) if isinstance(leaf, Array) else leaf
-            for value, (leaf, _) in zip(leaves, map(describe, leaves, form.names(tree)), strict=True)
+            for value, (leaf, _) in zip(
+                leaves, map(describe, leaves, form.names(tree)), strict=True
+            )
         ]
         program, rebuild = trace(form, tree, described, name_of(self._function))
         return program, _arguments(program, [leaves[i] for i in _dynamic(described)]), rebuild

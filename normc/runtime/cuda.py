@@ -1,0 +1,158 @@
+"""The CUDA back end: launches with everything packed beforehand but pointers, floats and stream."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from normc.errors import BackendError
+from normc.runtime import driver, nvrtc
+from normc.runtime.launch import Binary, Code, Launch, Pointer, Runner, Scalar
+
+_MUCH_SHARED = 32 * 1024  # with more than this a block, shared memory limits how many are resident
+_COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
+
+
+class _Attribute(ctypes.Structure):
+    """cuda.h's CUlaunchAttribute."""
+
+    _fields_ = (("id", ctypes.c_uint), ("pad", ctypes.c_uint), ("value", ctypes.c_uint * 16))
+
+
+class _Config(ctypes.Structure):
+    """cuda.h's CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("count", ctypes.c_uint),
+    )
+
+
+def _entry_point(name: bytes) -> Any:
+    """A driver function with no argument conversions, which cost more than a launch's own work."""
+    legacy_stream = int(driver.api().CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM)
+    address = driver.call("cuGetProcAddress", name, 12000, legacy_stream)
+    function: Any = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+    function.argtypes = None
+    return function
+
+
+def _pointer(address: int) -> Any:
+    return ctypes.c_void_p.from_param(address)
+
+
+class _Frame:
+    """The memory that the driver reads a call's launches from. One call uses it at a time."""
+
+    def __init__(self, launches: Sequence[Launch], kernels: Sequence[Any]) -> None:
+        given = dict.fromkeys(pair for launch in launches for pair in _arguments(launch))
+        pointers = [arg for arg, _ in given if isinstance(arg, Pointer)]
+        floats = [(arg, kind) for arg, kind in given if isinstance(arg, Scalar)]
+        floats.sort(key=lambda pair: pair[1])  # doubles first, so that nothing is padded
+        changing = [*((arg, "P") for arg in pointers), *floats]
+        self.pointers = [(arg.slot, arg.offset) for arg in pointers]
+        self.floats = [arg.slot for arg, _ in floats]
+        self.pack = struct.Struct("".join(kind for _, kind in changing)).pack_into
+
+        # The arguments that change come first and side by side, so that one pack writes them all.
+        self.memory = (ctypes.c_uint64 * len(given))()
+        offsets, end = {}, 0
+        for arg, kind in changing:
+            offsets[arg, kind], end = end, end + struct.calcsize(kind)
+        fixed = (pair for pair in given if pair not in offsets)
+        for word, (arg, kind) in enumerate(fixed, len(changing)):
+            offsets[arg, kind] = 8 * word
+            if kind == "i" and not -(2**31) <= arg < 2**31:
+                raise BackendError(f"the kernel argument {arg} is not a 32-bit integer")
+            struct.pack_into(kind, self.memory, 8 * word, arg)
+
+        self.context = ctypes.c_void_p()
+        self.context_reference = ctypes.byref(self.context)
+        self.steps = []
+        for launch, kernel in zip(launches, kernels, strict=True):
+            table = [ctypes.addressof(self.memory) + offsets[pair] for pair in _arguments(launch)]
+            params, config = (ctypes.c_void_p * len(table))(*table), _config(launch)
+            arguments = (ctypes.byref(config), _pointer(int(kernel)), ctypes.byref(params), None)
+            self.steps.append((launch, config, arguments))
+
+
+def _arguments(launch: Launch) -> list[tuple[Any, str]]:
+    return list(zip(launch.args, launch.binary.code.params, strict=True))
+
+
+def _config(launch: Launch) -> _Config:
+    if not 0 < launch.blocks < 2**31:
+        name = launch.binary.code.name
+        raise BackendError(f"{name} needs {launch.blocks} blocks: call it on parts of the array")
+    wanted = [
+        (launch.cluster > 1, _CLUSTER_DIMENSION, (launch.cluster, 1, 1)),
+        (launch.gang > 1, _COOPERATIVE, (1,)),
+        # Only a kernel can be overlapped, and after a clear the work before is a memset.
+        (launch.overlap and not launch.clear, _PROGRAMMATIC_STREAM_SERIALIZATION, (1,)),
+    ]
+    chosen = [(name, 0, value) for applies, name, value in wanted if applies]
+    attributes = (_Attribute * len(chosen))(*chosen) if chosen else None
+    grid, block = (launch.blocks, 1, 1), (launch.threads, 1, 1)
+    return _Config(grid, block, launch.shared, None, attributes, len(chosen))
+
+
+class Cuda:
+    """Builds for `chip`, which needs no GPU, and runs on the GPU `ordinal`."""
+
+    def __init__(self, chip: str, ordinal: int) -> None:
+        self._chip, self._ordinal = chip, ordinal
+
+    def build(self, code: Code) -> Binary:
+        return nvrtc.build(code, self._chip)
+
+    def bind(self, launches: Sequence[Launch]) -> Runner:
+        gpu = driver.gpu(self._ordinal)
+        kernels = [gpu.kernel(x.binary.code.name, x.binary.image) for x in launches]
+        for launch, kernel in zip(launches, kernels, strict=True):
+            if launch.shared > _MUCH_SHARED:
+                gpu.configure(kernel, "PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
+        get_context, launch_kernel = map(_entry_point, (b"cuCtxGetCurrent", b"cuLaunchKernelEx"))
+        context = int(gpu.context)
+        idle = [_Frame(launches, kernels)]
+
+        def run(pointers: Sequence[int], floats: Sequence[float], stream: int) -> None:
+            try:
+                frame = idle.pop()
+            except IndexError:  # other threads are launching
+                frame = _Frame(launches, kernels)
+            frame.pack(
+                frame.memory,
+                0,
+                *[pointers[slot] + offset for slot, offset in frame.pointers],
+                *[floats[slot] for slot in frame.floats],
+            )
+            switch = get_context(frame.context_reference) or frame.context.value != context
+            if switch:
+                driver.call("cuCtxPushCurrent", gpu.context)
+            try:
+                for launch, config, arguments in frame.steps:
+                    if launch.clear:
+                        start, size = launch.clear
+                        _clear(pointers[start.slot] + start.offset, size, stream)
+                    config.stream = stream
+                    if status := launch_kernel(*arguments):
+                        raise driver.failure(f"the launch of {launch.binary.code.name}", status)
+            finally:
+                idle.append(frame)
+                if switch:
+                    driver.api().cuCtxPopCurrent()
+
+        return run
+
+
+def _clear(pointer: int, size: int, stream: int) -> None:
+    if pointer % 4 or size % 4:
+        driver.call("cuMemsetD8Async", pointer, 0, size, stream)
+    elif size:
+        driver.call("cuMemsetD32Async", pointer, 0, size // 4, stream)

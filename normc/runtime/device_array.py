@@ -1,0 +1,105 @@
+"""`DeviceArray`: an array on a GPU, for those who have no library with one."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NoReturn
+
+from normc.errors import BadType
+from normc.runtime import dlpack, driver
+from normc.runtime.arrays import HOST, LEGACY_STREAM, View, as_numpy, numpy_dtype
+
+
+class DeviceArray:
+    """An array on a GPU. Its work is ordered on the legacy default stream."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.shape
+
+    @property
+    def dtype(self) -> Any:
+        return numpy_dtype(self._view.dtype)
+
+    def numpy(self) -> Any:
+        """Wait for the array, and copy it to the CPU in the same memory order."""
+        import numpy
+
+        view = self._view
+        memory = numpy.empty(view.span[1], numpy.uint8)
+        if memory.size:
+            _transfer("cuMemcpyDtoHAsync", memory.ctypes.data, view.pointer, view)
+        return as_numpy(view._replace(device=HOST, pointer=memory.ctypes.data), memory)
+
+    def __repr__(self) -> str:
+        view = self._view
+        return f"<normc array {view.dtype}{list(view.shape)} on cuda:{view.device}>"
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise BadType("this array is on a GPU: its numpy() copies it to the CPU")
+
+    def __reduce__(self) -> NoReturn:
+        raise BadType("an array on a GPU cannot be pickled or copied: use its numpy()")
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self._view.device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("a normc array is shared only in place: its numpy() makes a copy")
+        if stream != -1:  # which asks for no ordering
+            driver.gpu(self._view.device).follow(stream or LEGACY_STREAM, LEGACY_STREAM)
+        return dlpack.lend(self._view, self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        view = self._view
+        if view.dtype.startswith(("bfloat", "float8")):
+            raise AttributeError(f"the CUDA Array Interface has no {view.dtype}: use DLPack")
+        return {
+            "version": 3,
+            "shape": view.shape,
+            "strides": view.strides,
+            "typestr": self.dtype.str,
+            "data": (0 if 0 in view.shape else view.pointer, False),
+            "stream": LEGACY_STREAM,
+        }
+
+
+def allocate(view: View) -> DeviceArray:
+    """An array laid out as `view`, whose strides are not negative, in new memory."""
+    gpu = driver.gpu(view.device)
+    with gpu.current():
+        pointer = int(driver.call("cuMemAllocAsync", max(view.span[1], 1), LEGACY_STREAM))
+    array = DeviceArray(view._replace(pointer=pointer))
+    weakref.finalize(array, _free, gpu, pointer).atexit = False
+    return array
+
+
+def _free(gpu: driver.Gpu, pointer: int) -> None:
+    with gpu.current():
+        driver.call("cuMemFreeAsync", pointer, LEGACY_STREAM)
+
+
+def upload(host: View, device: int) -> DeviceArray:
+    """A copy on `device` of a plain array on the CPU."""
+    array = allocate(View(host.shape, host.strides, host.dtype, host.itemsize, device, 0))
+    if host.span[1]:
+        _transfer("cuMemcpyHtoDAsync", array._view.pointer, host.pointer, array._view)
+    return array
+
+
+def _transfer(function: str, destination: int, source: int, view: View) -> None:
+    with driver.gpu(view.device).current():
+        driver.call(function, destination, source, view.span[1], LEGACY_STREAM)
+        driver.call("cuStreamSynchronize", LEGACY_STREAM)

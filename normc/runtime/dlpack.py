@@ -1,0 +1,110 @@
+"""DLPack capsules: reading those of other libraries, and making our own."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from normc.errors import BadType, BadValue
+from normc.runtime.arrays import HOST, LEGACY_STREAM, View, raw, row_major
+
+CUDA = 2
+_ON_HOST, _ON_GPU = (1, 3), (CUDA, 13)  # CPU and pinned memory; device and managed memory
+_READ_ONLY, _COPIED = 1, 2
+_SIZED = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_NAMED = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+_CODES = {name: code for code, name in (_SIZED | _NAMED).items()}
+
+
+class _Tensor(ctypes.Structure):
+    """dlpack.h's DLTensor, with which an unversioned capsule's contents begin."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    """dlpack.h's DLManagedTensorVersioned."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+# Prototypes of our own, since other libraries set argtypes on the shared `ctypes.pythonapi` ones.
+_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def borrow(array: Any, what: str) -> View:
+    """The array's memory, ready for work on the legacy stream.
+
+    The capsule is the view's loan. It is left unconsumed, so dropping it gives the memory back.
+    """
+    try:
+        device_type, device_id = array.__dlpack_device__()
+        if device_type not in _ON_HOST + _ON_GPU:
+            raise BufferError(f"its device type {int(device_type)} is neither the CPU nor CUDA")
+        stream = {"stream": LEGACY_STREAM} if device_type in _ON_GPU else {}
+        try:
+            capsule = array.__dlpack__(max_version=(1, 1), **stream)
+        except TypeError:  # a producer from before DLPack 1.0
+            capsule = array.__dlpack__(**stream)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise BadType(
+            f"{what}: got a {type(array).__name__} that DLPack cannot share ({error}), "
+            "expected an array in the memory of the CPU or of one GPU"
+        ) from error
+    name, flags = _name(capsule), 0
+    if name == b"dltensor":
+        tensor = _Tensor.from_address(_contents(capsule, name))
+    else:
+        managed = _Versioned.from_address(_contents(capsule, b"dltensor_versioned"))
+        if managed.major != 1:
+            raise BadValue(f"{what}: got DLPack version {managed.major}, expected 1")
+        tensor, flags = managed.tensor, managed.flags
+    dtype = _NAMED.get(tensor.code) or f"{_SIZED.get(tensor.code, 'unknown')}{tensor.bits}"
+    shape, size = tuple(tensor.shape[: tensor.ndim]), max(tensor.bits // 8, 1)
+    strides = tensor.strides[: tensor.ndim] if tensor.strides else row_major(shape)
+    return View(
+        shape,
+        tuple(step * size for step in strides),
+        dtype if tensor.lanes == 1 else f"{dtype}x{tensor.lanes}",
+        size,
+        int(device_id) if device_type in _ON_GPU else HOST,
+        (tensor.data or 0) + tensor.byte_offset,
+        writable=not flags & (_READ_ONLY | _COPIED),
+        loan=capsule,
+    )
+
+
+def lend(view: View, owner: object) -> object:
+    """An unversioned capsule, which every consumer takes, of GPU memory that `owner` keeps alive.
+
+    NumPy makes it and we correct the device and the dtype. Its deleter is in C, and so is safe
+    during an exception and at exit, where one in Python is not.
+    """
+    capsule = raw(view, owner).__dlpack__()
+    tensor = _Tensor.from_address(_contents(capsule, b"dltensor"))
+    tensor.device_type, tensor.device_id = CUDA, view.device
+    tensor.code = _CODES.get(view.dtype) or _CODES[view.dtype.rstrip("0123456789")]
+    return capsule

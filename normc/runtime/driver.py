@@ -1,0 +1,177 @@
+"""The CUDA driver: its GPUs, their contexts and limits, and its errors put into words."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from normc.errors import BackendError
+
+_OLDEST_DRIVER = 13000  # cubins load on any driver of their compiler's major version
+_ON_THE_CPU = 'or use target="cpu"'
+_UPGRADE = f"Install NVIDIA driver 580 or later, {_ON_THE_CPU}."
+_ADVICE = {
+    "OUT_OF_MEMORY": "The GPU is out of memory: free some, or use smaller arrays, and call again.",
+    "NOT_INITIALIZED": 'CUDA does not survive a fork: start processes with the "spawn" method.',
+    "SYSTEM_DRIVER_MISMATCH": "The driver and its kernel module differ: reboot, or reinstall it.",
+    "INVALID_IMAGE": _UPGRADE,
+    "NO_BINARY_FOR_GPU": 'The kernel was built for another chip: use target="cuda".',
+    "INVALID_HANDLE": "The current stream must belong to the primary context of the arrays' GPU.",
+    "COOPERATIVE_LAUNCH_TOO_LARGE": (
+        "Too little of the GPU is this process's for blocks to wait for each other: "
+        "compile with schedule=normc.Schedule().gang(1)."
+    ),
+}
+_ANY_FAILURE = (
+    "An earlier kernel may be at fault: CUDA_LAUNCH_BLOCKING=1 finds it. "
+    "If it is normc's, please report this with the graph."
+)
+
+
+class NoGpu(BackendError):
+    """There is no driver, or it sees no GPU."""
+
+
+@functools.cache
+def api() -> Any:
+    """`cuda.bindings.driver`, initialized."""
+    try:
+        from cuda.bindings import driver
+
+        (status,) = driver.cuInit(0)  # the first call loads the library
+    except (ImportError, OSError, RuntimeError) as error:
+        raise NoGpu(f"no GPU: the CUDA driver could not be loaded ({error}). {_UPGRADE}") from error
+    if status in (driver.CUresult.CUDA_ERROR_NO_DEVICE, driver.CUresult.CUDA_ERROR_STUB_LIBRARY):
+        raise NoGpu(f"no GPU was found: check nvidia-smi and CUDA_VISIBLE_DEVICES, {_ON_THE_CPU}")
+    if status:
+        raise _error("cuInit", status.name, f"Check that nvidia-smi works, {_ON_THE_CPU}.")
+    _, version = driver.cuDriverGetVersion()
+    if version < _OLDEST_DRIVER:
+        found = f"{version // 1000}.{version % 1000 // 10}"
+        raise BackendError(f"the driver is for CUDA {found}, and normc needs 13.0. {_UPGRADE}")
+    return driver
+
+
+@functools.cache
+def has_gpu() -> bool:
+    """Whether there is one. A GPU that is there but cannot be used is an error."""
+    try:
+        return bool(call("cuDeviceGetCount"))
+    except NoGpu:
+        return False
+
+
+def _error(action: str, name: str, otherwise: str) -> BackendError:
+    advice = _ADVICE.get(name.removeprefix("CUDA_ERROR_"), otherwise)
+    return BackendError(f"{action} failed with {name}. {advice}")
+
+
+def failure(action: str, status: int) -> BackendError:
+    names = {int(result): result.name for result in api().CUresult}
+    return _error(action, names.get(status, f"the error {status}"), _ANY_FAILURE)
+
+
+def call(function: str, *args: object) -> Any:
+    """Call the driver, and return its first result if it has any."""
+    status, *results = getattr(api(), function)(*args)
+    if status:
+        raise failure(function, int(status))
+    return results[0] if results else None
+
+
+def current_device() -> int:
+    """The ordinal of this thread's GPU: the first, unless it has been given another."""
+    return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
+
+
+def device_of(pointer: int) -> int:
+    ordinal = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(call("cuPointerGetAttribute", ordinal, pointer))
+
+
+class Gpu:
+    def __init__(self, ordinal: int) -> None:
+        self._device = call("cuDeviceGet", ordinal)
+        self._lock = threading.Lock()
+        self._kernels: dict[tuple[str, bytes], Any] = {}
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", attribute, self._device))
+
+    @functools.cached_property
+    def limits(self) -> dict[str, Any]:
+        ask = self._attribute
+        return {
+            "chip": f"sm_{ask('COMPUTE_CAPABILITY_MAJOR')}{ask('COMPUTE_CAPABILITY_MINOR')}",
+            "processors": ask("MULTIPROCESSOR_COUNT"),
+            "shared_per_processor": ask("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+            "threads_per_processor": ask("MAX_THREADS_PER_MULTIPROCESSOR"),
+            "l2_bytes": ask("L2_CACHE_SIZE"),
+            "max_cluster": 8 if ask("CLUSTER_LAUNCH") else 1,  # the most that every card takes
+            "cooperative": bool(ask("COOPERATIVE_LAUNCH")),
+        }
+
+    @functools.cached_property
+    def context(self) -> Any:
+        """The primary context, which torch, CuPy and JAX use too. It is held for good."""
+        return call("cuDevicePrimaryCtxRetain", self._device)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Work on this GPU from any thread, without spoiling a graph that is being captured."""
+        call("cuCtxPushCurrent", self.context)
+        relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        try:
+            mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
+            try:
+                yield
+            finally:
+                api().cuThreadExchangeStreamCaptureMode(mode)
+        finally:
+            api().cuCtxPopCurrent()
+
+    def kernel(self, name: str, cubin: bytes) -> Any:
+        """The loaded kernel. It is never unloaded, since a captured graph may still launch it."""
+        with self._lock:
+            if (name, cubin) not in self._kernels:
+                with self.current():
+                    module = call("cuModuleLoadData", cubin)
+                    kernel = call("cuModuleGetFunction", module, name.encode())
+                    static = call("cuFuncGetAttribute", _attribute("SHARED_SIZE_BYTES"), kernel)
+                # Set once to all there is: launches of one kernel at several sizes cannot then race.
+                room = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
+                self.configure(kernel, "MAX_DYNAMIC_SHARED_SIZE_BYTES", room)
+                self._kernels[name, cubin] = kernel
+            return self._kernels[name, cubin]
+
+    def configure(self, kernel: Any, attribute: str, value: int) -> None:
+        with self.current():
+            call("cuFuncSetAttribute", kernel, _attribute(attribute), value)
+
+    def record(self, stream: int) -> Any:
+        """A new event after the work that is now in `stream`. The caller destroys it."""
+        flags = api().CUevent_flags
+        with self.current():
+            quiet = int(flags.CU_EVENT_DISABLE_TIMING) | int(flags.CU_EVENT_BLOCKING_SYNC)
+            event = call("cuEventCreate", quiet)
+            call("cuEventRecord", event, stream)
+        return event
+
+    def follow(self, stream: int, leader: int) -> None:
+        """Have later work in `stream` wait for the work that is now in `leader`."""
+        if stream != leader:
+            with self.current():
+                event = self.record(leader)
+                call("cuStreamWaitEvent", stream, event, 0)
+                call("cuEventDestroy", event)
+
+
+def _attribute(name: str) -> Any:
+    return getattr(api().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+
+
+gpu = functools.cache(Gpu)

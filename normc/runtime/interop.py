@@ -1,0 +1,171 @@
+"""The arrays of CuPy, JAX, DLPack and the CUDA Array Interface, and the order of their streams."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from normc.errors import BadType, BadValue
+from normc.runtime import dlpack, driver
+from normc.runtime.arrays import (
+    HOST, LEGACY_STREAM, NUMPY, Blueprint, Kind, View, as_numpy, empty_in, numpy_dtype, row_major,
+)  # fmt: skip
+from normc.runtime.device_array import DeviceArray, allocate
+
+
+class Device(Kind):
+    """Our own arrays, which are also the results of calls on those with no known allocator."""
+
+    def view(self, array: Any, what: str) -> View:
+        return array._view
+
+    def empty(self, blueprint: Blueprint, like: Any, device: int) -> Any:
+        if device == HOST:
+            return NUMPY.empty(blueprint, like, device)
+        return allocate(blueprint.at(device, 0))
+
+
+class DLPack(Device):
+    def view(self, array: Any, what: str) -> View:
+        return dlpack.borrow(array, what)
+
+    def result(self, array: Any, like: Any) -> Any:
+        if hasattr(like, "__array_namespace__"):
+            return like.__array_namespace__().from_dlpack(array)
+        return array
+
+    def copy(self, array: Any, what: str) -> Any:
+        view = self.view(array, what)
+        return as_numpy(view).copy("K") if view.device == HOST else super().copy(array, what)
+
+    def assign(self, array: Any, copy: Any) -> None:
+        view = self.view(array, "out")
+        as_numpy(view)[...] = copy
+
+    def written(self, array: Any) -> None:
+        # DLPack cannot tell a producer to wait for what its consumer writes.
+        if (device := self.view(array, "out").device) != HOST:
+            with driver.gpu(device).current():
+                driver.call("cuStreamSynchronize", LEGACY_STREAM)
+
+
+class ArrayInterface(Device):
+    def view(self, array: Any, what: str) -> View:
+        fields = array.__cuda_array_interface__
+        if fields.get("mask") is not None:
+            raise BadType(f"{what}: got a masked array, expected a plain one")
+        if fields.get("stream") == 0:
+            raise BadValue(f"{what}: got the ambiguous stream 0, expected 1, 2, a handle or None")
+        dtype, shape = numpy_dtype(fields["typestr"]), tuple(fields["shape"])
+        if not dtype.isnative:
+            raise BadType(f"{what}: got the byte order of {dtype.str}, expected the native one")
+        pointer, read_only = fields["data"]
+        device = driver.current_device()  # an empty array has no pointer to ask about
+        if pointer:
+            with driver.gpu(device).current():
+                device = driver.device_of(pointer)
+        strides = tuple(fields.get("strides") or row_major(shape, dtype.itemsize))
+        stream = fields.get("stream") or LEGACY_STREAM
+        return View(
+            shape,
+            strides,
+            dtype.name,
+            dtype.itemsize,
+            device,
+            pointer or 0,
+            not read_only,
+            stream,
+            loan=array,
+        )
+
+
+class CuPy(Kind):
+    def view(self, array: Any, what: str) -> View:
+        with array.device:
+            stream = sys.modules["cupy"].cuda.get_current_stream().ptr or LEGACY_STREAM
+        dtype, device, pointer = array.dtype, array.device.id, array.data.ptr
+        return View(
+            array.shape, array.strides, dtype.name, dtype.itemsize, device, pointer, stream=stream
+        )
+
+    def empty(self, blueprint: Blueprint, like: Any, device: int) -> Any:
+        with like.device:
+            try:
+                return empty_in(sys.modules["cupy"], blueprint)
+            except (TypeError, ValueError) as error:
+                raise BadType(f"a result has dtype {blueprint.dtype}, which CuPy lacks") from error
+
+    def copy(self, array: Any, what: str) -> Any:
+        if array.data.ptr % array.itemsize:  # CuPy's own kernels could not read it either
+            return super().copy(array, what)
+        with array.device:
+            return array.copy("K")
+
+    def assign(self, array: Any, copy: Any) -> None:
+        with array.device:
+            array[...] = copy
+
+
+class Jax(Kind):
+    row_major = True
+
+    def view(self, array: Any, what: str) -> View:
+        if isinstance(array, sys.modules["jax"].core.Tracer):
+            raise BadType(f"{what}: got a JAX tracer, expected an array: call outside jax.jit")
+        return dlpack.borrow(array, what)._replace(writable=False)
+
+    def empty(self, blueprint: Blueprint, like: Any, device: int) -> Any:
+        if device == HOST:
+            return NUMPY.empty(blueprint, like, device)
+        # JAX lends the bytes, and `result` hands them back by DLPack so that it waits for the kernel.
+        size = max(blueprint.at(device, 0).span[1], 1)
+        memory = sys.modules["jax"].numpy.zeros(size, "uint8", device=like.device)
+        view = dlpack.borrow(memory, "a result")
+        return DeviceArray(blueprint.at(device, view.pointer)._replace(loan=(memory, view.loan)))
+
+    def result(self, array: Any, like: Any) -> Any:
+        jax = sys.modules["jax"]
+        if isinstance(array, DeviceArray):
+            return jax.numpy.from_dlpack(array)
+        return jax.device_put(array, like.device)
+
+
+DEVICE, DLPACK, ARRAY_INTERFACE, CUPY, JAX = Device(), DLPack(), ArrayInterface(), CuPy(), Jax()
+
+
+def by_protocol(value: object) -> Kind | None:
+    if isinstance(value, DeviceArray):
+        return DEVICE
+    if hasattr(value, "__dlpack__"):  # ahead of the other, which has no bfloat16 or float8
+        return DLPACK
+    return ARRAY_INTERFACE if hasattr(value, "__cuda_array_interface__") else None
+
+
+@contextmanager
+def ordered(views: Sequence[View], device: int, stream: int) -> Iterator[None]:
+    """Put work on `stream` after what makes these arrays, and before what reuses or frees them."""
+    gpu, others = driver.gpu(device), {view.stream for view in views} - {stream}
+    for other in others:
+        gpu.follow(stream, other)
+    yield
+    for other in others:
+        gpu.follow(other, stream)
+    if loans := [view.loan for view in views if view.loan is not None]:
+        _keeper().submit(_hold, gpu, gpu.record(stream), loans)
+
+
+@functools.cache
+def _keeper() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "normc-loans")
+
+
+def _hold(gpu: driver.Gpu, event: object, loans: list[object]) -> None:
+    """Keep `loans` until `event`: an owner that does not follow our stream reuses memory at once."""
+    with gpu.current():
+        driver.call("cuEventSynchronize", event)
+        driver.call("cuEventDestroy", event)
+    loans.clear()
