@@ -1,0 +1,96 @@
+"""Run many random cases and print those that fail: `python -m tests.fuzz --help`."""
+
+import argparse
+import multiprocessing
+import sys
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from tests.random_graphs import MODES, Case, check
+
+CASE_SECONDS = 300  # past this a case counts as hung
+
+
+def _serve(pipe, options):
+    torch.set_num_threads(1)
+    while True:
+        seed = pipe.recv()
+        try:
+            check(seed, options.target, options.scale, options.mode)
+            pipe.send(None)
+        except Exception:
+            pipe.send(traceback.format_exc(limit=-6))
+
+
+class _Worker:
+    """A process that checks seeds, so that a crash or a hang is blamed on the right one."""
+
+    def __init__(self, options):
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, options), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def check(self, seed):
+        """The error's text, or None."""
+        try:
+            self.pipe.send(seed)
+            if self.pipe.poll(CASE_SECONDS):
+                return self.pipe.recv()
+            error = f"no answer in {CASE_SECONDS} s"
+        except (EOFError, OSError):
+            self.process.join()
+            error = f"the process died with the exit code {self.process.exitcode}"
+        self.stop()
+        return error
+
+    def stop(self):
+        self.process.kill()
+        self.process.join()
+
+
+def _work(seeds, options, deadline):
+    errors, worker = {}, _Worker(options)
+    while time.monotonic() < deadline and (seed := next(seeds, None)) is not None:
+        worker = worker if worker.process.is_alive() else _Worker(options)
+        error = errors[seed] = worker.check(seed)
+        if error:
+            print(
+                f"=== seed {seed}\n{Case(seed, options.scale, options.mode)}\n{error}", flush=True
+            )
+            if options.target == "cuda" and "AssertionError" not in error:
+                worker.stop()  # a GPU fault spoils the rest of its process
+    worker.stop()
+    return errors
+
+
+def _seeds(text):
+    first, _, end = text.partition(":")
+    return range(int(first), int(end) if end else int(first) + 1)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--target", default="emulator")
+    parser.add_argument("--seeds", type=_seeds, default=range(200), help="A:B, or one seed")
+    parser.add_argument("--jobs", type=int, default=1, help="processes")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the element count")
+    parser.add_argument("--mode", choices=MODES, help="by default the seed decides")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case later")
+    options = parser.parse_args(arguments)
+
+    seeds, deadline = iter(options.seeds), time.monotonic() + options.seconds
+    with ThreadPoolExecutor(options.jobs) as pool:
+        jobs = [pool.submit(_work, seeds, options, deadline) for _ in range(options.jobs)]
+        errors = {seed: error for job in jobs for seed, error in job.result().items()}
+    failed = sorted(seed for seed, error in errors.items() if error)
+    print(f"{len(errors)} seeds run, {len(failed)} failed:", *failed)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,41 @@
+"""Random graphs, layouts and dtypes give the interpreter's results on every target."""
+
+import numpy as np
+import pytest
+
+from normc.ir.graph import finish
+from normc.ir.ops import OPS
+from normc.ir.program import LEAVES, REDUCTIONS, VIEWS
+from tests.random_graphs import Case, check
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_case_matches_the_interpreter(seed, target):
+    try:
+        check(seed, target)
+    except Exception:
+        print(Case(seed))
+        raise
+
+
+def test_a_seed_always_draws_the_same_case():
+    first, second = Case(5), Case(5)
+    assert str(first) == str(second)
+    for a, b in zip(first.arrays(), second.arrays(), strict=True):
+        assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
+def test_random_graphs_use_every_kind_of_node():
+    graphs = (Case(seed, scale=0.1, mode="vjp").graph for seed in range(400))
+    seen = {node.op for graph in graphs for node in finish(graph).nodes}
+    assert seen == {*OPS, *LEAVES, *REDUCTIONS, *VIEWS, "cast", "retype", "normalize", "pad"}
+
+
+def test_the_bounds_would_catch_an_error_of_two_percent():
+    caught = []
+    for seed in range(60):
+        for ball in Case(seed).bounds():
+            matters = np.isfinite(ball.centre) & (ball.centre != 0)
+            if matters.any():
+                caught.append(ball.excludes(ball.centre * 1.02)[matters].any())
+    assert np.mean(caught) > 0.9
