@@ -1,5 +1,7 @@
 """normc: a tensor compiler that fuses a norm with its neighbours and runs it at memory speed."""
 
+# ruff: noqa: I001 (it would give each function a line of its own)
+
 from normc.errors import NormcError
 from normc.function import compile
 from normc.ir.functions import (

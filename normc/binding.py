@@ -38,12 +38,12 @@ def bind_arguments(
         raise BadType(f"{', '.join(missing)}: missing; got {got} arguments, {expected}")
     arguments = [*args, *(named[name] for name in rest)]
     return [
-        _as_float(given, node.name) if node.op == "scalar" else given
+        as_float(given, node.name) if node.op == "scalar" else given
         for node, given in zip(program.inputs, arguments, strict=True)
     ], out
 
 
-def _as_float(value: Any, name: str) -> float:
+def as_float(value: Any, name: str) -> float:
     if not isinstance(value, numbers.Real):
         raise BadType(f"{name}: got {type(value).__name__}, expected a float")
     try:

@@ -6,9 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from normc.ir.program import Program
 from normc.operands import Operand, read
-from normc.runtime.arrays import HOST, LEGACY_STREAM, NUMPY, Blueprint
+from normc.problem import Problem, shape_of
+from normc.runtime.arrays import HOST, LEGACY_STREAM, NUMPY, Blueprint, View, as_numpy
 from normc.runtime.launch import Runner
+from normc.runtime.overlap import near
 
 SCRATCH_ALIGNMENT = 256
 MAX_SIGNATURES = 4096
@@ -38,6 +41,42 @@ def keep(table: dict[Any, _Value], key: object, value: _Value) -> _Value:
         table.clear()
     table[key] = value
     return value
+
+
+def prepare(
+    program: Program, problem: Problem, run: Runner | None = None, scratch: int = 0
+) -> Call:
+    """The call that gives `problem` to `run`, or else to the interpreter."""
+    blueprints = [
+        Blueprint(shape_of(node, problem.values), strides, node.dtype.name, node.dtype.itemsize)
+        for node, strides in zip(program.buffers, problem.strides, strict=True)
+    ]
+    views = [blueprint.at(HOST, 0) for blueprint in blueprints]
+    states, inputs = [state for state, _ in program.updates], range(len(program.arrays))
+    pairs = [(a, b) for a in map(program.arrays.index, states) for b in inputs if a != b]
+    return Call(
+        run or _interpreter(program, views, problem.values),
+        tuple(blueprints[len(inputs) :]),
+        scratch,
+        [node.attr for node in program.floats if node.op == "float"],
+        tuple(map(program.inputs.index, states)),
+        tuple((a, b, near(views[a], views[b])) for a, b in pairs),
+    )
+
+
+def _interpreter(program: Program, views: Sequence[View], values: Mapping[str, int]) -> Runner:
+    from normc.ir.interpreter import interpret
+
+    def run(pointers: Sequence[int], floats: Sequence[float], stream: int) -> None:
+        arrays = [as_numpy(v._replace(pointer=p)) for v, p in zip(views, pointers, strict=True)]
+        known = dict(zip(program.arrays, arrays, strict=False))
+        known.update(zip(program.floats, floats, strict=True))
+        outputs, updates = interpret(program, [known[node] for node in program.inputs], values)
+        written = arrays[len(program.arrays) :] + [known[state] for state, _ in program.updates]
+        for array, result in zip(written, outputs + updates, strict=True):
+            array[...] = result
+
+    return run
 
 
 def execute(

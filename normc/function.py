@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from normc import binding, operands
-from normc.calls import Call, Warm, execute, keep
+from normc.calls import Call, Warm, execute, keep, prepare
 from normc.errors import BadType, BadValue
-from normc.ir import sizes
 from normc.ir.graph import Graph, finish
-from normc.ir.layout import dense_strides, output_strides
-from normc.ir.program import Node, Program
+from normc.ir.program import Program
 from normc.operands import Operand
-from normc.runtime.arrays import HOST, NUMPY, Blueprint, View, as_numpy, row_major
-from normc.runtime.launch import Code, Runner
-from normc.runtime.overlap import near
+from normc.problem import Problem, from_hints, from_operands
+from normc.runtime.arrays import HOST
+from normc.runtime.launch import Code
 from normc.schedules.expr import evaluate
-from normc.schedules.layouts import VECTOR_BYTES, Layout, abstract
+from normc.schedules.layouts import VECTOR_BYTES
 from normc.schedules.schedule import Schedule
 from normc.targets import TARGETS, default_target
-from normc.variants import (
-    Built, Options, Problem, Schedules, Variants, check_batch_invariant, check_options,
-)  # fmt: skip
+from normc.variants import Built, Options, Schedules, Variants, check_batch_invariant, check_options
 
 
 def compile(
@@ -101,6 +98,8 @@ class Function:
             key, pointers, floats, grad = scan
             if not grad and (warm := self._warm.get(key)):
                 results = warm(args, pointers, floats)
+            elif grad and len(args) == len(self.program.inputs):
+                results = self._record(args)
         if results is None:
             results = self._call(*binding.bind_arguments(self.program, args, kwargs))
         return results[0] if self._single else results
@@ -156,7 +155,7 @@ class Function:
         return Function(program, options)
 
     def _call(self, arguments: Sequence[Any], out: Any = None) -> tuple[Any, ...]:
-        """The outputs for arguments in the order of `program.inputs`, through autograd if need be."""
+        """As `_run`, but with `out=`, and through autograd if a tensor requires grad."""
         given = binding.bind_out(self.program, out)
         for array in (*arguments, *(array for _, array in given.values())):
             if (kind := operands.kind_of(array)) and kind.needs_grad(array):
@@ -165,10 +164,11 @@ class Function:
                         "out: got it in a call whose tensors require grad, which autograd cannot "
                         "follow; leave it out, or call under torch.no_grad()"
                     )
-                from normc.torch import autograd
-
-                return autograd.call(self, list(arguments))
+                return self._record(arguments)
         return self._run_views(arguments, given)[0] if given else self._run(arguments)
+
+    def _record(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        return _autograd().call(self, list(arguments))
 
     def _run(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """The outputs for arguments in the order of `program.inputs`, unseen by autograd."""
@@ -189,20 +189,23 @@ class Function:
     ) -> tuple[tuple[Any, ...], Call | None, Operand | None]:
         """Run on arrays of any kind. The `Call` is returned if it used them all in place."""
         program, first_output = self.program, len(self.program.arrays)
+        pairs = zip(program.inputs, arguments, strict=True)
+        floats = [binding.as_float(x, node.name) for node, x in pairs if node.op == "scalar"]
         given, device = self._read(arguments, out)
-        lead = next((operand for operand in given.values() if operand.kind is not NUMPY), None)
+        lead = operands.leader(given)
         aliases = operands.check_writes(given, self._updated, first_output)
         used = {slot: operands.stand_in(operand, device) for slot, operand in given.items()}
         copied = {slot for slot in given if used[slot] is not given[slot]}
         aliases = {slot: same for slot, same in aliases.items() if not copied & {slot, same}}
 
-        dense = bool(lead and lead.kind.row_major)
         views = ((slot, *o.view[:2], o.view.pointer % VECTOR_BYTES) for slot, o in used.items())
-        key = (device, dense, *aliases.items(), *views)
-        call = self._calls.get(key) or keep(
-            self._calls, key, self._prepare(used, aliases, dense, device)
-        )
-        floats = [x for n, x in zip(program.inputs, arguments, strict=True) if n.op == "scalar"]
+        key = (device, *(operand.kind for operand in given.values()), *aliases.items(), *views)
+        if not (call := self._calls.get(key)):
+            # A copy on the GPU does not decide the kind of the results; what it copies does.
+            posed = {slot: given[slot]._replace(view=used[slot].view) for slot in given}
+            call = keep(
+                self._calls, key, self._bind(from_operands(program, posed, aliases, device))
+            )
         results = execute(call, used, first_output, floats, lead, device)
 
         for slot in (*self._updated, *out):
@@ -236,52 +239,13 @@ class Function:
             device = driver.current_device()
         return given, HOST if device is None else device
 
-    def _pose(
-        self, given: Mapping[int, Operand], aliases: Mapping[int, int], dense: bool, device: int
-    ) -> Problem:
-        """Check the operands' shapes, and lay out the outputs that are not among them."""
-        program, first_output = self.program, len(self.program.arrays)
-        values = binding.bind_sizes(program, [given[i].view.shape for i in range(first_output)])
-        strides = {}
-        for slot, (what, _, _, view) in given.items():
-            binding.check_shape(what, program.buffers[slot], view.shape, values)
-            strides[slot] = tuple(abs(step) // view.itemsize for step in view.strides)
-        if dense:
-            for slot, node in enumerate(program.buffers):
-                strides.setdefault(slot, row_major(_shape(node, values)))
-        unaligned = {slot for slot, operand in given.items() if operand.view.pointer % VECTOR_BYTES}
-        return _problem(program, values, strides, unaligned, aliases, device)
-
-    def _prepare(
-        self, given: Mapping[int, Operand], aliases: Mapping[int, int], dense: bool, device: int
-    ) -> Call:
-        program, problem = self.program, self._pose(given, aliases, dense, device)
-        blueprints = [
-            Blueprint(_shape(node, problem.values), strides, node.dtype.name, node.dtype.itemsize)
-            for node, strides in zip(program.buffers, problem.strides, strict=True)
-        ]
-        views = [blueprint.at(device, 0) for blueprint in blueprints]
-        run, scratch = self._bind(problem, views)
-        inputs = range(len(program.arrays))
-        return Call(
-            run,
-            tuple(blueprints[len(inputs) :]),
-            scratch,
-            [node.attr for node in program.floats if node.op == "float"],
-            tuple(program.inputs.index(state) for state, _ in program.updates),
-            tuple(
-                (a, b, near(views[a], views[b])) for a in self._updated for b in inputs if a != b
-            ),
-        )
-
-    def _bind(self, problem: Problem, views: Sequence[View]) -> tuple[Runner, int]:
-        """What runs `problem`, and the bytes of scratch memory that it needs."""
+    def _bind(self, problem: Problem) -> Call:
         if not self._target.toolchain:
-            return _interpreter(self.program, views, problem.values), 0
+            return prepare(self.program, problem)
         variant, binaries, device = self._variant(problem)
         backend = self._target.toolchain.backend(device, problem.ordinal)
-        launches = variant.launches(binaries, problem.values)
-        return backend.bind(launches), evaluate(variant.scratch, problem.values)
+        run = backend.bind(variant.launches(binaries, problem.values))
+        return prepare(self.program, problem, run, evaluate(variant.scratch, problem.values))
 
     def _variant(self, problem: Problem) -> Built:
         """The one place where a function gets its kernels."""
@@ -298,70 +262,26 @@ class Function:
 
     def _shown(self) -> tuple[Built, Problem]:
         """The variant that `source`, `kernels` and `explain` describe."""
-        problem = self._example
-        if problem is None:
-            hints = (
-                dense_strides(_shape(node, self._sizes), node.attr or range(len(node.shape)))
-                for node in self.program.arrays
-            )
-            problem = _problem(self.program, self._sizes, dict(enumerate(hints)), (), {}, None)
+        problem = self._example or from_hints(self.program, self._sizes)
         return self._variant(problem), problem
 
     def _showing(self, arguments: Sequence[Any]) -> Function:
         """This function, sharing its kernels, but describing the variant for these arguments."""
-        arrays = [
-            operands.read(x, node.name)
-            for node, x in zip(self.program.inputs, arguments, strict=True)
-            if node.op == "input"
-        ]
+        pairs = zip(self.program.inputs, arguments, strict=True)
+        arrays = [operands.read(x, node.name) for node, x in pairs if node.op == "input"]
         given = {i: operands.stand_in(x, x.view.device) for i, x in enumerate(arrays)}
-        lead = next((operand for operand in arrays if operand.kind is not NUMPY), None)
-        device = lead.view.device if lead else HOST
-        problem = self._pose(given, {}, bool(lead and lead.kind.row_major), device)
+        # A chip's name as the target builds for that chip, wherever the arguments live.
+        gpus = (x.view.device for x in arrays if x.view.device != HOST and self.target == "cuda")
         function = object.__new__(type(self))
         vars(function).update(vars(self))
-        # A chip's name as the target builds for that chip, wherever the arguments live.
-        present = self.target == "cuda" and device != HOST
-        function._example = problem if present else problem._replace(ordinal=None)
+        function._example = from_operands(self.program, given, {}, next(gpus, None))
         if self._variants:
             function._shown()
         return function
 
 
-def _shape(node: Node, values: Mapping[str, int]) -> tuple[int, ...]:
-    return tuple(sizes.evaluate(dim, values) for dim in node.shape)
+@functools.cache
+def _autograd() -> Any:
+    from normc.torch import autograd
 
-
-def _problem(
-    program: Program,
-    values: Mapping[str, int],
-    given: Mapping[int, tuple[int, ...]],
-    unaligned: Container[int],
-    aliases: Mapping[int, int],
-    device: int | None,
-) -> Problem:
-    """`given` holds the strides of every input, and of the outputs that are not free to choose."""
-    strides = [given[slot] for slot in range(len(program.arrays))]
-    chosen = enumerate(output_strides(program, strides, values), len(strides))
-    strides += [given.get(slot, free) for slot, free in chosen]
-    symbols = dict(values)
-    layouts = tuple(
-        Layout(abstract(node.shape, steps, symbols, slot), slot not in unaligned, aliases.get(slot))
-        for slot, (node, steps) in enumerate(zip(program.buffers, strides, strict=True))
-    )
-    return Problem(layouts, symbols, strides, device)
-
-
-def _interpreter(program: Program, views: Sequence[View], values: Mapping[str, int]) -> Runner:
-    from normc.ir.interpreter import interpret
-
-    def run(pointers: Sequence[int], floats: Sequence[float], stream: int) -> None:
-        arrays = [as_numpy(v._replace(pointer=p)) for v, p in zip(views, pointers, strict=True)]
-        known = dict(zip(program.arrays, arrays, strict=False))
-        known.update(zip(program.floats, floats, strict=True))
-        outputs, updates = interpret(program, [known[node] for node in program.inputs], values)
-        written = arrays[len(program.arrays) :] + [known[state] for state, _ in program.updates]
-        for array, result in zip(written, outputs + updates, strict=True):
-            array[...] = result
-
-    return run
+    return autograd

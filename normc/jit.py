@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, overload
 
-from normc import operands
+from normc import operands, tracing
 from normc.calls import Warm, keep
 from normc.errors import BadType, BadValue, NeedsStaticSize
 from normc.function import Function
@@ -18,9 +18,7 @@ from normc.ir.graph import Value
 from normc.ir.program import Program
 from normc.runtime.arrays import HOST
 from normc.schedules.schedule import Schedule
-from normc.tracing import (
-    Array, Form, Leaf, Rebuild, Static, Tree, describe, flatten, name_of, trace,
-)  # fmt: skip
+from normc.tracing import Array, Form, Leaf, Rebuild, Static, Tree, describe, flatten, name_of
 from normc.variants import Options, check_options
 
 # A framework's compiler sets this to take over the calls that it traces. It is given the function,
@@ -77,7 +75,7 @@ class _History:
         return [names[self.groups[i]] if i in free and n > 1 else n for i, n in enumerate(sizes)]
 
     def narrowed(self, culprits: Sequence[int], sizes: Sequence[int]) -> _History:
-        """Give the culprits that are equal one symbol; if they have one already, make them static."""
+        """Give culprits of equal size one symbol. If they have one already, make them static."""
         groups = list(self.groups)
         for i in culprits:
             groups[i] = next(self.groups[j] for j in culprits if sizes[j] == sizes[i])
@@ -121,11 +119,13 @@ class Jit:
         leaves: Any = values
         tree = None
         if not (scan := operands.scan(leaves, self._static)):
-            tree = flatten(values, leaves := [])
+            tree, leaves = flatten(values)
             scan = operands.scan(leaves, self._static)
         if scan and (known := self._warm.get((form, tree, scan[0]))):
             traced, warm = known
-            if warm and out is None and not scan[3]:
+            if scan[3] and out is None:
+                return traced.rebuild(traced.function._record([leaves[i] for i in traced.dynamic]))
+            if warm and out is None:
                 # Only running statistics make a warm call look at the arguments themselves.
                 arguments = traced.arguments(leaves) if traced.function._updated else ()
                 if (results := warm(arguments, scan[1], scan[2])) is not None:
@@ -137,7 +137,7 @@ class Jit:
         else:
             traced, warm = self._specialize(form, values), None
         arguments = traced.arguments(leaves)
-        results = traced.function._call(arguments, out if out is None else _leaves(out))
+        results = traced.function._call(arguments, out if out is None else flatten(out)[1])
         if scan and not warm:
             if not scan[3] and (own := operands.scan(arguments, ())):
                 warm = traced.function._warm.get(own[0])
@@ -149,7 +149,7 @@ class Jit:
         form = self._form(args, kwargs)
         values = form.arrange(args, kwargs)
         traced = self._specialize(form, values)
-        return traced.function._showing(traced.arguments(_leaves(values)))
+        return traced.function._showing(traced.arguments(flatten(values)[1]))
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         if instance is None:
@@ -189,18 +189,18 @@ class Jit:
         `shape_of` may name symbols, and then `NeedsStaticSize` may be raised. Nothing is kept.
         """
         form = self._form(args, kwargs)
-        tree = flatten(form.arrange(args, kwargs), leaves := [])
+        tree, leaves = flatten(form.arrange(args, kwargs))
         described = [
             leaf._replace(shape=tuple(shape_of(value))) if isinstance(leaf, Array) else leaf
             for value, (leaf, _) in zip(
                 leaves, map(describe, leaves, form.names(tree)), strict=True
             )
         ]
-        program, rebuild = trace(form, tree, described, name_of(self._function))
+        program, rebuild = tracing.trace(form, tree, described, name_of(self._function))
         return program, _arguments(program, [leaves[i] for i in _dynamic(described)]), rebuild
 
     def _specialize(self, form: Form, values: Sequence[Any]) -> _Traced:
-        tree = flatten(values, leaves := [])
+        tree, leaves = flatten(values)
         names = form.names(tree)
         pairs = list(map(describe, leaves, names))
         described = tuple(leaf for leaf, _ in pairs)
@@ -230,7 +230,7 @@ class Jit:
             if traced := self._traces.get((call, general)):
                 break
             try:
-                program, rebuild = trace(form, tree, general, name_of(self._function))
+                program, rebuild = tracing.trace(form, tree, general, name_of(self._function))
             except Exception as error:
                 # Code that cannot take a symbol may fail in any way. If the fault lies elsewhere,
                 # the trace with numbers alone reports it, and the history stays as it was.
@@ -246,11 +246,6 @@ class Jit:
                 break
         keep(self._histories, family, history)
         return traced
-
-
-def _leaves(value: Any) -> list[Any]:
-    flatten(value, leaves := [])
-    return leaves
 
 
 def _dynamic(leaves: Sequence[Leaf]) -> tuple[int, ...]:

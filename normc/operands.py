@@ -64,6 +64,11 @@ def place(device: int) -> str:
     return "cpu" if device == HOST else f"cuda:{device}"
 
 
+def leader(operands: Mapping[int, Operand]) -> Operand | None:
+    """The operand whose library gives a call its stream and its results. NumPy's comes last."""
+    return next((operand for operand in operands.values() if operand.kind is not NUMPY), None)
+
+
 def common_device(operands: Collection[Operand], target: str, on_gpu: bool) -> int | None:
     """The device of all the arrays, or None if they are NumPy's, which can go to any."""
     placed = [operand for operand in operands if operand.kind is not NUMPY]

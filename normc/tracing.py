@@ -17,14 +17,19 @@ Tree = Any  # None for a leaf, or (a container's type, its keys, its items' tree
 Rebuild = Callable[[Sequence[Any]], Any]
 
 
-def flatten(value: Any, leaves: list[Any]) -> Tree:
-    """Append what nested tuples, lists and dicts hold to `leaves`."""
+def flatten(value: Any) -> tuple[Tree, list[Any]]:
+    """The structure of nested tuples, lists and dicts, and what they hold."""
+    leaves: list[Any] = []
+    return _walk(value, leaves), leaves
+
+
+def _walk(value: Any, leaves: list[Any]) -> Tree:
     if isinstance(value, dict):
-        return dict, tuple(value), tuple([flatten(item, leaves) for item in value.values()])
-    if isinstance(value, tuple | list):
+        return dict, tuple(value), tuple([_walk(item, leaves) for item in value.values()])
+    if isinstance(value, (tuple, list)):
         named = hasattr(value, "_fields")
         cls = type(value) if named else list if isinstance(value, list) else tuple
-        return cls, range(len(value)), tuple([flatten(item, leaves) for item in value])
+        return cls, range(len(value)), tuple([_walk(item, leaves) for item in value])
     leaves.append(value)
     return None
 
@@ -147,8 +152,7 @@ def trace(form: Form, tree: Tree, leaves: Sequence[Leaf], name: str) -> tuple[Pr
             return graph.input(name, leaf.shape, leaf.dtype)
         return graph.scalar(name) if leaf is None else leaf.value
 
-    results: list[Any] = []
-    shape = flatten(form.call(unflatten(tree, map(declare, leaves, form.names(tree)))), results)
+    shape, results = flatten(form.call(unflatten(tree, map(declare, leaves, form.names(tree)))))
     traced = [isinstance(result, Value) for result in results]
     for result in results:
         if isinstance(result, Symbolic):

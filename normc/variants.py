@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from normc.errors import BadType, BadValue
 from normc.ir.program import Program
+from normc.problem import Problem
 from normc.runtime.launch import Binary
 from normc.schedules.device import Device
 from normc.schedules.layouts import Layout
@@ -43,15 +44,6 @@ def check_options(
     if schedule is None or isinstance(schedule, Schedule):
         return Options(target, schedule or Schedule(), tune, batch_invariant)
     raise BadType(f"schedule: got {schedule!r}, expected a normc.Schedule or a list of them")
-
-
-class Problem(NamedTuple):
-    """What a variant is wanted for."""
-
-    layouts: tuple[Layout, ...]  # one for each of `Program.buffers`
-    values: Mapping[str, int]  # of the size and stride symbols
-    strides: Sequence[tuple[int, ...]]  # the layouts' strides as numbers
-    ordinal: int | None  # the arrays' device, or None to build without running
 
 
 class Built(NamedTuple):

@@ -133,8 +133,8 @@ def numpy_dtype(name: str) -> Any:
 def empty_in(library: Any, blueprint: Blueprint) -> Any:
     """Allocate with NumPy, or with a library that mirrors it."""
     order = sorted(range(len(blueprint.shape)), key=lambda dim: -blueprint.strides[dim])
-    array = library.empty([blueprint.shape[dim] for dim in order], numpy_dtype(blueprint.dtype))
-    return array.transpose([order.index(dim) for dim in range(len(order))])
+    array = library.empty(tuple(blueprint.shape[d] for d in order), numpy_dtype(blueprint.dtype))
+    return array.transpose(tuple(map(order.index, range(len(order))))) if order else array
 
 
 def row_major(shape: Sequence[int], itemsize: int = 1) -> tuple[int, ...]:

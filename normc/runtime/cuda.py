@@ -96,7 +96,7 @@ def _config(launch: Launch) -> _Config:
         # Only a kernel can be overlapped, and after a clear the work before is a memset.
         (launch.overlap and not launch.clear, _PROGRAMMATIC_STREAM_SERIALIZATION, (1,)),
     ]
-    chosen = [(name, 0, value) for applies, name, value in wanted if applies]
+    chosen = [_Attribute(name, 0, value) for applies, name, value in wanted if applies]
     attributes = (_Attribute * len(chosen))(*chosen) if chosen else None
     grid, block = (launch.blocks, 1, 1), (launch.threads, 1, 1)
     return _Config(grid, block, launch.shared, None, attributes, len(chosen))

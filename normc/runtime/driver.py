@@ -142,7 +142,7 @@ class Gpu:
                     module = call("cuModuleLoadData", cubin)
                     kernel = call("cuModuleGetFunction", module, name.encode())
                     static = call("cuFuncGetAttribute", _attribute("SHARED_SIZE_BYTES"), kernel)
-                # Set once to all there is: launches of one kernel at several sizes cannot then race.
+                # Set once to all there is, so that launches at several sizes cannot race.
                 room = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
                 self.configure(kernel, "MAX_DYNAMIC_SHARED_SIZE_BYTES", room)
                 self._kernels[name, cubin] = kernel

@@ -10,10 +10,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from normc.errors import BadType, BadValue
-from normc.runtime import dlpack, driver
-from normc.runtime.arrays import (
-    HOST, LEGACY_STREAM, NUMPY, Blueprint, Kind, View, as_numpy, empty_in, numpy_dtype, row_major,
-)  # fmt: skip
+from normc.runtime import arrays, dlpack, driver
+from normc.runtime.arrays import HOST, LEGACY_STREAM, NUMPY, Blueprint, Kind, View, as_numpy
 from normc.runtime.device_array import DeviceArray, allocate
 
 
@@ -60,7 +58,7 @@ class ArrayInterface(Device):
             raise BadType(f"{what}: got a masked array, expected a plain one")
         if fields.get("stream") == 0:
             raise BadValue(f"{what}: got the ambiguous stream 0, expected 1, 2, a handle or None")
-        dtype, shape = numpy_dtype(fields["typestr"]), tuple(fields["shape"])
+        dtype, shape = arrays.numpy_dtype(fields["typestr"]), tuple(fields["shape"])
         if not dtype.isnative:
             raise BadType(f"{what}: got the byte order of {dtype.str}, expected the native one")
         pointer, read_only = fields["data"]
@@ -68,7 +66,7 @@ class ArrayInterface(Device):
         if pointer:
             with driver.gpu(device).current():
                 device = driver.device_of(pointer)
-        strides = tuple(fields.get("strides") or row_major(shape, dtype.itemsize))
+        strides = tuple(fields.get("strides") or arrays.row_major(shape, dtype.itemsize))
         stream = fields.get("stream") or LEGACY_STREAM
         return View(
             shape,
@@ -95,7 +93,7 @@ class CuPy(Kind):
     def empty(self, blueprint: Blueprint, like: Any, device: int) -> Any:
         with like.device:
             try:
-                return empty_in(sys.modules["cupy"], blueprint)
+                return arrays.empty_in(sys.modules["cupy"], blueprint)
             except (TypeError, ValueError) as error:
                 raise BadType(f"a result has dtype {blueprint.dtype}, which CuPy lacks") from error
 
@@ -121,7 +119,7 @@ class Jax(Kind):
     def empty(self, blueprint: Blueprint, like: Any, device: int) -> Any:
         if device == HOST:
             return NUMPY.empty(blueprint, like, device)
-        # JAX lends the bytes, and `result` hands them back by DLPack so that it waits for the kernel.
+        # JAX lends the bytes. `result` hands them back by DLPack, so that JAX waits for the kernel.
         size = max(blueprint.at(device, 0).span[1], 1)
         memory = sys.modules["jax"].numpy.zeros(size, "uint8", device=like.device)
         view = dlpack.borrow(memory, "a result")
@@ -164,7 +162,7 @@ def _keeper() -> ThreadPoolExecutor:
 
 
 def _hold(gpu: driver.Gpu, event: object, loans: list[object]) -> None:
-    """Keep `loans` until `event`: an owner that does not follow our stream reuses memory at once."""
+    """Keep `loans` until `event`, since their owners would reuse the memory at once."""
     with gpu.current():
         driver.call("cuEventSynchronize", event)
         driver.call("cuEventDestroy", event)

@@ -124,7 +124,7 @@ def warm(call: Call, like: torch.Tensor) -> Warm:
             outputs.append(output)
             pointers.append(output.data_ptr())
         if scratch:
-            # Freeing it on return is safe: torch reuses memory only on the stream that it came from.
+            # Freeing it on return is safe: torch reuses memory only on the stream it came from.
             memory = empty(scratch_shape, (1,), dtype=torch.uint8, device=device)
             pointers.append((memory.data_ptr() + SCRATCH_ALIGNMENT - 1) & -SCRATCH_ALIGNMENT)
         run(pointers, floats + constants, current_stream(ordinal) if current_stream else 0)
