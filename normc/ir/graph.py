@@ -196,7 +196,9 @@ class Value:
         raise BadType("a traced value is not a Python number: use normc's functions on it")
 
     def __iter__(self) -> Any:
-        return (self[i] for i in range(self.shape[0] if self.ndim else bool(self)))
+        if not self.ndim:
+            raise BadType("a value of shape () has no axes to iterate over")
+        return (self[i] for i in range(self.shape[0]))
 
     def apply(self, op: str, *others: object) -> Value:
         return self.graph._apply(op, self, *others)

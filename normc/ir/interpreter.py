@@ -19,7 +19,8 @@ def interpret(
 ) -> tuple[list[Any], list[Any]]:
     """The outputs and the updated statistics, as new arrays. `values` binds the symbolic sizes."""
     results = [o.node for o in program.outputs] + [new for _, new in program.updates]
-    last_use = {arg: node for node in program.nodes for arg in node.args}
+    last_use: dict[Node, Node | None] = {arg: node for node in program.nodes for arg in node.args}
+    last_use.update(dict.fromkeys(results))
     with np.errstate(all="ignore"):
         known = {
             node: np.asarray(given).astype(node.dtype.held.numpy)
@@ -31,7 +32,7 @@ def interpret(
                 result = _evaluate(node, [known[a] for a in node.args], shape, values)
                 known[node] = np.asarray(result, dtype=node.dtype.held.numpy)
             for arg in set(node.args):
-                if last_use[arg] is node and arg not in results:
+                if last_use[arg] is node:
                     del known[arg]
         arrays = [known[node].astype(node.dtype.numpy) for node in results]
     return arrays[: len(program.outputs)], arrays[len(program.outputs) :]

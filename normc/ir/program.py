@@ -133,7 +133,7 @@ class Program:
         count = 0
         for node in self.nodes:
             if node.op in ("float", "constant"):
-                labels[node] = f"{node.attr:g}" if type(node.attr) is int else str(node.attr)
+                labels[node] = str(node.attr)
             elif node not in labels:
                 labels[node] = f"%{node.name}{count}"
                 count += 1
@@ -211,6 +211,8 @@ def _well_shaped(node: Node) -> bool:
     if node.op in ("slice", "pad"):
         return len(shape) == len(node.shape) == len(node.attr)
     if node.op in OPS and len(node.args) != len(OPS[node.op].gradients):
+        return False
+    if any(len(a.shape) > len(node.shape) for a in node.args):
         return False
     pairs = (p for a in node.args for p in zip(a.shape[::-1], node.shape[::-1], strict=False))
     return all(mine in (1, common) for mine, common in pairs)

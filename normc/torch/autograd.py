@@ -85,21 +85,29 @@ class Normc(torch.autograd.Function):
         parts = step.parts
         outputs = step.forward._run(arguments)
         values = arguments + outputs
-        ctx.save_for_backward(*[values[i] for i in parts.saved])
+        kept = [values[i] for i in parts.saved + parts.scalars]
+        # Floats, and arrays of other libraries, are not autograd's to keep.
+        others = [x for x in kept if not isinstance(x, torch.Tensor)]
+        if others:
+            kept = [x if isinstance(x, torch.Tensor) else None for x in kept]
+        ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
         if step.constant:
             ctx.mark_non_differentiable(*[outputs[i] for i in step.constant])
         wanted = [arguments[i] for i in parts.needed]
         orders = [None if x.is_contiguous() else _order(x.shape, x.stride()) for x in wanted]
-        ctx.state = step, tuple(orders), [arguments[i] for i in parts.scalars]
+        ctx.state = step, tuple(orders), others
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
-        step, orders, scalars = ctx.state
+        step, orders, others = ctx.state
         used = tuple([i for i in step.parts.differentiable if given[i] is not None])
         function, places = step.backward(used, orders)
-        values = (*ctx.saved_tensors, *scalars, *[given[i] for i in used])
+        values = (*ctx.saved_tensors, *[given[i] for i in used])
+        if others:
+            rest = iter(others)
+            values = tuple([next(rest) if x is None else x for x in values])
         if function is not None:
             recorded = torch.is_grad_enabled() and any(
                 getattr(value, "requires_grad", False) for value in values
