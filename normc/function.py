@@ -199,13 +199,10 @@ class Function:
         aliases = {slot: same for slot, same in aliases.items() if not copied & {slot, same}}
 
         views = ((slot, *o.view[:2], o.view.pointer % VECTOR_BYTES) for slot, o in used.items())
-        key = (device, *(operand.kind for operand in given.values()), *aliases.items(), *views)
+        key = (device, lead and lead.kind, *aliases.items(), *views)
         if not (call := self._calls.get(key)):
-            # A copy on the GPU does not decide the kind of the results; what it copies does.
-            posed = {slot: given[slot]._replace(view=used[slot].view) for slot in given}
-            call = keep(
-                self._calls, key, self._bind(from_operands(program, posed, aliases, device))
-            )
+            problem = from_operands(program, used, aliases, lead, device)
+            call = keep(self._calls, key, self._bind(problem))
         results = execute(call, used, first_output, floats, lead, device)
 
         for slot in (*self._updated, *out):
@@ -274,7 +271,8 @@ class Function:
         gpus = (x.view.device for x in arrays if x.view.device != HOST and self.target == "cuda")
         function = object.__new__(type(self))
         vars(function).update(vars(self))
-        function._example = from_operands(self.program, given, {}, next(gpus, None))
+        lead = operands.leader(given)
+        function._example = from_operands(self.program, given, {}, lead, next(gpus, None))
         if self._variants:
             function._shown()
         return function

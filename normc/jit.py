@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, overload
@@ -21,9 +23,9 @@ from normc.schedules.schedule import Schedule
 from normc.tracing import Array, Form, Leaf, Rebuild, Static, Tree, describe, flatten, name_of
 from normc.variants import Options, check_options
 
-# A framework's compiler sets this to take over the calls that it traces. It is given the function,
-# args and kwargs, and returns NotImplemented for calls that are not its own.
-intercept: Callable[[Jit, tuple[Any, ...], dict[str, Any]], Any] | None = None
+# By a str that stands for the function in torch.compile's graphs.
+FUNCTIONS: weakref.WeakValueDictionary[str, Jit] = weakref.WeakValueDictionary()
+_serial = itertools.count()
 
 
 @overload
@@ -101,6 +103,8 @@ class Jit:
             raise BadType(f"jit: got {function!r}, expected a function; options go by keyword")
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
+        self._handle = f"{name_of(function)}#{next(_serial)}"
+        FUNCTIONS[self._handle] = self
         parameters = inspect.signature(function).parameters.values()
         self._takes_out = not any(p.name == "out" or p.kind is p.VAR_KEYWORD for p in parameters)
         self._lock = threading.RLock()
@@ -111,8 +115,10 @@ class Jit:
         self._warm: dict[Any, tuple[_Traced, Warm | None]] = {}  # by the scan of torch tensors
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if intercept and (result := intercept(self, args, kwargs)) is not NotImplemented:
-            return result
+        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+            from normc.torch.traced import call
+
+            return call(self._handle, *args, **kwargs)
         out = kwargs.pop("out", None) if kwargs and self._takes_out else None
         form = self._forms.get((len(args), *kwargs)) or self._form(args, kwargs)
         values = form.arrange(args, kwargs)

@@ -9,7 +9,7 @@ from normc import binding
 from normc.ir import sizes
 from normc.ir.layout import dense_strides, output_strides
 from normc.ir.program import Node, Program
-from normc.operands import Operand, leader
+from normc.operands import Operand
 from normc.runtime.arrays import row_major
 from normc.schedules.layouts import VECTOR_BYTES, Layout, abstract
 
@@ -34,7 +34,11 @@ def from_hints(program: Program, values: Mapping[str, int]) -> Problem:
 
 
 def from_operands(
-    program: Program, given: Mapping[int, Operand], aliases: Mapping[int, int], ordinal: int | None
+    program: Program,
+    given: Mapping[int, Operand],
+    aliases: Mapping[int, int],
+    lead: Operand | None,
+    ordinal: int | None,
 ) -> Problem:
     """Check the shapes of the operands, which are by pointer slot and plain."""
     values = binding.bind_sizes(program, [given[i].view.shape for i in range(len(program.arrays))])
@@ -42,7 +46,7 @@ def from_operands(
     for slot, (what, _, _, view) in given.items():
         binding.check_shape(what, program.buffers[slot], view.shape, values)
         strides[slot] = tuple(abs(step) // view.itemsize for step in view.strides)
-    if (lead := leader(given)) and lead.kind.row_major:
+    if lead and lead.kind.row_major:
         for slot, node in enumerate(program.buffers):
             strides.setdefault(slot, row_major(shape_of(node, values)))
     unaligned = {slot for slot, operand in given.items() if operand.view.pointer % VECTOR_BYTES}

@@ -34,19 +34,6 @@ class _Config(ctypes.Structure):
     )
 
 
-def _entry_point(name: bytes) -> Any:
-    """A driver function with no argument conversions, which cost more than a launch's own work."""
-    legacy_stream = int(driver.api().CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM)
-    address = driver.call("cuGetProcAddress", name, 12000, legacy_stream)
-    function: Any = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
-    function.argtypes = None
-    return function
-
-
-def _pointer(address: int) -> Any:
-    return ctypes.c_void_p.from_param(address)
-
-
 class _Frame:
     """The memory that the driver reads a call's launches from. One call uses it at a time."""
 
@@ -78,7 +65,12 @@ class _Frame:
         for launch, kernel in zip(launches, kernels, strict=True):
             table = [ctypes.addressof(self.memory) + offsets[pair] for pair in _arguments(launch)]
             params, config = (ctypes.c_void_p * len(table))(*table), _config(launch)
-            arguments = (ctypes.byref(config), _pointer(int(kernel)), ctypes.byref(params), None)
+            arguments = (
+                ctypes.byref(config),
+                ctypes.c_void_p(int(kernel)),
+                ctypes.byref(params),
+                None,
+            )
             self.steps.append((launch, config, arguments))
 
 
@@ -117,7 +109,8 @@ class Cuda:
         for launch, kernel in zip(launches, kernels, strict=True):
             if launch.shared > _MUCH_SHARED:
                 gpu.configure(kernel, "PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
-        get_context, launch_kernel = map(_entry_point, (b"cuCtxGetCurrent", b"cuLaunchKernelEx"))
+        get_context = driver.entry_point("cuCtxGetCurrent")
+        launch_kernel = driver.entry_point("cuLaunchKernelEx")
         context = int(gpu.context)
         idle = [_Frame(launches, kernels)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import threading
 from collections.abc import Iterator
@@ -87,9 +88,23 @@ def current_device() -> int:
     return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
 
 
+def entry_point(function: str) -> Any:
+    """A driver function through ctypes, which returns its status and converts no arguments."""
+    legacy_stream = int(api().CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM)
+    address = call("cuGetProcAddress", function.encode(), 12000, legacy_stream)
+    pointer: Any = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+    pointer.argtypes = None
+    return pointer
+
+
 def device_of(pointer: int) -> int:
-    ordinal = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    return int(call("cuPointerGetAttribute", ordinal, pointer))
+    # Not through the binding: in cuda-bindings 13.3 it answers 0 whatever the driver says.
+    attribute = int(api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+    query, ordinal = entry_point("cuPointerGetAttribute"), ctypes.c_int()
+    with gpu(current_device()).current():
+        if status := query(ctypes.byref(ordinal), attribute, ctypes.c_uint64(pointer)):
+            raise failure("finding the GPU of an array", status)
+    return ordinal.value
 
 
 class Gpu:

@@ -62,10 +62,7 @@ class ArrayInterface(Device):
         if not dtype.isnative:
             raise BadType(f"{what}: got the byte order of {dtype.str}, expected the native one")
         pointer, read_only = fields["data"]
-        device = driver.current_device()  # an empty array has no pointer to ask about
-        if pointer:
-            with driver.gpu(device).current():
-                device = driver.device_of(pointer)
+        device = driver.device_of(pointer) if pointer else driver.current_device()
         strides = tuple(fields.get("strides") or arrays.row_major(shape, dtype.itemsize))
         stream = fields.get("stream") or LEGACY_STREAM
         return View(

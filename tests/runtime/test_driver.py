@@ -1,0 +1,186 @@
+"""The CUDA back end, against a fake driver."""
+
+import ctypes
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import normc as nc
+from normc import targets
+from normc.errors import BackendError
+from normc.runtime import cuda, driver
+from normc.runtime.launch import Binary, Code, Launch, Pointer, Scalar
+from tests.runtime.fake_driver import CONTEXTS, GLOBAL, STATIC_SHARED, real
+
+STREAM = 0x7F55_0000_0000
+X, Y = 0x7F11_0000_0000, 0x7F22_0000_0000
+
+
+def bind(fake, *options, args=(Pointer(0),), params="P", ordinal=0):  # noqa: B008
+    """A runner with one launch of the same kernel for each dict of `options`."""
+    fake.params["k"] = params
+    binary = Binary(Code("k", "", params), b"cubin")
+    launches = [Launch(binary, args, **{"blocks": 8, "threads": 64, **o}) for o in options or [{}]]
+    return cuda.Cuda("sm_90", ordinal).bind(launches)
+
+
+def double():
+    g = nc.Graph()
+    g.output(g.input("x", ("n",), "float32") * 2)
+    return g
+
+
+def test_each_kind_of_argument_reaches_the_kernel(fake):
+    args = (Scalar(1), Pointer(1, 48), -5, Scalar(0), 2**40, Pointer(0), 0.5, Scalar(1), Scalar(2))
+    run = bind(fake, {"shared": 1024}, args=args, params="fPidqPfdf")
+    run([X, Y], [0.1, 2.5, 1e300], STREAM)
+    run([Y, X], [0.2, -1.0, 0.0], 0)
+    first, second = fake.launches
+    assert first.args == [2.5, Y + 48, -5, 0.1, 2**40, X, 0.5, 2.5, math.inf]
+    assert second.args == [-1.0, X + 48, -5, 0.2, 2**40, Y, 0.5, -1.0, 0.0]
+    assert (first.grid, first.block, first.shared) == ((8, 1, 1), (64, 1, 1), 1024)
+    assert (first.stream, second.stream) == (STREAM, 0)
+
+
+def test_launch_attributes(fake):
+    after_clear = {"overlap": True, "clear": (Pointer(0), 4)}
+    bind(fake, {}, {"cluster": 4, "overlap": True}, {"gang": 2}, after_clear)([X], [], 0)
+    assert [launch.attributes for launch in fake.launches] == [
+        {},
+        {"CLUSTER_DIMENSION": (4, 1, 1), "PROGRAMMATIC_STREAM_SERIALIZATION": (1, 0, 0)},
+        {"COOPERATIVE": (1, 0, 0)},
+        {},
+    ]
+
+
+def test_the_attribute_struct_is_the_drivers():
+    attribute = real.CUlaunchAttribute()
+    assert attribute.value.getPtr() - attribute.getPtr() == cuda._Attribute.value.offset
+    assert ctypes.sizeof(cuda._Attribute) == 8 + 64
+
+
+def test_a_warm_call_only_clears_and_launches(fake):
+    run = bind(fake, {"clear": (Pointer(0, 256), 64)}, {"clear": (Pointer(0, 1), 3)})
+    fake.thread.contexts.append(CONTEXTS[0])
+    fake.log.clear()
+    run([X], [], STREAM)
+    assert fake.log == [
+        ("cuMemsetD32Async", X + 256, 0, 16, STREAM),
+        ("cuLaunchKernelEx", "k"),
+        ("cuMemsetD8Async", X + 1, 0, 3, STREAM),
+        ("cuLaunchKernelEx", "k"),
+    ]
+
+
+@pytest.mark.parametrize("shared", [0, 100_000])
+def test_shared_memory_is_opted_into(fake, shared):
+    bind(fake, {"shared": shared})
+    settings = {a.name[18:]: value for _, a, value in fake.calls("cuFuncSetAttribute")}
+    assert settings.pop("MAX_DYNAMIC_SHARED_SIZE_BYTES") == 227 * 1024 - STATIC_SHARED
+    assert settings == ({"PREFERRED_SHARED_MEMORY_CARVEOUT": 100} if shared else {})
+
+
+def test_a_kernel_is_loaded_once_on_each_device(fake):
+    for ordinal in (0, 1, 0, 1):
+        bind(fake, ordinal=ordinal)
+    assert len(fake.calls("cuModuleLoadData")) == 2
+    assert fake.thread.mode == GLOBAL
+
+
+def test_another_device_runs_there_and_leaves_the_context(fake):
+    fake.thread.contexts.append(CONTEXTS[0])
+    bind(fake, ordinal=1)([X], [], 0)
+    assert fake.launches[0].context == CONTEXTS[1]
+    assert fake.thread.contexts == [0, CONTEXTS[0]]
+
+
+def test_a_thread_with_no_context_loads_and_launches(fake):
+    def work():
+        bind(fake, {"clear": (Pointer(0), 4)})([X], [], 0)
+        return fake.thread.contexts
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(work).result() == [0]
+    assert fake.launches[0].context == CONTEXTS[0]
+
+
+def test_threads_that_launch_at_once_keep_their_own_arguments(fake):
+    run, all_inside = bind(fake), threading.Barrier(4, timeout=30)
+    fake.on_launch = all_inside.wait
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda i: run([X + i], [], STREAM + i), range(4)))
+    assert sorted((x.args[0] - X, x.stream - STREAM) for x in fake.launches) == [
+        (i, i) for i in range(4)
+    ]
+
+
+def test_a_failed_launch_is_reported_and_the_next_one_works(fake):
+    run = bind(fake, {}, {})
+    fake.failures["cuLaunchKernelEx"] = "COOPERATIVE_LAUNCH_TOO_LARGE"
+    with pytest.raises(BackendError, match=r"launch of k failed .*TOO_LARGE.*gang\(1\)"):
+        run([X], [], 0)
+    assert (len(fake.launches), fake.thread.contexts) == (1, [0])
+    fake.failures.clear()
+    run([X], [], 0)
+    assert len(fake.launches) == 3
+
+
+def test_numbers_that_would_wrap_are_refused(fake):
+    with pytest.raises(BackendError, match="blocks"):
+        bind(fake, {"blocks": 2**32 + 1})
+    with pytest.raises(BackendError, match="32-bit"):
+        bind(fake, args=(2**31,), params="i")
+
+
+def test_limits_are_the_cards_own(fake):
+    device = targets.TARGETS["cuda"].toolchain.limits(1)
+    assert (device.chip, device.processors, device.max_cluster) == ("sm_90", 114, 8)
+    assert targets.TARGETS["sm_90"].toolchain.limits(1).processors == 114
+    assert nc.compile(double()).target == "cuda"
+    assert not fake.calls("cuDevicePrimaryCtxRetain")
+
+
+def test_no_gpu(fake):
+    fake.failures["cuInit"] = "NO_DEVICE"
+    assert nc.compile(double()).target == "cpu"
+    with pytest.raises(BackendError, match=r'no GPU.*target="cpu"'):
+        nc.compile(double(), target="cuda")
+    with pytest.raises(BackendError, match="no GPU"):
+        nc.compile(double(), target="sm_90")(np.ones(3, "float32"))
+
+
+def test_no_driver(fake):
+    def missing(flags):
+        raise RuntimeError("libcuda.so.1 was not found")
+
+    fake.cuInit = missing
+    assert not driver.has_gpu()
+    with pytest.raises(BackendError, match=r"libcuda.*Install NVIDIA driver"):
+        nc.to_device(np.ones(3))
+
+
+def test_an_old_driver_is_not_passed_over_in_silence(fake):
+    fake.version = 12040
+    with pytest.raises(BackendError, match=r"CUDA 12\.4.*580"):
+        nc.compile(double())
+
+
+def test_a_chip_that_does_not_match(fake):
+    with pytest.raises(BackendError, match="built for sm_80, but cuda:0 is sm_90"):
+        nc.compile(double(), target="sm_80")(np.ones(3, "float32"))
+
+
+def test_a_chip_that_is_too_old(fake):
+    fake.attributes.update(COMPUTE_CAPABILITY_MAJOR=7, COMPUTE_CAPABILITY_MINOR=5)
+    with pytest.raises(BackendError, match=r"sm_75.*sm_80 or later"):
+        nc.compile(double(), target="cuda")
+
+
+def test_out_of_memory(fake):
+    fake.failures["cuMemAllocAsync"] = "OUT_OF_MEMORY"
+    with pytest.raises(BackendError, match="out of memory"):
+        nc.to_device(np.ones(3))
+    assert (fake.thread.contexts, fake.thread.mode) == ([0], GLOBAL)
