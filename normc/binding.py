@@ -13,6 +13,8 @@ from normc.ir.program import Node, Program
 from normc.ir.sizes import Size, show
 from normc.ir.symbolic import as_int
 
+Out = Mapping[int, tuple[str, Any]]  # the name and the array for each slot that `out=` fills
+
 _TYPICAL_SIZE = 64
 
 
@@ -23,24 +25,25 @@ def bind_arguments(
 
     Where an input is itself called "out", the keyword means it unless it came by position.
     """
-    names = [node.name for node in program.inputs]
-    expected = f"expected {len(names)}: {', '.join(names)}"
-    if len(args) > len(names):
-        raise BadType(f"arguments: got {len(args)}, {expected}")
-    named, rest = dict(kwargs), names[len(args) :]
-    out = None if "out" in rest else named.pop("out", None)
+    inputs, named = program.inputs, dict(kwargs)
+
+    def refuse(problem: str) -> BadType:
+        return BadType(f"{problem}, expected {len(inputs)}: {', '.join(n.name for n in inputs)}")
+
+    arguments = [*args, *[named.pop(n.name) for n in inputs[len(args) :] if n.name in named]]
+    out = named.pop("out", None)
     for name in named:
-        if name not in rest:
-            problem = "it by position and by name" if name in names else "an unknown argument"
-            raise BadType(f"{name}: got {problem}, {expected}")
-    if missing := [name for name in rest if name not in named]:
-        got = len(args) + len(named)
-        raise BadType(f"{', '.join(missing)}: missing; got {got} arguments, {expected}")
-    arguments = [*args, *(named[name] for name in rest)]
-    return [
-        as_float(given, node.name) if node.op == "scalar" else given
-        for node, given in zip(program.inputs, arguments, strict=True)
-    ], out
+        twice = any(node.name == name for node in inputs)
+        problem = "it by position and by name" if twice else "an unknown argument"
+        raise refuse(f"{name}: got {problem}")
+    if len(arguments) != len(inputs):
+        missing = ", ".join(n.name for n in inputs[len(args) :] if n.name not in kwargs)
+        got = f"got {len(arguments)}"
+        raise refuse(f"{missing}: missing; {got} arguments" if missing else f"arguments: {got}")
+    for i, node in enumerate(inputs):
+        if node.op == "scalar" and type(arguments[i]) is not float:
+            arguments[i] = as_float(arguments[i], node.name)
+    return arguments, out
 
 
 def as_float(value: Any, name: str) -> float:
@@ -52,8 +55,7 @@ def as_float(value: Any, name: str) -> float:
         raise BadValue(f"{name}: got a number too large for a float") from None
 
 
-def bind_out(program: Program, out: Any) -> dict[int, tuple[str, Any]]:
-    """The name and the array of each pointer slot that `out=` gives."""
+def bind_out(program: Program, out: Any) -> Out:
     if out is None:
         return {}
     several = isinstance(out, tuple | list)

@@ -11,7 +11,6 @@ from normc.operands import Operand, read
 from normc.problem import Problem, shape_of
 from normc.runtime.arrays import HOST, LEGACY_STREAM, NUMPY, Blueprint, View, as_numpy
 from normc.runtime.launch import Runner
-from normc.runtime.overlap import near
 
 SCRATCH_ALIGNMENT = 256
 MAX_SIGNATURES = 4096
@@ -20,7 +19,7 @@ Scan = tuple[tuple[Any, ...], list[int], list[float], bool]
 """The key of a call's signature, its pointers, its floats, and whether autograd must see it."""
 
 Warm = Callable[[Sequence[Any], list[int], list[float]], "tuple[Any, ...] | None"]
-"""Takes a call's arguments, pointers and floats. Returns None if arrays may overlap."""
+"""Takes the values that were scanned, their pointers and floats. Returns None if arrays may overlap."""
 
 _Value = TypeVar("_Value")
 
@@ -31,8 +30,6 @@ class Call:
     outputs: tuple[Blueprint, ...]
     scratch: int  # bytes
     constants: list[float]  # the float slots that follow the caller's
-    written: tuple[int, ...]  # the running statistics' places among the arguments
-    hazards: tuple[tuple[int, int, range], ...]  # two input slots, and `overlap.near` of them
 
 
 def keep(table: dict[Any, _Value], key: object, value: _Value) -> _Value:
@@ -52,15 +49,11 @@ def prepare(
         for node, strides in zip(program.buffers, problem.strides, strict=True)
     ]
     views = [blueprint.at(HOST, 0) for blueprint in blueprints]
-    states, inputs = [state for state, _ in program.updates], range(len(program.arrays))
-    pairs = [(a, b) for a in map(program.arrays.index, states) for b in inputs if a != b]
     return Call(
         run or _interpreter(program, views, problem.values),
-        tuple(blueprints[len(inputs) :]),
+        tuple(blueprints[len(program.arrays) :]),
         scratch,
         [node.attr for node in program.floats if node.op == "float"],
-        tuple(map(program.inputs.index, states)),
-        tuple((a, b, near(views[a], views[b])) for a, b in pairs),
     )
 
 

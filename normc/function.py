@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from normc import binding, operands
-from normc.calls import Call, Warm, execute, keep, prepare
+from normc.binding import Out
+from normc.calls import Call, Scan, Warm, execute, keep, prepare
 from normc.errors import BadType, BadValue
 from normc.ir.graph import Graph, finish
 from normc.ir.program import Program
@@ -157,37 +158,41 @@ class Function:
     def _call(self, arguments: Sequence[Any], out: Any = None) -> tuple[Any, ...]:
         """As `_run`, but with `out=`, and through autograd if a tensor requires grad."""
         given = binding.bind_out(self.program, out)
-        for array in (*arguments, *(array for _, array in given.values())):
-            if (kind := operands.kind_of(array)) and kind.needs_grad(array):
-                if given:
-                    raise BadValue(
-                        "out: got it in a call whose tensors require grad, which autograd cannot "
-                        "follow; leave it out, or call under torch.no_grad()"
-                    )
-                return self._record(arguments)
-        return self._run_views(arguments, given)[0] if given else self._run(arguments)
+        values = [*arguments, *[array for _, array in given.values()]]
+        scan = operands.scan(values, ())
+        if not (scan[3] if scan else any(map(operands.needs_grad, values))):
+            return self._launch(values, given, scan)
+        if given:
+            raise BadValue(
+                "out: got it in a call whose tensors require grad, which autograd cannot follow; "
+                "leave it out, or call under torch.no_grad()"
+            )
+        return self._record(arguments)
 
     def _record(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         return _autograd().call(self, list(arguments))
 
     def _run(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """The outputs for arguments in the order of `program.inputs`, unseen by autograd."""
-        scan = operands.scan(arguments, ())
-        if scan and (warm := self._warm.get(scan[0])):
-            results = warm(arguments, scan[1], scan[2])
+        return self._launch(arguments, {}, operands.scan(arguments, ()))
+
+    def _launch(self, values: Sequence[Any], out: Out, scan: Scan | None) -> tuple[Any, ...]:
+        """`values` holds the arguments and then the arrays of `out`; `scan` is theirs."""
+        if scan and (warm := self._warm.get(_key(scan, out))):
+            results = warm(values, scan[1], scan[2])
             if results is not None:
                 return results
-        results, call, lead = self._run_views(arguments, {})
-        if call and lead and (scan := operands.scan(arguments, ())):
+        results, call, given = self._run_views(values[: len(self.program.inputs)], out)
+        if call and given and (scan := operands.scan(values, ())):
             from normc.torch import tensors
 
-            keep(self._warm, scan[0], tensors.warm(call, lead.array))
+            keep(self._warm, _key(scan, out), tensors.warm(self.program, call, given))
         return results
 
     def _run_views(
-        self, arguments: Sequence[Any], out: Mapping[int, tuple[str, Any]]
-    ) -> tuple[tuple[Any, ...], Call | None, Operand | None]:
-        """Run on arrays of any kind. The `Call` is returned if it used them all in place."""
+        self, arguments: Sequence[Any], out: Out
+    ) -> tuple[tuple[Any, ...], Call | None, dict[int, Operand]]:
+        """Run on arrays of any kind. The `Call` is returned if it used the operands in place."""
         program, first_output = self.program, len(self.program.arrays)
         pairs = zip(program.inputs, arguments, strict=True)
         floats = [binding.as_float(x, node.name) for node, x in pairs if node.op == "scalar"]
@@ -216,11 +221,9 @@ class Function:
                 results[slot - first_output] = given[slot].array
             elif device != HOST and not lead:
                 results[slot - first_output] = result.numpy()
-        return tuple(results), None if copied else call, lead
+        return tuple(results), None if copied else call, given
 
-    def _read(
-        self, arguments: Sequence[Any], out: Mapping[int, tuple[str, Any]]
-    ) -> tuple[dict[int, Operand], int]:
+    def _read(self, arguments: Sequence[Any], out: Out) -> tuple[dict[int, Operand], int]:
         """The operand in each pointer slot that the caller fills, and the device to run on."""
         program = self.program
         pairs = zip(program.inputs, arguments, strict=True)
@@ -276,6 +279,12 @@ class Function:
         if self._variants:
             function._shown()
         return function
+
+
+def _key(scan: Scan, out: Out) -> object:
+    """With `out=`, a signature also says which outputs are given and which pointers are equal."""
+    key, pointers, _, _ = scan
+    return (key, tuple(out), *map(pointers.index, pointers)) if out else key
 
 
 @functools.cache

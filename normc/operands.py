@@ -50,6 +50,11 @@ def _is(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def needs_grad(value: object) -> bool:
+    kind = kind_of(value)
+    return kind is not None and kind.needs_grad(value)
+
+
 def read(array: object, what: str) -> Operand:
     kind = kind_of(array)
     if kind is None:

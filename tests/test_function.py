@@ -142,11 +142,12 @@ def test_sizes_are_checked_at_the_call():
 def test_out_may_give_some_outputs_and_may_be_an_input(target, device):
     fn = nc.compile(add_norm(), target=target)
     x, r = randn(5, 8, device=device), randn(5, 8, device=device, seed=1)
-    total, version = x + r, r._version
-    y, h = fn(x, r, out=(None, r))
-    assert h is r and r._version > version
-    support.assert_same_bits(h, total)
-    support.assert_matches(y, support.rms_norm(total))
+    for out in (r, r, x, torch.empty_like(x), torch.empty_like(x), r):
+        total, version = x + r, out._version
+        y, h = fn(x, r, out=(None, out))
+        assert h is out and out._version > version
+        support.assert_same_bits(h, total)
+        support.assert_matches(y, support.rms_norm(total))
 
 
 def test_out_may_interleave_with_an_input(target, device):
@@ -160,6 +161,8 @@ def test_out_may_interleave_with_an_input(target, device):
 def test_other_overlap_is_refused():
     fn, memory, r, y = nc.compile(add_norm(), target="numpy"), *torch.ones(3, 9, 8)
     x, r, y = memory[:8], r[:8], y[:8]
+    for out in ((y, None), (x, None), (y, y.clone())):
+        fn(x, r, out=out)
     for arguments, out, message in [
         ((x, r), (memory[1:], None), r"out\[0\]: .*overlaps x"),
         ((x, r), (x.T, None), r"out\[0\]: .*overlaps x"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,10 @@ from torch.autograd.graph import increment_version
 
 from normc.calls import SCRATCH_ALIGNMENT, Call, Scan, Warm
 from normc.errors import BadType, BadValue
+from normc.ir.program import Program
+from normc.operands import Operand
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, Kind, View
+from normc.runtime.overlap import near
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
@@ -105,22 +108,36 @@ def scan(arguments: Sequence[Any], static: Container[type] = ()) -> Scan | None:
     return tuple(key), pointers, floats, grad and torch.is_grad_enabled()
 
 
-def warm(call: Call, like: torch.Tensor) -> Warm:
-    """`call` as a function of what `scan` reads, with all else worked out."""
-    run, constants, scratch, written = call.run, call.constants, call.scratch, call.written
-    hazards, device, empty = call.hazards, like.device, torch.empty_strided
-    blueprints = [(b.shape, b.strides, getattr(torch, b.dtype)) for b in call.outputs]
-    ordinal, on_gpu = device.index, like.is_cuda
-    current_stream = torch._C._cuda_getCurrentRawStream if on_gpu else None
-    scratch_shape = (scratch + SCRATCH_ALIGNMENT,)
+def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
+    """`call` for any tensors that scan as `given` do, with all else worked out."""
+    first_output, states = len(program.arrays), [state for state, _ in program.updates]
+    out = [slot for slot in given if slot >= first_output]
+    places = {slot: i for i, slot in enumerate(out, len(program.inputs))}  # among the values
+    written = [*map(program.inputs.index, states), *places.values()]
+    views = [operand.view for operand in given.values()]
+    hazards = [
+        (a, b, near(views[a], views[b]))
+        for a in (*map(program.arrays.index, states), *range(first_output, len(views)))
+        for b in range(len(views))
+        if views[a].pointer != views[b].pointer  # equal ones are equal in every call with this key
+    ]
+    blueprints = [
+        (places.get(slot), shape, strides, getattr(torch, dtype))
+        for slot, (shape, strides, dtype, _) in enumerate(call.outputs, first_output)
+    ]
+    run, constants, scratch, empty = call.run, call.constants, call.scratch, torch.empty_strided
+    device = next(iter(given.values())).array.device
+    ordinal, scratch_shape = device.index, (scratch + SCRATCH_ALIGNMENT,)
+    current_stream = torch._C._cuda_getCurrentRawStream if device.type == "cuda" else None
 
-    def launch(arguments: Sequence[Any], pointers: list[int], floats: list[float]) -> Any:
-        for first, second, near in hazards:
-            if pointers[first] - pointers[second] in near:
+    def launch(values: Sequence[Any], pointers: list[int], floats: list[float]) -> Any:
+        for a, b, close in hazards:
+            if pointers[a] - pointers[b] in close:
                 return None
+        del pointers[first_output:]
         outputs = []
-        for shape, strides, dtype in blueprints:
-            output = empty(shape, strides, dtype=dtype, device=device)
+        for at, shape, strides, dtype in blueprints:
+            output = empty(shape, strides, dtype=dtype, device=device) if at is None else values[at]
             outputs.append(output)
             pointers.append(output.data_ptr())
         if scratch:
@@ -129,7 +146,7 @@ def warm(call: Call, like: torch.Tensor) -> Warm:
             pointers.append((memory.data_ptr() + SCRATCH_ALIGNMENT - 1) & -SCRATCH_ALIGNMENT)
         run(pointers, floats + constants, current_stream(ordinal) if current_stream else 0)
         if written:
-            increment_version([arguments[i] for i in written])
+            increment_version([values[i] for i in written])
         return tuple(outputs)
 
     return launch
