@@ -19,7 +19,7 @@ Scan = tuple[tuple[Any, ...], list[int], list[float], bool]
 """The key of a call's signature, its pointers, its floats, and whether autograd must see it."""
 
 Warm = Callable[[Sequence[Any], list[int], list[float]], "tuple[Any, ...] | None"]
-"""Takes the values that were scanned, their pointers and floats. Returns None if arrays may overlap."""
+"""Takes scanned values, their pointers and their floats. Returns None if arrays may overlap."""
 
 _Value = TypeVar("_Value")
 

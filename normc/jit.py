@@ -133,7 +133,7 @@ class Jit:
                 return traced.rebuild(traced.function._record([leaves[i] for i in traced.dynamic]))
             if warm and out is None:
                 # Only running statistics make a warm call look at the arguments themselves.
-                arguments = traced.arguments(leaves) if traced.function._updated else ()
+                arguments = [leaves[i] for i in traced.dynamic] if traced.function._updated else ()
                 if (results := warm(arguments, scan[1], scan[2])) is not None:
                     return traced.rebuild(results)
         elif any(isinstance(leaf, Value) for leaf in leaves):
@@ -145,7 +145,7 @@ class Jit:
         arguments = traced.arguments(leaves)
         results = traced.function._call(arguments, out if out is None else flatten(out)[1])
         if scan and not warm:
-            if not scan[3] and (own := operands.scan(arguments, ())):
+            if out is None and (own := operands.scan(arguments, ())):
                 warm = traced.function._warm.get(own[0])
             keep(self._warm, (form, tree, scan[0]), (traced, warm))
         return traced.rebuild(results)
