@@ -13,6 +13,7 @@ from normc.ir.sizes import Size
 OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "mul": operator.mul,
+    "floor_div": lambda a, b: a // b if b else 0,
     "ceil_div": lambda a, b: -(-a // b) if b else 0,
     "min": min,
     "max": max,
@@ -66,6 +67,10 @@ def ceil_div(top: Expr, bottom: Expr) -> Expr:
     return _apply("ceil_div", top, bottom)
 
 
+def floor_div(top: Expr, bottom: Expr) -> Expr:
+    return top if bottom == 1 else _apply("floor_div", top, bottom)
+
+
 def round_up(value: Expr, multiple: int) -> Expr:
     return mul(ceil_div(value, multiple), multiple)
 
@@ -82,3 +87,13 @@ def evaluate(expr: Expr, values: Mapping[str, int]) -> int:
     if isinstance(expr, Apply):
         return OPERATIONS[expr.op](evaluate(expr.left, values), evaluate(expr.right, values))
     return sizes.evaluate(expr, values)
+
+
+def substitute(expr: Expr, meanings: Mapping[str, Expr]) -> Expr:
+    """`expr` with the symbols in `meanings` written out."""
+    if isinstance(expr, Apply):
+        return _apply(expr.op, substitute(expr.left, meanings), substitute(expr.right, meanings))
+    if isinstance(expr, int) or meanings.keys().isdisjoint(expr.symbols):
+        return expr
+    factors = (meanings.get(name, sizes.symbol(name)) for name in expr.symbols)
+    return floor_div(mul(expr.factor.numerator, *factors), expr.factor.denominator)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from normc.ir import sizes
-from normc.ir.sizes import Size
-from normc.schedules.expr import Expr, evaluate
+from normc.ir.sizes import Dim, Size
+from normc.schedules.expr import Expr, evaluate, substitute
 
 HUGE = 1 << 40  # the class of a size about which nothing is known
 
@@ -36,9 +36,23 @@ class Facts:
 
     def __init__(self, values: Mapping[str, int] | None) -> None:
         self._values = values
+        self._meanings: dict[str, Expr] = {}
         self.guards: dict[Guard, None] = {}
 
+    def define(self, name: str, expr: Expr) -> Dim:
+        """A size that stands for `expr`, so that it can be an axis's and a kernel's argument."""
+        if isinstance(expr, int):
+            return expr
+        name += f"\0{len(self._meanings)}"  # unlike any symbol of the user's
+        self._meanings[name] = self.expanded(expr)
+        return sizes.symbol(name)
+
+    def expanded(self, expr: Expr) -> Expr:
+        """`expr` in terms of the call's own symbols."""
+        return substitute(expr, self._meanings)
+
     def _ask(self, test: str, expr: Expr, number: int) -> bool:
+        expr = self.expanded(expr)
         if self._values is None and not isinstance(expr, int):
             return False
         answer = Guard(test, expr, number, True).passes(self._values or {})
@@ -60,7 +74,7 @@ class Facts:
             return expr
         if self._values is None:
             return HUGE
-        value, power = evaluate(expr, self._values), 1
+        value, power = evaluate(self.expanded(expr), self._values), 1
         while power < value:
             power *= base
         self.at_most(expr, power)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from normc.ir.shapes import named_order
 from normc.ir.sizes import Dim, Shape
 
 VECTOR_BYTES = 16
+_STRIDE = "stride "
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,16 @@ def abstract(
         if counts[dim] == 1 or strides[dim] == 0:
             continue
         if sizes.evaluate(step, values) != strides[dim]:
-            name = f"stride {slot}.{dim}"
+            name = f"{_STRIDE}{slot}.{dim}"
             while name in values:
                 name += "'"
             values[name] = strides[dim]
             step = sizes.symbol(name)
         result[dim], step = step, step * shape[dim]
     return tuple(result)
+
+
+def nominal(stride: Dim) -> float:
+    """A number to sort strides by. A stride symbol spans a gap, so it counts as the largest."""
+    weights = (1e30 if name.startswith(_STRIDE) else 1e3 for name in sizes.symbols(stride))
+    return abs(sizes.factor(stride)) * math.prod(weights)

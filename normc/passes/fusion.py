@@ -1,0 +1,109 @@
+"""Cuts a lowered program into regions that are each worth planning as a whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import networkx as nx
+
+from normc.passes.task import (
+    REDUCTIONS,
+    Axis,
+    Buffer,
+    Store,
+    Task,
+    Term,
+    cone,
+    rebuilt,
+    temporary,
+)
+
+# Past these a kernel runs out of registers, and a split plan recomputes too much.
+MAX_TERMS = 256
+MAX_LOADS = 24
+MAX_FULL_SIZE = 8
+MAX_PASSES = 3
+
+
+def fuse(task: Task, order: Callable[[Term], Sequence[Axis]]) -> list[Task]:
+    """The regions, in an order they can run in. `order` lays out a value that must be stored.
+
+    A region reads only what earlier generations wrote, so regions cannot form a cycle.
+    """
+    stores = _cut(task, order)
+    cones = [cone([store.term]) for store in stores]
+    waits: nx.DiGraph[int] = nx.DiGraph()
+    writers: dict[Buffer, list[int]] = {}
+    for i, store in enumerate(stores):
+        waits.add_node(i)
+        waits.add_edges_from((j, i) for j in writers.get(store.access.buffer, ()))
+        writers.setdefault(store.access.buffer, []).append(i)
+    for i, terms in enumerate(cones):
+        read = (t.attr.buffer for t in terms if t.op == "load" and t.attr.buffer.slot is None)
+        waits.add_edges_from((j, i) for buffer in read for j in writers[buffer])
+
+    regions: list[list[int]] = []
+    for generation in nx.topological_generations(waits):
+        for component in _related(sorted(generation), stores, cones):
+            regions.append([])
+            terms = []
+            for i in component:
+                terms = list({*terms, *cones[i]})
+                full = sum(stores[j].access.axes == stores[i].access.axes for j in regions[-1])
+                if regions[-1] and (_excess(terms, slack=2) or full >= MAX_FULL_SIZE):
+                    regions.append([])
+                    terms = cones[i]
+                regions[-1].append(i)
+    return [Task(tuple(stores[i] for i in region)) for region in regions]
+
+
+def _related(indices: list[int], stores: list[Store], cones: list[list[Term]]) -> list[list[int]]:
+    """Group stores that share a reduction or a full-size value."""
+    sharing: nx.Graph[object] = nx.Graph()
+    for i in indices:
+        widest = max(len(term.axes) for term in cones[i])
+        shared = (t for t in cones[i] if t.op in REDUCTIONS or 0 < len(t.axes) == widest)
+        sharing.add_node(i)
+        sharing.add_edges_from((i, term) for term in shared)
+    groups = nx.connected_components(sharing)
+    return sorted(sorted(i for i in group if isinstance(i, int)) for group in groups)
+
+
+def _excess(terms: Iterable[Term], slack: int = 1) -> str:
+    """The limit that one kernel of these terms would break, if any."""
+    terms = list(terms)
+    loads = [len(term.axes) for term in terms if term.op == "load"]
+    if len(terms) > slack * MAX_TERMS:
+        return f"{MAX_TERMS} operations"
+    if len(loads) > slack * MAX_LOADS or loads.count(max(loads, default=0)) > slack * MAX_FULL_SIZE:
+        return f"{MAX_FULL_SIZE} full-size operands, or {MAX_LOADS} in all"
+    return ""
+
+
+def _cut(task: Task, order: Callable[[Term], Sequence[Axis]]) -> list[Store]:
+    """Send values through memory until no store depends on more than one kernel can take."""
+    stores: list[Store] = []
+    new: dict[Term, Term] = {}
+    below: dict[Term, frozenset[Term]] = {}
+    passes: dict[Term, int] = {}
+
+    def measured(term: Term) -> Term:
+        below[term] = frozenset([term]).union(*(below[arg] for arg in term.args))
+        passes[term] = max((passes[a] for a in term.args), default=0) + (term.op in REDUCTIONS)
+        return term
+
+    for old in task.terms:
+        while True:
+            term = measured(rebuilt(old, [new[arg] for arg in old.args]))
+            deep = passes[term] > MAX_PASSES
+            limit = f"{MAX_PASSES} dependent reductions" if deep else _excess(below[term])
+            computed = [arg for arg in old.args if new[arg].args and new[arg].op != "moments"]
+            if not limit or not computed:
+                break
+            arg = max(computed, key=lambda a: len(below[new[a]]))
+            reason = f"a region takes at most {limit}"
+            access = temporary(arg.name or "temp", new[arg].exact, order(arg), reason)
+            stores.append(Store(access, new[arg]))
+            new[arg] = measured(old.pool.load(access))
+        new[old] = term
+    return stores + [Store(store.access, new[store.term]) for store in task.stores]

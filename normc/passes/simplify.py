@@ -1,0 +1,92 @@
+"""Rewrites of a Task that move work out of the element loop."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from normc.ir import sizes
+from normc.passes.task import REDUCTIONS, Access, Axis, Store, Task, Term, apply, extent, rebuilt
+
+
+def hoist(task: Task) -> Task:
+    """Multiply factors that vary little by each other first, and share reciprocals."""
+
+    def rule(term: Term, args: list[Term]) -> Term:
+        if term.op == "mul":
+            for product, outer in (args, args[::-1]):
+                for wide, inner in (product.args, product.args[::-1]) if product.op == "mul" else ():
+                    if inner.axes | outer.axes < wide.axes:
+                        return apply("mul", wide, apply("mul", inner, outer, name="scale"), name=term.name)
+        if term.op == "div" and args[1].axes < args[0].axes:
+            inverse = apply("div", term.pool.const(1, term.type), args[1], name="inverse")
+            return apply("quotient", *args, inverse, name=term.name)
+        return rebuilt(term, args)
+
+    return task.rewrite(rule)
+
+
+def _times(a: Term | None, b: Term | None) -> Term | None:
+    return apply("mul", a, b) if a and b else a or b
+
+
+def _factors(term: Term, axes: frozenset[Axis]) -> tuple[Term | None, Term | None]:
+    """`term` as a product of what varies over `axes` and what does not."""
+    if term.axes.isdisjoint(axes):
+        return None, term
+    if term.op != "mul":
+        return term, None
+    left = _factors(term.args[0], axes)
+    right = left if term.args[0] is term.args[1] else _factors(term.args[1], axes)
+    return _times(left[0], right[0]), _times(left[1], right[1])
+
+
+def stage(task: Task, inner: frozenset[Axis], only_over: frozenset[Axis] | None = None) -> Task:
+    """Make each reduction that covers `inner` reduce over those axes first, then over the rest.
+
+    Factors that are constant over `inner` leave the first sum. That is how a group norm's two
+    means and two parameter gradients all come from the same two sums per channel. With
+    `only_over`, just the reductions of that domain change, and they keep their factors.
+    """
+
+    def rule(term: Term, args: list[Term]) -> Term:
+        covers = term.op in REDUCTIONS and inner and inner < term.attr
+        if not covers or only_over not in (None, term.axes | term.attr):
+            return rebuilt(term, args)
+        rest = term.attr - inner
+        if term.op in ("sum", "max"):
+            hoists = term.op == "sum" and only_over is None
+            varying, constant = _factors(args[0], inner) if hoists else (args[0], None)
+            assert varying is not None
+            first = apply(term.op, varying, attr=inner, name=term.name)
+            return apply(term.op, _times(first, constant) or first, attr=rest, name=term.name)
+        first = apply(term.op, *args, attr=inner, name=term.name)
+        count, mean, m2 = (apply("field", first, attr=name) for name in ("count", "mean", "m2"))
+        if term.op == "moments":
+            count = term.pool.const(extent(inner), term.type)
+        return apply("merge", count, mean, m2, attr=rest, name=term.name)
+
+    return task.rewrite(rule)
+
+
+def split_axis(task: Task, axis: Axis, size: int) -> tuple[Task, Axis, Axis]:
+    """Replace `axis` by an outer axis and an inner one of `size`, which must divide it."""
+    pool = task.stores[0].term.pool
+    count = sizes.divide(axis.size, size, whole=False)
+    assert count is not None
+    outer, inner = pool.axis(count), pool.axis(size)
+
+    def divided(access: Access) -> Access:
+        stride = access.stride(axis)
+        kept = [step for step in access.strides if step[0] != axis]
+        added = [(outer, stride * size), (inner, stride)] if stride != 0 else []
+        return replace(access, strides=tuple(kept + added))
+
+    def rule(term: Term, args: list[Term]) -> Term:
+        if term.op == "load":
+            return pool.load(divided(term.attr))
+        if term.op in REDUCTIONS and axis in term.attr:
+            return apply(term.op, *args, attr=term.attr - {axis} | {outer, inner}, name=term.name)
+        return rebuilt(term, args)
+
+    stores = task.rewrite(rule).stores
+    return Task(tuple(Store(divided(s.access), s.term) for s in stores)), outer, inner

@@ -1,0 +1,201 @@
+"""A Task: stores of terms over named axes. Layout exists only as strides on loads and stores.
+
+Beside the elementwise ops of `ir.ops.OPS`, a term is one of:
+
+    load       `attr` is an Access
+    param      the call's float number `attr`
+    const      the number or symbolic size `attr`
+    cast       rounds to the dtype `attr`
+    quotient   (a, b, 1 / b): a / b, where the reciprocal is shared by many elements
+    sum max    reduce over the axes `attr`
+    moments    the count, mean and sum of squared deviations (m2) over the axes `attr`
+    merge      (count, mean, m2): the moments of several such groups together
+    field      the member `attr` of a moments or merge term
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from normc.ir import sizes
+from normc.ir.dtypes import DType
+from normc.ir.sizes import Dim
+
+REDUCTIONS = ("sum", "max", "moments", "merge")
+FIELDS = ("count", "mean", "m2")
+
+
+@dataclass(frozen=True, order=True)
+class Axis:
+    index: int
+    size: Dim = field(compare=False)
+
+    def __repr__(self) -> str:
+        return f"i{self.index}"
+
+
+def extent(axes: Iterable[Axis]) -> Dim:
+    return sizes.product(axis.size for axis in axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    dtype: DType
+    slot: int | None = None  # None for a temporary in scratch memory
+    aligned: bool = True
+    alias: Buffer | None = None  # the input that is the same memory as this output
+    count: Dim = 0  # a temporary's elements
+    reason: str = ""  # why a temporary exists
+
+
+@dataclass(frozen=True)
+class Access:
+    """The element `sum(offset) + sum(index * stride)` of a buffer. No stride is zero."""
+
+    buffer: Buffer
+    strides: tuple[tuple[Axis, Dim], ...]  # sorted by axis
+    offset: tuple[Dim, ...] = ()
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset(axis for axis, _ in self.strides)
+
+    def stride(self, axis: Axis) -> Dim:
+        return next((stride for known, stride in self.strides if known == axis), 0)
+
+    def runs(self, space: Sequence[Axis]) -> list[tuple[Dim, Dim]]:
+        """The (size, stride) of each stretch of `space` that steps evenly, outermost first."""
+        return merge_runs([(axis.size, self.stride(axis)) for axis in space])
+
+
+def merge_runs(steps: Iterable[tuple[Dim, Dim]]) -> list[tuple[Dim, Dim]]:
+    runs: list[tuple[Dim, Dim]] = []
+    for size, stride in steps:
+        if runs and runs[-1][1] == size * stride:
+            runs[-1] = (runs[-1][0] * size, stride)
+        else:
+            runs.append((size, stride))
+    return runs
+
+
+def temporary(name: str, dtype: DType, order: Sequence[Axis], reason: str = "") -> Access:
+    """A new dense buffer over `order`, outermost axis first."""
+    buffer = Buffer(name, dtype, count=extent(order), reason=reason)
+    return Access(buffer, tuple(sorted((a, extent(order[i + 1 :])) for i, a in enumerate(order))))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Term:
+    op: str
+    args: tuple[Term, ...]
+    type: DType  # bool, float32 or float64
+    attr: Any
+    axes: frozenset[Axis]  # those it varies over
+    name: str
+    index: int  # rises from operands to users
+    pool: Pool
+
+    def __repr__(self) -> str:
+        return f"{self.name or 't'}{self.index}"
+
+    @property
+    def exact(self) -> DType:
+        """The narrowest dtype known to hold the term without rounding."""
+        dtype: DType = self.attr if self.op == "cast" else self.type
+        return self.attr.buffer.dtype if self.op == "load" else dtype
+
+
+class Pool:
+    """Makes terms and axes. Equal terms are one object, which removes common subexpressions."""
+
+    def __init__(self) -> None:
+        self._terms: dict[object, Term] = {}
+        self._axes = 0
+
+    def axis(self, size: Dim) -> Axis:
+        self._axes += 1
+        return Axis(self._axes - 1, size)
+
+    def make(
+        self, op: str, args: Sequence[Term], type: DType, attr: Any = None, name: str = ""
+    ) -> Term:
+        operands = frozenset(args) if op in ("add", "mul") else tuple(args)
+        key = (op, operands, type, repr(attr) if op == "const" else attr)  # 0.0 is not -0.0
+        if key not in self._terms:
+            axes = attr.axes if op == "load" else frozenset().union(*(a.axes for a in args))
+            axes -= attr if op in REDUCTIONS else frozenset()
+            self._terms[key] = Term(op, tuple(args), type, attr, axes, name, len(self._terms), self)
+        return self._terms[key]
+
+    def load(self, access: Access) -> Term:
+        return self.make("load", (), access.buffer.dtype.held, access, access.buffer.name)
+
+    def const(self, number: float | Dim, type: DType) -> Term:
+        return self.make("const", (), type, number)
+
+
+def apply(op: str, *args: Term, attr: Any = None, name: str = "") -> Term:
+    """A term of the type of its last operand."""
+    return args[0].pool.make(op, args, args[-1].type, attr, name)
+
+
+@dataclass(frozen=True)
+class Store:
+    access: Access
+    term: Term  # exact in the buffer's dtype
+
+
+def cone(roots: Iterable[Term], stop: Callable[[Term], bool] = lambda _: False) -> list[Term]:
+    """`roots` and all they depend on, operands first. Terms that `stop` picks are not entered."""
+    seen: set[Term] = set()
+    stack = list(roots)
+    while stack:
+        term = stack.pop()
+        if term not in seen:
+            seen.add(term)
+            stack += () if stop(term) else term.args
+    return sorted(seen, key=lambda term: term.index)
+
+
+def rebuilt(term: Term, args: Sequence[Term]) -> Term:
+    return term.pool.make(term.op, args, term.type, term.attr, term.name)
+
+
+@dataclass(frozen=True)
+class Task:
+    stores: tuple[Store, ...]
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return cone(store.term for store in self.stores)
+
+    @cached_property
+    def loads(self) -> list[Access]:
+        return [term.attr for term in self.terms if term.op == "load"]
+
+    def rewrite(self, rule: Callable[[Term, list[Term]], Term]) -> Task:
+        """Replace each term by `rule(term, its replaced operands)`."""
+        new: dict[Term, Term] = {}
+        for term in self.terms:
+            new[term] = rule(term, [new[arg] for arg in term.args])
+        return Task(tuple(Store(store.access, new[store.term]) for store in self.stores))
+
+    def __str__(self) -> str:
+        def place(access: Access) -> str:
+            steps = [f"{stride}*{axis}" for axis, stride in access.strides]
+            return f"{access.buffer.name}[{' + '.join([*steps, *map(str, access.offset)])}]"
+
+        def text(term: Term) -> str:
+            if term.op == "load":
+                return place(term.attr)
+            attr = sorted(term.attr) if term.op in REDUCTIONS else term.attr
+            return f"{term.op}({', '.join(map(str, [*term.args, attr][: None if attr else -1]))})"
+
+        axes = sorted({a for x in (*self.loads, *(s.access for s in self.stores)) for a in x.axes})
+        lines = [f"task({', '.join(f'{axis} < {axis.size}' for axis in axes)}):"]
+        lines += [f"  {term} = {text(term)}" for term in self.terms]
+        return "\n".join(lines + [f"  {place(s.access)} <- {s.term}" for s in self.stores])

@@ -1,0 +1,172 @@
+"""The geometries worth considering for a kernel, within a schedule's directives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from normc.passes.task import extent
+from normc.schedules.geometry import MAX_REGISTERS, WARP, Demand, Geometry
+
+Wanted = Mapping[str, Any]  # a schedule's directives
+
+_LANES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
+_MULTIPLES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 64, 128, 256)
+_MAX_BLOCKS = 32  # on one processor
+_MAX_UNROLL = 16
+
+
+def _ceil(top: int, bottom: int) -> int:
+    return -(-top // bottom)
+
+
+def candidates(demand: Demand, wanted: Wanted) -> Iterator[Geometry | str]:
+    """Legal geometries, and for the others the limit that they break."""
+    for block in dict.fromkeys(_blocks(demand, wanted)):
+        if isinstance(block, str):
+            yield block
+            continue
+        for geometry in dict.fromkeys(_walks(demand, wanted, *block)):
+            yield geometry if isinstance(geometry, str) else _fitted(demand, wanted, geometry)
+
+
+def _blocks(demand: Demand, wanted: Wanted) -> Iterator[tuple[int, int, int] | str]:
+    """Each (threads, rows, lanes)."""
+    vectors, limit = demand.vectors, demand.device.max_threads
+    width = vectors.width if demand.column else 1  # the rows that one thread covers
+    unit = math.lcm(int(extent(vectors.work.roles.unit)), width)  # type: ignore[arg-type]
+    threads, asked = wanted.get("threads"), wanted.get("rows")
+    fewest = 2 * vectors.width - 2 if vectors.ragged else width
+    if asked and asked % unit:
+        yield f"a block must take its rows in multiples of {unit}"
+        return
+    if threads and threads > limit:
+        yield f"a block has at most {limit} threads"
+        return
+    for rows in [asked] if asked else [unit * m for m in _MULTIPLES]:
+        waste = _ceil(demand.rows, rows) * rows / demand.rows
+        if not asked and rows > unit and (waste > 1.3 or (not demand.column and rows // unit & rows // unit - 1)):
+            continue
+        across = rows // width
+        choices = [n for n in _LANES if fewest <= n and n * across <= (threads or limit)]
+        if demand.column:
+            choices = [threads // across] if threads and choices else [n for n in choices if not n & n - 1]
+        elif threads:
+            choices = [n for n in range(WARP, threads // across + 1, WARP)][-1:] or choices[-1:]
+        if not choices:
+            yield f"{rows} rows need {across * fewest} threads, and a block has {threads or limit}"
+        for lanes in choices:
+            total = threads or _ceil(lanes * across, WARP) * WARP
+            if threads or asked or lanes == choices[0] == choices[-1] or _sensible(demand, total, rows > unit, lanes, choices[0]):
+                yield total, rows, lanes
+
+
+def _sensible(demand: Demand, threads: int, stacked: bool, lanes: int, fewest: int) -> bool:
+    if lanes > fewest and lanes >= 2 * demand.positions:
+        return False
+    if not demand.static and demand.positions > 256:  # few choices, so that sizes share kernels
+        return not stacked if threads > 512 else 160 <= threads <= 320 or lanes == fewest and not stacked
+    if stacked and not demand.column:
+        return 64 <= threads <= (512 if demand.sweep else 256)
+    return threads >= 64 or not stacked
+
+
+def _walks(
+    demand: Demand, wanted: Wanted, threads: int, rows: int, lanes: int
+) -> Iterator[Geometry | str]:
+    vectors, device = demand.vectors, demand.device
+    roles, passes = vectors.work.roles, len(vectors.work.passes)
+    needed = _ceil(demand.positions, lanes)  # vectors for each thread, if one block takes the row
+    forced = vectors.width if vectors.transposes else wanted.get("unroll")
+
+    def shaped(hold: str, meet: str, parts: int, fixed: bool, unroll: int | None = None) -> Geometry:
+        items = _ceil(needed, parts)
+        if hold == "registers" or roles.sweep:
+            unroll = forced if vectors.transposes else max(items, forced or 1)
+        elif not (unroll := forced or unroll):
+            fitting = (n for n in (4, 5, 3, 6) if items % n == 0)
+            few = demand.static or demand.positions <= 256
+            unroll = 4 if not few else items if items <= 6 else next(fitting, 4)
+        assert unroll is not None
+        return Geometry(threads, rows, lanes, unroll, _ceil(items, unroll), hold, meet, parts, fixed)
+
+    if not any(demand.totals) and not roles.sweep:
+        for items in (2, 4, 8, 16, 32) if demand.static else (16 if demand.column else 4,):
+            yield shaped("memory", "never", _ceil(needed, items), False, None if demand.static else 4)
+        return
+    hold, cluster, gang, split = (wanted.get(k) for k in ("hold", "cluster", "gang", "split"))
+    if sum((n or 1) > 1 for n in (cluster, gang, split)) > 1:
+        yield "the parts of a row meet in one way: a cluster, a gang or a split"
+    elif roles.split:
+        if hold not in (None, "memory") and (split or 1) > 1:
+            yield 'a split plan reads its data again, which is hold("memory")'
+        elif hold in (None, "memory") and (cluster or 1) == 1 == (gang or 1) and split != 1:
+            for unroll in (4, 8) if demand.static else (4,):
+                yield shaped("memory", "split", split or 1, bool(split), unroll)
+    elif (split or 1) == 1:
+        meetings = [("never", 1, True)] if (cluster or 1) == 1 == (gang or 1) else []
+        if (gang or 1) == 1:
+            sizes = [cluster] if cluster else [n for n in (2, 4, 8) if n <= min(needed, device.max_cluster)]
+            meetings += [("cluster", n, True) for n in sizes if n > 1]
+        if gang:
+            meetings += [("gang", gang, True)] * (gang > 1)
+        elif not cluster and passes > 1 and threads >= 128:
+            counts = (1, 2, 3, 4) if roles.sweep else (4, 8, 12, 16, 24, 32)
+            meetings += [("gang", _ceil(needed, n), False) for n in counts if needed > n]
+        for meeting in meetings:
+            for place in [hold] if hold else ("registers", "shared", "memory"):
+                if hold or _worth_holding(demand, place, meeting[0], passes):
+                    yield shaped(place, *meeting)
+
+
+def _worth_holding(demand: Demand, place: str, meet: str, passes: int) -> bool:
+    if place == "memory":
+        return not demand.sweep and meet != "gang"
+    if place == "registers":
+        return (passes > 1 or demand.sweep) and (demand.static or demand.positions <= 256 or demand.sweep)
+    return (passes > 1 or demand.sweep) and demand.held_bytes > 0
+
+
+def _fitted(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
+    """`g` with as many resident blocks as fit, or the limit that it breaks."""
+    device, width = demand.device, demand.vectors.width
+    if g.meet == "cluster" and g.parts > device.max_cluster:
+        return f"{device.chip} has clusters of at most {device.max_cluster} block(s)"
+    if g.hold == "registers" or demand.sweep:
+        data = g.unroll * g.batches * max(demand.held_words * (g.hold == "registers"), sum(demand.swept) // 4 * width)
+        if data > device.held_words or g.batches > 1 or g.unroll > 4 * _MAX_UNROLL:
+            return f"each thread would keep {data} registers of data, and the limit is {device.held_words}"
+    if demand.sweep and g.parts > 1 and g.rows > 1:
+        return "a block that sums over rows takes either several rows or part of one"
+    tables, held = demand.shared(g)
+    assert isinstance(held, int)
+    if tables + held > device.shared_per_block:
+        return f"a block would need {tables + held} bytes of shared memory, and {device.chip} gives {device.shared_per_block}"
+    room = min(
+        _MAX_BLOCKS if device.threads_per_processor == 2048 else 16,
+        device.threads_per_processor // g.threads,
+        device.shared_per_processor // (_ceil(tables + held, 128) * 128 + 1024),
+    )
+    if wanted.get("resident", 1) > room:
+        return f"threads and shared memory leave room for {room} such block(s) on a processor"
+
+    def resident(g: Geometry) -> int:
+        registers = min(_ceil(demand.registers(g), 8) * 8, MAX_REGISTERS + 1)
+        return wanted.get("resident") or max(min(room, 512 // registers * 4 // (g.threads // WARP)), 1)
+
+    g = replace(g, resident=resident(g))
+    if demand.weight_words and (g.hold == "registers" or demand.sweep):
+        early = replace(g, early=True)
+        early = replace(early, resident=resident(early))
+        one_wave = demand.outer * _ceil(demand.rows, g.rows) * g.parts <= demand.capacity(early)
+        roomy = demand.registers(early) * g.threads * early.resident <= 65536 and demand.registers(early) < 200
+        g = early if roomy and (one_wave or demand.sweep) else g
+    parts, _, sets = demand.grid(g, demand.outer, demand.rows, demand.positions)
+    assert isinstance(parts, int) and isinstance(sets, int)
+    if g.meet == "gang" and not 0 < sets * parts <= demand.capacity(g):
+        return f"a gang must be resident all at once, and {demand.capacity(g)} such blocks are"
+    if g.meet == "split":
+        g = replace(g, batches=_ceil(demand.positions, g.lanes * g.unroll * parts))
+    return replace(g, parts=parts)

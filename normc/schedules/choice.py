@@ -1,0 +1,170 @@
+"""Chooses a task's next GPU kernel: the cheapest candidate that a schedule allows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from normc.errors import BadValue
+from normc.ir.sizes import Dim
+from normc.passes.task import REDUCTIONS, Task, extent
+from normc.schedules import roles as walks
+from normc.schedules.candidates import Wanted, candidates
+from normc.schedules.cost import Estimate, estimate
+from normc.schedules.device import Device
+from normc.schedules.expr import Expr, ceil_div, floor_div, mul
+from normc.schedules.facts import Facts
+from normc.schedules.geometry import Demand, Geometry
+from normc.schedules.layouts import VECTOR_BYTES
+from normc.schedules.schedule import Schedule, choices, scheduled
+from normc.schedules.vectors import Vectors, vectorize, widths
+from normc.schedules.work import Work, carve
+
+
+class Option(NamedTuple):
+    time: float
+    task: Task
+    estimate: Estimate
+    geometry: Geometry
+
+    @property
+    def schedule(self) -> Schedule:
+        """The directives that give this option. Numbers that follow the sizes are left unset."""
+        demand, g = self.estimate.demand, self.geometry
+        fields: dict[str, Any] = {"template": demand.vectors.work.roles.template, "hold": g.hold}
+        fields |= {"threads": g.threads, "rows": g.rows, "vectorize": demand.vectors.width}
+        fields |= {"resident": g.resident} | ({"unroll": g.unroll} if g.unroll <= 16 else {})
+        symbolic = not isinstance(extent(demand.vectors.work.roles.domain), int)
+        if g.meet != "never" and (g.fixed or not symbolic):
+            fields[g.meet] = g.parts
+        elif g.meet == "never" and any(demand.totals):
+            fields |= {"cluster": 1, "split": 1}
+        return scheduled(Schedule(), **fields)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    demand: Demand
+    geometry: Geometry
+    schedule: Schedule
+    parts: Dim
+    workers: Dim
+    sets: Expr  # of `parts` blocks each
+    batches: Expr
+
+    @property
+    def vectors(self) -> Vectors:
+        return self.demand.vectors
+
+    @property
+    def work(self) -> Work:
+        return self.demand.vectors.work
+
+
+@dataclass(frozen=True)
+class Chooser:
+    facts: Facts
+    device: Device
+    batch_invariant: bool
+
+    def options(self, task: Task, wanted: Wanted) -> Iterator[Option | str]:
+        """Every option, and for what was turned down, the limit that it broke."""
+        reduces = any(term.op in REDUCTIONS for term in task.terms)
+        for staged, roles in walks.options(task, self.facts):
+            if reduces and wanted.get("template", roles.template) != roles.template:
+                continue
+            work = carve(staged, roles)
+            if roles.sweep and not any(walk.sweeps for walk in work.passes):
+                continue
+            for width in [wanted["vectorize"]] if "vectorize" in wanted else widths(work, self.facts):
+                vectors = vectorize(work, width, self.facts, not self.batch_invariant)
+                if vectors is None:
+                    yield f"the {extent(roles.rows)} channels are not a multiple of {width}"
+                    continue
+                model = estimate(Demand.of(vectors, self.facts, self.device))
+                for g in candidates(model.demand, wanted):
+                    yield g if isinstance(g, str) else Option(model.time(g), staged, model, g)
+
+    def ranked(self, task: Task, wanted: Wanted) -> list[Option]:
+        found = [option for option in self.options(task, wanted) if isinstance(option, Option)]
+        return sorted(found, key=lambda option: option.time)
+
+    def choose(self, task: Task, schedule: Schedule, binding: bool) -> Kernel:
+        """Unless it is `binding`, only a schedule's threads and vector width are kept, if legal."""
+        wanted = dict(choices(schedule))
+        if not binding:
+            wanted = {k: v for k, v in wanted.items() if k in ("threads", "vectorize")}
+        if self.batch_invariant and any(term.op in REDUCTIONS for term in task.terms):
+            return self.kernel(self._invariant(task, wanted))
+        found = self.ranked(task, wanted) or ([] if binding else self.ranked(task, {}))
+        if not found:
+            raise self._refusal(task, wanted)
+        return self.kernel(found[0])
+
+    def kernel(self, option: Option) -> Kernel:
+        """Fill in the numbers that follow the sizes."""
+        facts, demand, g = self.facts, option.estimate.demand, option.geometry
+        roles, width = demand.vectors.work.roles, demand.vectors.width
+        positions = floor_div(extent(roles.along), 1 if demand.column else width)
+        parts, workers, sets = demand.grid(g, extent(roles.outer), extent(roles.rows), positions)
+        parts, workers = facts.define("parts", parts), facts.define("workers", workers)
+        work = carve(option.task, roles, workers if roles.sweep else parts)
+        demand = replace(demand, vectors=replace(demand.vectors, work=work))
+        batches = ceil_div(positions, mul(parts, g.lanes * g.unroll))
+        return Kernel(demand, g, option.schedule, parts, workers, sets, batches)
+
+    def _invariant(self, task: Task, wanted: Wanted) -> Option:
+        """An option whose order of summation follows from one sample's shape alone."""
+        lead = max(task.loads, key=lambda access: len(access.axes))
+        staged, roles = min(walks.options(task, self.facts), key=lambda o: _awkwardness(*o, wanted))
+        vector = roles.vector
+        width = VECTOR_BYTES // max(lead.buffer.dtype.itemsize, 2)
+        width = wanted.get("vectorize", width)
+        while roles.template == "column" and not self.facts.multiple_of(extent(vector), width):
+            width //= 2
+        length = self.facts.bound(extent(roles.along))
+        length = 1 << (length - 1).bit_length()  # as for a symbolic size, so that the two agree
+        if roles.template == "column":
+            rows, threads, lanes = 4 * width, 256, 64
+        else:
+            length //= width
+            lanes = min(max(length // 4, 32), 256)
+            rows, threads = max(128 // lanes, 1), max(lanes, 128)
+        pinned = {"vectorize": width, "unroll": 4, "cluster": 1, "gang": 1}
+        pinned |= {} if {"threads", "rows"} & wanted.keys() else {"threads": threads, "rows": rows}
+        pinned |= {"split": min(max(length // (lanes * 64), 1), 1024), **wanted}
+        found = [
+            option
+            for option in self.ranked(staged, {**pinned, "template": roles.template})
+            if (used := option.estimate.demand.vectors.work.roles).along == roles.along
+            and not used.fold
+            and option.geometry.unroll == pinned["unroll"]
+        ]
+        if not found or len({"threads", "rows"} & wanted.keys()) == 1:
+            raise BadValue(
+                f"schedule: {scheduled(Schedule(), **wanted)} does not suit batch_invariant, which "
+                "needs both threads and rows or neither, and a plan that is legal with unroll(4)"
+            )
+        return found[0]
+
+    def _refusal(self, task: Task, wanted: Wanted) -> BadValue:
+        """Names a directive without which the rest would work."""
+        limits = [limit for limit in self.options(task, wanted) if isinstance(limit, str)]
+        limit = limits[-1] if limits else "no template can follow it"
+        for name in sorted(wanted, key=lambda k: k not in ("cluster", "resident", "hold")):
+            others = {k: v for k, v in wanted.items() if k != name}
+            if found := self.ranked(task, others):
+                better = choices(found[0].schedule).get(name, 1)
+                given, works = (str(scheduled(Schedule(), **{name: v}))[11:] for v in (wanted[name], better))
+                return BadValue(f"schedule: {given} cannot work here: {limit}; {works} would")
+        given, works = scheduled(Schedule(), **wanted), self.ranked(task, {})[0].schedule  # type: ignore[assignment]
+        return BadValue(f"schedule: {given} cannot work here: {limit}; {works} would")
+
+
+def _awkwardness(task: Task, roles: walks.Roles, wanted: Wanted) -> tuple[bool, ...]:
+    """Orders roles by what does not change with the batch. Earlier ones win a tie."""
+    lead = max(task.loads, key=lambda access: len(access.axes))
+    runs = lead.runs(roles.vector)
+    whole = len(runs) == 1 and runs[0][1] == 1
+    return wanted.get("template", roles.template) != roles.template, not whole

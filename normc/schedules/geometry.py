@@ -1,0 +1,199 @@
+"""A kernel's shape on the GPU, and the shared memory, registers and blocks that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from normc.ir.dtypes import FLOAT64
+from normc.passes.task import Term, extent
+from normc.schedules.device import Device
+from normc.schedules.expr import Expr, ceil_div, floor_div, maximum, minimum, mul
+from normc.schedules.facts import Facts
+from normc.schedules.vectors import Vectors
+
+WARP = 32
+MAX_REGISTERS = 255
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """`lanes` threads in each of `parts` blocks walk a row, in `batches` of `unroll` vectors.
+
+    The parts `meet` in a "cluster", in a "gang", in a later kernel ("split"), or "never", which
+    covers one block to a row and kernels that reduce nothing.
+    """
+
+    threads: int
+    rows: int
+    lanes: int
+    unroll: int
+    batches: int  # at most; a kernel that loops takes any number
+    hold: str
+    meet: str
+    parts: int  # at most, unless `fixed`
+    fixed: bool  # the number of parts does not follow the sizes
+    early: bool = False  # weights are fetched with the data, not where they are used
+    resident: int = 1
+
+    @property
+    def team(self) -> int:
+        """The threads that work out one channel's scalars in a column."""
+        return min(WARP, 1 << (self.threads // self.rows).bit_length() - 1)
+
+
+def totals_bytes(reductions: Sequence[Term]) -> int:
+    """The size of a struct of these reductions' results."""
+    word = 8 if any(term.type is FLOAT64 for term in reductions) else 4
+    return word * sum(3 if term.op in ("moments", "merge") else 1 for term in reductions)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a kernel asks of the GPU, whatever its geometry. Symbolic sizes count as their class."""
+
+    vectors: Vectors
+    device: Device
+    outer: int
+    rows: int
+    length: int  # of a row, in elements
+
+    @staticmethod
+    def of(vectors: Vectors, facts: Facts, device: Device) -> Demand:
+        roles = vectors.work.roles
+        outer, rows = (facts.bound(extent(axes), 4) for axes in (roles.outer, roles.rows))
+        return Demand(vectors, device, outer, rows, facts.bound(extent(roles.along)))
+
+    @cached_property
+    def column(self) -> bool:
+        return self.vectors.work.roles.template == "column"
+
+    @cached_property
+    def sweep(self) -> bool:
+        return self.vectors.work.roles.sweep
+
+    @cached_property
+    def static(self) -> bool:
+        return isinstance(extent(self.vectors.work.roles.along), int)
+
+    @cached_property
+    def positions(self) -> int:
+        """The vectors that lie along one row."""
+        return self.length if self.column else max(self.length // self.vectors.width, 1)
+
+    @cached_property
+    def totals(self) -> list[int]:
+        return [totals_bytes(walk.reductions) for walk in self.vectors.work.passes]
+
+    @cached_property
+    def folds(self) -> list[int]:
+        return [totals_bytes(terms) for terms in self.vectors.work.folds.values()]
+
+    @cached_property
+    def spread(self) -> list[int]:
+        return [term.type.itemsize for terms in self.vectors.spread for term in terms]
+
+    @cached_property
+    def swept(self) -> list[int]:
+        return [t.type.itemsize for walk in self.vectors.work.passes for t in walk.sweeps]
+
+    @cached_property
+    def held_bytes(self) -> int:
+        """One vector of each operand that is held."""
+        return self.vectors.bytes_of(self.vectors.heavy)
+
+    @cached_property
+    def held_words(self) -> int:
+        return sum(max(self.vectors.bytes_of([term]) // 4, 1) for term in self.vectors.heavy)
+
+    @cached_property
+    def weight_words(self) -> int:
+        return sum(max(self.vectors.bytes_of([t]) // 4, 1) for t in self.vectors.shared_by_rows)
+
+    @cached_property
+    def working_words(self) -> int:
+        """Registers for indices, the values of a row or channel, and one vector's arithmetic."""
+        vectors, width = self.vectors, self.vectors.width
+        work, spread = vectors.work, {term for terms in vectors.spread for term in terms}
+        scale = 2 if any(term.type is FLOAT64 for term in work.task.terms) else 1
+        words = 0
+        for walk, totals in zip(work.passes, self.totals, strict=True):
+            constants = sum(width if t in spread else t.op != "const" for t in walk.constants)
+            sums = totals // 4 * (width if self.column else 1)
+            results = (len(walk.stores) + 1) * width * (width // 2 if vectors.transposes else 1)
+            arithmetic = min(len(walk.terms), 24) + results // 2
+            words = max(words, sums + scale * (constants + arithmetic))
+        awkward = sum(kind in ("shifted", "strided") for kind in vectors.kinds.values())
+        edges = len(work.streamed) + len(self.swept) + 4 if vectors.ragged else 0
+        return 14 + words + self.weight_words + 4 * awkward + edges + 8 * self.sweep
+
+    def flush_period(self, g: Geometry, number: int) -> int:
+        """After how many batches a thread's running sums go into its totals; 0 for only at the end.
+
+        This bounds how far the sums can drift, and how far the values can be from their pivot.
+        """
+        reductions = self.vectors.work.passes[number].reductions
+        values = 64 if any(term.op == "moments" for term in reductions) else 512
+        period = max(values // (g.unroll * (1 if self.column else self.vectors.width)), 1)
+        period = 1 << period.bit_length() - 1
+        unbounded = g.hold == "memory" and not self.static
+        return period if reductions and (unbounded or g.batches > period) else 0
+
+    def registers(self, g: Geometry) -> int:
+        """An estimate, which decides how many blocks the compiler is told to leave room for."""
+        vectors = self.vectors
+        in_flight = 1 if g.hold == "shared" and not vectors.transposes else g.unroll
+        words = self.working_words + in_flight * self.held_words
+        words += g.unroll * (sum(self.swept) // 4 * vectors.width + g.early * self.weight_words)
+        if self.column and any(self.flush_period(g, i) for i in range(len(self.totals))):
+            words += max(self.totals) // 4 * vectors.width
+        return words + 8 * (g.meet == "gang") + 4 * (not self.static)
+
+    def tables(self, g: Geometry) -> dict[str, int]:
+        """The bytes of each table in shared memory. Held data comes after them."""
+        turns = 2 if self.sweep or g.meet == "gang" else 1  # a loop alternates between two copies
+        sizes = {}
+        if self.column:
+            sizes["exchange"] = self.vectors.width * (g.threads + 4) * max(self.totals)
+        for i, size in enumerate(self.totals):
+            if not self.column and g.lanes > WARP:
+                sizes[f"warps{i}"] = turns * g.threads // WARP * size
+            if g.meet == "cluster":
+                sizes[f"mailbox{i}"] = turns * g.rows * size
+        sizes.update((f"fold{i}", 2 * g.rows * size) for i, size in enumerate(self.folds))
+        sizes.update((f"spread{i}", g.rows * size) for i, size in enumerate(self.spread))
+        return {name: -(-size // 16) * 16 for name, size in sizes.items() if size}
+
+    def batch_bytes(self, g: Geometry) -> int:
+        return self.held_bytes * g.unroll * g.threads if g.hold == "shared" else 0
+
+    def shared(self, g: Geometry, batches: Expr | None = None) -> tuple[int, Expr]:
+        """The bytes of the tables, and of what follows them."""
+        held = mul(self.batch_bytes(g), 2 if self.sweep else batches or g.batches)
+        if self.sweep and g.rows > 1:  # the rows' sums meet where the data was held
+            span = (g.lanes * g.unroll + 2 * self.vectors.ragged) * self.vectors.width
+            held = maximum(held, g.rows * span * max(self.swept))
+        return sum(self.tables(g).values()), held
+
+    def capacity(self, g: Geometry) -> int:
+        """The blocks that the GPU runs at once. Large clusters do not tile its processors."""
+        usable = self.device.processors * (0.9 if g.meet == "cluster" and g.parts > 2 else 1)
+        return max(int(usable * g.resident), 1)
+
+    def grid(self, g: Geometry, outer: Expr, rows: Expr, positions: Expr) -> tuple[Expr, Expr, Expr]:
+        """The parts of a row, the workers that share a sweep, and the sets of parts launched."""
+        tiles, capacity = ceil_div(rows, g.rows), self.capacity(g)
+        jobs = mul(outer, tiles)
+        parts: Expr = g.parts
+        if not g.fixed:
+            step = g.lanes * g.unroll
+            most = ceil_div(positions, step if g.meet == "split" else step * g.batches)
+            parts = maximum(minimum(most, floor_div(capacity, jobs)) if g.meet == "split" else most, 1)
+        if self.sweep:
+            # A thread's ragged rows all start alike if they are a multiple of the width apart.
+            unit = self.vectors.width // min(g.rows & -g.rows, self.vectors.width) if self.vectors.anchor else 1
+            wave = mul(maximum(floor_div(capacity, mul(outer, parts, unit)), 1), unit)
+            workers = minimum(tiles, wave)
+            return parts, workers, mul(outer, workers)
+        return parts, 1, minimum(jobs, floor_div(capacity, parts)) if g.meet == "gang" else jobs
