@@ -2,6 +2,8 @@
 
 # ruff: noqa: I001 (it would give each function a line of its own)
 
+from normc.aot.exporting import export
+from normc.aot.loading import load
 from normc.errors import NormcError
 from normc.function import compile
 from normc.ir.functions import (
@@ -20,8 +22,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Graph", "NormcError", "Schedule", "abs", "batch_norm", "cache_info", "clip", "compile", "elu",
-    "erf", "exp", "gelu", "group_norm", "instance_norm", "jit", "layer_norm", "leaky_relu", "log",
-    "max", "maximum", "mean", "minimum", "mish", "normalize", "relu", "rms_norm", "round", "rsqrt",
-    "sigmoid", "silu", "softplus", "sqrt", "square", "sum", "tanh", "to_device", "var", "vjp",
-    "where",
+    "erf", "exp", "export", "gelu", "group_norm", "instance_norm", "jit", "layer_norm",
+    "leaky_relu", "load", "log", "max", "maximum", "mean", "minimum", "mish", "normalize", "relu",
+    "rms_norm", "round", "rsqrt", "sigmoid", "silu", "softplus", "sqrt", "square", "sum", "tanh",
+    "to_device", "var", "vjp", "where",
 ]  # fmt: skip

@@ -21,7 +21,7 @@ from normc.schedules.expr import evaluate
 from normc.schedules.layouts import VECTOR_BYTES
 from normc.schedules.schedule import Schedule
 from normc.targets import TARGETS, default_target
-from normc.variants import Built, Options, Schedules, Variants, check_batch_invariant, check_options
+from normc.variants import Built, Options, Variants, check_batch_invariant, check_options
 
 
 def compile(
@@ -127,14 +127,31 @@ class Function:
             for s, b in zip(variant.steps, binaries, strict=True)
         )
 
-    def explain(self) -> str:
-        """What fused, what did not and why, the schedules, and the bytes moved."""
+    def explain(self, *, measure: bool = False) -> str:
+        """What fused, what did not and why, the schedules, and the bytes moved.
+
+        `measure` adds the time of a call on the GPU, with made-up operands and a cold L2.
+        """
+        from normc.explain import explain, measured
+
+        if measure and not self._target.on_gpu:
+            raise BadValue(f"measure: got the target {self.target!r}, expected one on a GPU")
         if not self._variants:
             return f"{self.program}\nThe NumPy interpreter runs it op by op: nothing is fused."
-        from normc.explain import explain
-
         built, problem = self._shown()
-        return explain(self.program, built.variant, built.binaries, problem.values)
+        if measure and problem.ordinal is None:
+            from normc.runtime import driver
+
+            problem = problem._replace(ordinal=driver.current_device())
+            built = self._variant(problem)  # this card's, which a chip's name only guesses at
+        text = explain(self.program, built.variant, built.binaries, problem.values)
+        return f"{text}\n{measured(self.program, built, problem)}" if measure else text
+
+    def dot(self) -> str:
+        """The graph as Graphviz source, with each fused region in a box."""
+        from normc.explain import dot
+
+        return dot(self.program, self._shown()[0].variant.steps if self._variants else ())
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{node.name}: {node.type}" for node in self.program.inputs)
@@ -249,16 +266,12 @@ class Function:
 
     def _variant(self, problem: Problem) -> Built:
         """The one place where a function gets its kernels."""
-
-        def schedule() -> Schedules:
-            if not self._options.tune or self.target != "cuda":
-                return self._options.schedule
-            from normc.tuner import best_schedule
-
-            return best_schedule(self, problem.layouts, problem.values, problem.strides)
-
         assert self._variants
-        return self._variants.find(problem, schedule)
+        if not self._options.tune or self.target != "cuda":
+            return self._variants.find(problem, self._options.schedule)
+        from normc.tuner import best_schedule
+
+        return self._variants.find(problem, self._options.schedule, best_schedule)
 
     def _shown(self) -> tuple[Built, Problem]:
         """The variant that `source`, `kernels` and `explain` describe."""

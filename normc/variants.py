@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from normc.errors import BadType, BadValue
 from normc.ir.program import Program
 from normc.problem import Problem
-from normc.runtime.launch import Binary
+from normc.runtime.launch import Backend, Binary, Code
 from normc.schedules.device import Device
 from normc.schedules.layouts import Layout
 from normc.schedules.schedule import Schedule
@@ -54,34 +54,49 @@ class Built(NamedTuple):
 
 class Variants:
     def __init__(self, program: Program, toolchain: Toolchain, batch_invariant: bool) -> None:
-        self._program, self._toolchain, self._batch_invariant = program, toolchain, batch_invariant
+        self.program, self._toolchain, self.batch_invariant = program, toolchain, batch_invariant
         self._built: dict[tuple[Device, tuple[Layout, ...]], list[Built]] = {}
         self._lock = threading.RLock()
 
-    def find(self, problem: Problem, schedule: Callable[[], Schedules]) -> Built:
-        """The first variant that fits. `schedule` is asked only if there is none yet."""
+    def find(self, problem: Problem, schedule: Schedules, tune: Tuner | None = None) -> Built:
+        """The first variant that fits. `tune` is asked only if there is none yet."""
         device = self._toolchain.limits(problem.ordinal)
         with self._lock:
             known = self._built.setdefault((device, problem.layouts), [])
             for built in known:
                 if built.variant.accepts(problem.values):
                     return built
-            known.append(self.build(problem, schedule()))
-            return known[-1]
+            best = tune(self, problem, schedule) if tune else schedule
+            built = self.build(problem, best)
+            if best != schedule:
+                # A winner serves only the class that it won in, whatever order sizes come in.
+                guards = (*built.variant.guards, *self._plan(problem, schedule).guards)
+                built = built._replace(variant=replace(built.variant, guards=guards))
+            known.append(built)
+            return built
 
     def build(self, problem: Problem, schedule: Schedules) -> Built:
-        from concurrent.futures import ThreadPoolExecutor
+        variant, device = self._plan(problem, schedule), self._toolchain.limits(problem.ordinal)
+        backend = self._toolchain.backend(device, problem.ordinal)
+        return Built(variant, build_all(backend, [step.code for step in variant.steps]), device)
 
-        toolchain, device = self._toolchain, self._toolchain.limits(problem.ordinal)
-        variant = toolchain.make_variant(
-            self._program, problem.layouts, problem.values, device, schedule, self._batch_invariant
+    def _plan(self, problem: Problem, schedule: Schedules) -> Variant:
+        device = self._toolchain.limits(problem.ordinal)
+        return self._toolchain.make_variant(
+            self.program, problem.layouts, problem.values, device, schedule, self.batch_invariant
         )
-        build = toolchain.backend(device, problem.ordinal).build
-        codes = [step.code for step in variant.steps]
-        if len(codes) <= 1:
-            return Built(variant, tuple(map(build, codes)), device)
-        with ThreadPoolExecutor(os.cpu_count()) as pool:  # the compilers run without the GIL
-            return Built(variant, tuple(pool.map(build, codes)), device)
+
+
+Tuner = Callable[[Variants, Problem, Schedules], Schedules]
+
+
+def build_all(backend: Backend, codes: Sequence[Code]) -> tuple[Binary, ...]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    if len(codes) <= 1:
+        return tuple(map(backend.build, codes))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # the compilers run without the GIL
+        return tuple(pool.map(backend.build, codes))
 
 
 def check_batch_invariant(program: Program) -> None:

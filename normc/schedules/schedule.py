@@ -115,14 +115,17 @@ def scheduled(base: Schedule, /, **changes: Any) -> Schedule:
             raise BadValue(f"got the directive {name!r}, expected one of {', '.join(_DIRECTIVES)}")
         typed = type(value) is type(allowed[0])
         if not typed or value not in allowed:
-            expected = f"one of {', '.join(map(repr, allowed))}" if isinstance(allowed, tuple) else (
-                f"{'an int' if allowed.step == 1 else f'a multiple of {allowed.step}'} "
-                f"from {allowed[0]} to {allowed[-1]}"
-            )  # fmt: skip
-            raise (BadValue if typed else BadType)(f"{name}({value!r}): expected {expected}")
+            raise (BadValue if typed else BadType)(f"{name}({value!r}): expected {_show(allowed)}")
     merged = {**choices(base), **changes}
     result = Schedule()
     object.__setattr__(
         result, "_choices", tuple((k, merged[k]) for k in _DIRECTIVES if k in merged)
     )
     return result
+
+
+def _show(allowed: tuple[Any, ...] | range) -> str:
+    if isinstance(allowed, tuple):
+        return f"one of {', '.join(map(repr, allowed))}"
+    kind = "an int" if allowed.step == 1 else f"a multiple of {allowed.step}"
+    return f"{kind} from {allowed[0]} to {allowed[-1]}"

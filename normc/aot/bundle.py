@@ -1,0 +1,66 @@
+"""What an export holds, and the rule by which a call picks its kernels from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from normc.ir import sizes
+from normc.ir.dtypes import FLOAT64
+from normc.ir.program import Node, Output, Program
+from normc.ir.sizes import Size
+from normc.runtime.launch import Binary, Code
+from normc.schedules.expr import evaluate
+from normc.variant import Variant
+
+
+@dataclass(frozen=True)
+class Build:
+    """The variants for one chip, in the order in which they are tried."""
+
+    chip: str
+    processors: int  # of the card that they were planned for
+    variants: tuple[Variant, ...]
+    binaries: Mapping[Code, Binary]
+
+    def choose(self, values: Mapping[str, int], processors: int) -> Variant | None:
+        """Blocks that wait for each other would not all fit on a smaller card."""
+        for variant in self.variants:
+            gangs = (evaluate(step.gang, values) > 1 for step in variant.steps)
+            if variant.accepts(values) and (processors >= self.processors or not any(gangs)):
+                return variant
+        return None
+
+
+@dataclass(frozen=True)
+class Bundle:
+    name: str  # of the C files, and the prefix of what they declare
+    graph: str  # as printed, for readers
+    signature: Program
+    builds: tuple[Build, ...]
+
+
+def signature(program: Program, orders: Sequence[tuple[int, ...]]) -> Program:
+    """All that a call needs of `program`. The operations are left out, so the IR stays private.
+
+    The `attr` of each buffer is its order: its dimensions from the outermost in memory inwards.
+    """
+    arrays = {n: replace(n, attr=order) for n, order in zip(program.arrays, orders, strict=False)}
+    outputs = tuple(
+        Output(Node("exported", (), output.node.shape, output.node.dtype, order), order)
+        for output, order in zip(program.outputs, orders[len(arrays) :], strict=True)
+    )
+    counts = (sizes.product(node.shape) for node in (*program.inputs, *program.nodes))
+    whole = [s for s in dict.fromkeys((*program.symbolic, *counts)) if isinstance(s, Size)]
+    floats = [node for node in program.floats if node.op == "float"]
+    return Program(
+        tuple(arrays.get(node, node) for node in program.inputs),
+        (*floats, *(number("constant", size) for size in whole), *(o.node for o in outputs)),
+        outputs,
+        tuple((arrays[state], arrays[state]) for state, _ in program.updates),
+        program.checks,
+    )
+
+
+def number(op: str, value: object, name: str = "") -> Node:
+    return Node(op, (), (), FLOAT64, value, name, weak=True)

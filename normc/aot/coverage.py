@@ -1,0 +1,139 @@
+"""Which variants an export holds: for empty arrays, for some size classes, and for any size."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from normc.errors import BadValue
+from normc.ir import sizes
+from normc.ir.program import Node, Program
+from normc.problem import shape_of
+from normc.schedules.device import Device
+from normc.schedules.facts import Guard
+from normc.schedules.layouts import Layout
+from normc.schedules.schedule import Schedule
+from normc.variant import Variant
+from normc.variants import Options
+
+Values = Mapping[str, int]
+
+_MOST_PROBES = 10_000
+_MOST_EMPTY = 64  # each set of symbols that are zero together needs a variant
+_MOST_BYTES = 1 << 32
+
+
+@dataclass(frozen=True)
+class Coverage:
+    program: Program
+    layouts: tuple[Layout, ...]
+    device: Device
+    options: Options
+    make_variant: Callable[..., Variant]
+
+    def variants(self, given: Sequence[Values], spread: int) -> list[Variant]:
+        """In the order in which a call tries them.
+
+        The guards of a class are the answers that planned it, so any size that passes them gets
+        the very kernels that `compile` would give it.
+        """
+        program, schedule = self.program, self.options.schedule
+        classes: list[Variant] = []
+
+        def cover(values: Values) -> None:
+            if all(values.values()) and not any(known.accepts(values) for known in classes):
+                variant = self._plan(program, self.layouts, values, self.device, schedule)
+                classes.append(_guarded(variant, program, ()))
+
+        # A sample must get the same bits in a batch that has no class, so then there are none.
+        if not self.options.batch_invariant:
+            for values in given:
+                cover(values)
+            wanted = len(classes) + spread
+            for values in itertools.takewhile(lambda _: len(classes) < wanted, _probes(program)):
+                with suppress(BadValue):  # the schedule cannot work at these sizes
+                    cover(values)
+        return [*self._empty(), *classes, _guarded(self._any_size(bool(classes)), program, ())]
+
+    def _plan(self, *problem: Any) -> Variant:
+        return self.make_variant(*problem, self.options.batch_invariant)
+
+    def _general(self, program: Program, layouts: Sequence[Layout], schedule: object) -> Variant:
+        """Without gangs, so that it runs on the chip's smaller cards too."""
+        device = replace(self.device, cooperative=False)
+        return self._plan(program, tuple(layouts), None, device, schedule)
+
+    def _any_size(self, schedule_is_used: bool) -> Variant:
+        try:
+            return self._general(self.program, self.layouts, self.options.schedule)
+        except BadValue as error:
+            if not schedule_is_used:
+                raise
+            if self.program.symbols:
+                message = f"sizes outside the exported classes get the default schedule ({error})"
+                warnings.warn(message, RuntimeWarning, stacklevel=5)
+            return self._general(self.program, self.layouts, Schedule())
+
+    def _empty(self) -> Iterator[Variant]:
+        """A sum over nothing must still be stored, so not every empty call is free of kernels."""
+        program, rest = self.program, []
+        written = [*(o.node for o in program.outputs), *(state for state, _ in program.updates)]
+        for name in program.symbols:
+            if all(name in sizes.symbols(*node.shape) for node in written):
+                yield Variant(self.layouts, (Guard("at_most", sizes.symbol(name), 0, True),), ())
+            else:
+                rest.append(name)
+        sets = (itertools.combinations(rest, count + 1) for count in range(len(rest)))
+        for zeros in itertools.islice(itertools.chain.from_iterable(sets), _MOST_EMPTY):
+            if not any(_zeroed(c.size, zeros) == 0 and 0 in c.refused for c in program.checks):
+                layouts = [replace(x, strides=_zeroed(x.strides, zeros)) for x in self.layouts]
+                variant = self._general(_without(program, zeros), layouts, Schedule())
+                yield _guarded(variant, program, zeros)
+
+
+def _guarded(variant: Variant, program: Program, zeros: Container[str]) -> Variant:
+    empty = (Guard("at_most", sizes.symbol(name), 0, name in zeros) for name in program.symbols)
+    return replace(variant, guards=tuple(dict.fromkeys((*empty, *variant.guards))))
+
+
+def _zeroed(value: Any, zeros: Sequence[str]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_zeroed(item, zeros) for item in value)
+    return 0 if isinstance(value, sizes.Size) and set(zeros) & set(value.symbols) else value
+
+
+def _without(program: Program, zeros: Sequence[str]) -> Program:
+    """`program` with 0 in place of these symbols."""
+    new: dict[Node, Node] = {}
+    for node in dict.fromkeys((*program.inputs, *program.nodes)):
+        args, shape = tuple(new[arg] for arg in node.args), _zeroed(node.shape, zeros)
+        new[node] = replace(node, args=args, shape=shape, attr=_zeroed(node.attr, zeros))
+    return Program(
+        tuple(new[node] for node in program.inputs),
+        tuple(new[node] for node in program.nodes),
+        tuple(replace(output, node=new[output.node]) for output in program.outputs),
+        tuple((new[state], new[value]) for state, value in program.updates),
+        name=program.name,
+    )
+
+
+def _probes(program: Program) -> Iterator[Values]:
+    """Powers of two, common sizes first: a few samples in a batch, and some tens otherwise."""
+    batches = sizes.symbols(*(node.shape[0] for node in program.arrays if len(node.shape) > 2))
+    choices = []
+    for name in program.symbols:
+        unit = math.lcm(*(s.factor.denominator for s in program.symbolic if name in s.symbols))
+        centre = 2 if name in batches else 6
+        nearest = sorted(((power - centre) ** 2, unit << power) for power in range(25))
+        choices.append(nearest[: int(_MOST_PROBES ** (1 / len(program.symbols)))])
+    for point in sorted(itertools.product(*choices), key=lambda p: sum(far for far, _ in p)):
+        values = {name: value for name, (_, value) in zip(program.symbols, point, strict=True)}
+        counts = (math.prod(shape_of(n, values)) * n.dtype.itemsize for n in program.buffers)
+        refused = (sizes.evaluate(check.size, values) in check.refused for check in program.checks)
+        if not values or (max(counts) <= _MOST_BYTES and not any(refused)):
+            yield values

@@ -1,0 +1,87 @@
+"""`export`: plan and compile a graph for some chips, and write the result as a folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from normc import binding
+from normc.aot import manifest
+from normc.aot.bundle import Build, Bundle, signature
+from normc.aot.coverage import Coverage
+from normc.aot.folder import as_folder, check_replaceable, publish
+from normc.errors import BadType, BadValue
+from normc.ir.graph import Graph, finish
+from normc.ir.layout import memory_order
+from normc.ir.symbolic import as_int
+from normc.problem import from_hints, shape_of
+from normc.schedules.device import Device
+from normc.schedules.schedule import Schedule
+from normc.targets import TARGETS, Toolchain
+from normc.variants import build_all, check_batch_invariant, check_options
+
+DEFAULT_TARGETS = ("sm_80", "sm_90")
+DEFAULT_SPREAD = 32
+
+
+def export(
+    graph: Graph,
+    path: str | os.PathLike[str],
+    *,
+    targets: Sequence[str] = DEFAULT_TARGETS,
+    sizes: Mapping[str, int] | Sequence[Mapping[str, int]] = (),
+    spread: int = DEFAULT_SPREAD,
+    schedule: Schedule | Sequence[Schedule] | None = None,
+    batch_invariant: bool = False,
+) -> Path:
+    """Write `graph` to the folder `path` as CUDA source, cubins, a C launcher and a manifest.
+
+    `targets` names chips, which need no GPU, or "cuda" for the card that is present. Symbolic sizes
+    stay symbolic. Each of `sizes`, and up to `spread` more classes of common sizes, get the kernels
+    that `compile` would give them; all other sizes share general ones.
+    """
+    from normc.aot import launcher  # brings in jinja2, which is slow
+
+    program, folder = finish(graph), as_folder(path)
+    options = check_options(None, schedule, False, batch_invariant)
+    binding.check_determined(program)
+    if batch_invariant:
+        check_batch_invariant(program)
+    listed = sizes if isinstance(sizes, list | tuple) else [sizes]
+    given = [binding.example_sizes(program, values) for values in listed]
+    if (spread := as_int(spread, "spread")) < 0:
+        raise BadValue(f"spread: got {spread}, expected 0 or more")
+    toolchains = _toolchains(targets)
+    check_replaceable(folder)
+
+    # Sizes of 1 would hide the memory order, so it is taken from typical ones.
+    typical = from_hints(program, binding.example_sizes(program, {}))
+    pairs = zip(program.buffers, typical.strides, strict=True)
+    orders = [memory_order(shape_of(node, typical.values), strides) for node, strides in pairs]
+    orders[: len(program.arrays)] = [n.attr or tuple(range(len(n.shape))) for n in program.arrays]
+    builds = []
+    for device, toolchain in toolchains.items():
+        coverage = Coverage(program, typical.layouts, device, options, toolchain.make_variant)
+        variants = coverage.variants(given if program.symbols else [{}], spread)
+        codes = list(dict.fromkeys(step.code for variant in variants for step in variant.steps))
+        binaries = dict(zip(codes, build_all(toolchain.backend(device, None), codes), strict=True))
+        builds.append(Build(device.chip, device.processors, tuple(variants), binaries))
+
+    name = launcher.identifier("nc", folder.name)
+    bundle = Bundle(name, str(program), signature(program, orders), tuple(builds))
+    publish(folder, manifest.write(bundle, launcher.render(bundle)))
+    return folder
+
+
+def _toolchains(targets: object) -> dict[Device, Toolchain]:
+    gpus = {name: t.toolchain for name, t in TARGETS.items() if t.on_gpu and t.toolchain}
+    expected = f"expected a list of one or more of {', '.join(gpus)}"
+    if not isinstance(targets, list | tuple) or not all(isinstance(t, str) for t in targets):
+        raise BadType(f"targets: got {targets!r}, {expected}")
+    if not targets or not gpus.keys() >= set(targets):
+        raise BadValue(f"targets: got {targets!r}, {expected}")
+    toolchains = {gpus[name].limits(None): gpus[name] for name in targets}
+    if len({device.chip for device in toolchains}) < len(toolchains):
+        raise BadValue(f'targets: got {targets!r}, expected either "cuda" or its chip, not both')
+    return toolchains

@@ -1,0 +1,128 @@
+"""The C header and launcher of a bundle. Of the user's text, only identifiers get into them."""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+import textwrap
+from collections.abc import Iterable
+
+import jinja2
+
+from normc.aot.bundle import Bundle
+from normc.ir import sizes
+from normc.ir.program import Node
+from normc.ir.sizes import Size
+from normc.runtime.launch import Scalar
+from normc.schedules.expr import Apply, Expr
+from normc.schedules.facts import Guard
+from normc.variant import Address, Variant
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("normc.aot"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+
+
+def identifier(prefix: str, text: str) -> str:
+    """The prefix keeps it clear of C's keywords, macros and headers."""
+    return "_".join([prefix, *re.findall("[A-Za-z0-9]+", text[:64])])
+
+
+def _distinct(prefix: str, texts: Iterable[str]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for text in texts:
+        name = identifier(prefix, text)
+        while name in names.values():
+            name += f"_{len(names)}"
+        names[text] = name
+    return names
+
+
+def _double(value: float) -> str:
+    if math.isfinite(value):
+        return repr(value)
+    return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+
+
+def _words(image: bytes) -> str:
+    """A cubin as 64-bit words, which gives it the alignment that the driver wants."""
+    words = struct.iter_unpack("<Q", image + bytes(-len(image) % 8))
+    return textwrap.fill(" ".join(f"{word:#x}," if word else "0," for (word,) in words), 100)
+
+
+def render(bundle: Bundle) -> dict[str, bytes]:
+    program = bundle.signature
+    symbols = _distinct("n", program.symbols)
+    inputs = _distinct("in", (node.name for node in program.inputs))
+    fields = {node: inputs[node.name] for node in program.inputs}
+    fields |= {output.node: f"out_{i}" for i, output in enumerate(program.outputs)}
+
+    def numerator(size: Size) -> list[str]:
+        top = size.factor.numerator
+        return [symbols[name] for name in size.symbols] + [str(top)] * (top != 1)
+
+    def expr(value: Expr) -> str:
+        if isinstance(value, Apply):
+            left, right = expr(value.left), expr(value.right)
+            sign = {"add": "+", "mul": "*"}.get(value.op)
+            return f"({left} {sign} {right})" if sign else f"{value.op}_of({left}, {right})"
+        if isinstance(value, int):
+            return str(value)
+        over = value.factor.denominator
+        text = " * ".join(numerator(value)) + (f" / {over}" if over != 1 else "")
+        return f"({text})" if " " in text else text
+
+    def test(guard: Guard) -> str:
+        if guard.test == "at_most":
+            return f"{expr(guard.expr)} {'<=' if guard.holds else '>'} {guard.number}"
+        return f"{expr(guard.expr)} % {guard.number} {'==' if guard.holds else '!='} 0"
+
+    def conditions(variant: Variant, processors: int) -> list[str]:
+        gangs = dict.fromkeys(expr(step.gang) for step in variant.steps if step.gang != 1)
+        room = [f"(processors >= {processors} || {gang} <= 1)" for gang in gangs]
+        return [*map(test, variant.guards), *room]
+
+    def address(place: Address) -> str:
+        pointers = [*(f"args->{fields[node]}" for node in program.buffers), "args->scratch"]
+        return pointers[place.slot] + (f" + {expr(place.offset)}" if place.offset != 0 else "")
+
+    def argument(arg: Address | Scalar | Expr, kind: str) -> str:
+        if isinstance(arg, Address):
+            return f"{{.pointer = {address(arg)}}}"
+        if isinstance(arg, Scalar):
+            node = program.floats[arg.slot]
+            return (
+                f"{{.real = {f'args->{fields[node]}' if node in fields else _double(node.attr)}}}"
+            )
+        return f"{{.{'real' if kind in 'fd' else 'integer'} = {expr(arg)}}}"
+
+    def byte_count(node: Node) -> str:
+        return expr(sizes.product((*node.shape, node.dtype.itemsize)))
+
+    binaries = [(build.chip, b) for build in bundle.builds for b in build.binaries.values()]
+    context = {
+        "name": bundle.name,
+        "NAME": bundle.name.upper(),
+        "builds": bundle.builds,
+        "program": program,
+        "symbols": symbols,
+        "fields": fields,
+        "updated": [state for state, _ in program.updates],
+        "binaries": binaries,
+        "kernel": {(chip, b.code): i for i, (chip, b) in enumerate(binaries)},
+        "most_steps": max([1, *(len(v.steps) for b in bundle.builds for v in b.variants)]),
+        "most_args": max([1, *(len(b.code.params) for _, b in binaries)]),
+    }
+    helpers = (numerator, expr, conditions, address, argument, byte_count)
+    context |= {helper.__name__: helper for helper in helpers} | {"words": _words}
+    return {
+        bundle.name + ending: _TEMPLATES.get_template(f"launcher{ending}.j2")
+        .render(context)
+        .encode()
+        for ending in (".h", ".c", ".cubins")
+    }

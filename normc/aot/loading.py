@@ -1,0 +1,92 @@
+"""`load`: an export as a function that is called as a compiled one is, and compiles nothing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from normc.aot import manifest
+from normc.aot.bundle import Bundle
+from normc.aot.folder import as_folder
+from normc.errors import BackendError, BadValue
+from normc.function import Function
+from normc.ir.layout import dense_strides
+from normc.ir.program import Program
+from normc.ir.sizes import show
+from normc.problem import Problem, shape_of
+from normc.schedules.device import chip
+from normc.schedules.layouts import VECTOR_BYTES
+from normc.schedules.schedule import Schedule
+from normc.variants import Built, Options
+
+
+def load(path: str | os.PathLike[str]) -> Function:
+    """The function that `export` wrote to `path`. It takes arrays in the exported layouts."""
+    folder = as_folder(path)
+    return Loaded(folder, manifest.read(folder))
+
+
+class Loaded(Function):
+    def __init__(self, folder: Path, bundle: Bundle) -> None:
+        super().__init__(bundle.signature, Options("cuda", Schedule(), False, False))
+        self._folder, self._bundle = folder, bundle
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, from {self._folder}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loaded, (self._folder, self._bundle)
+
+    def dot(self) -> NoReturn:
+        raise BadValue(f"the export {self._folder} holds no graph to draw: compile the graph")
+
+    def _record(self, arguments: Sequence[Any]) -> NoReturn:
+        self._derive(self.program)
+
+    def _derive(self, program: Program) -> NoReturn:
+        raise BadValue(
+            f"got a tensor that requires grad, but the export {self._folder} has no backward: "
+            "call it under torch.no_grad(), and export normc.vjp(graph) for the gradients"
+        )
+
+    def _variant(self, problem: Problem) -> Built:
+        from normc.runtime import driver
+
+        self._check_layouts(problem)
+        builds = {build.chip: build for build in self._bundle.builds}
+        if problem.ordinal is None and not driver.has_gpu():  # only to be looked at
+            device = chip(self._bundle.builds[0].chip)
+        else:
+            assert self._target.toolchain
+            device = self._target.toolchain.limits(problem.ordinal)
+        if not (build := builds.get(device.chip)):
+            raise BackendError(
+                f"the export {self._folder} is for {', '.join(builds)}, and the GPU is "
+                f"{device.chip}: export it again with that among its targets"
+            )
+        if not (variant := build.choose(problem.values, device.processors)):
+            raise BackendError(
+                f"the export {self._folder} has no kernels for {dict(problem.values)} on a card "
+                f'of {device.processors} multiprocessors: export it again with targets=["cuda"] '
+                "and these sizes"
+            )
+        return Built(variant, tuple(build.binaries[step.code] for step in variant.steps), device)
+
+    def _check_layouts(self, problem: Problem) -> None:
+        first_output = len(self.program.arrays)
+        for slot, node in enumerate(self.program.buffers):
+            what, shape = node.name or f"out[{slot - first_output}]", shape_of(node, problem.values)
+            given, dense = problem.strides[slot], dense_strides(shape, node.attr)
+            if 0 in shape:
+                continue
+            if any(n > 1 and a != b for n, a, b in zip(shape, given, dense, strict=True)):
+                raise BadValue(
+                    f"{what}: got the strides {show(given)}, expected {show(dense)}, "
+                    "the layout that was exported"
+                )
+            if not problem.layouts[slot].aligned:
+                raise BadValue(f"{what}: got an array that is not aligned to {VECTOR_BYTES} bytes")
+            if problem.layouts[slot].alias is not None:
+                raise BadValue(f"{what}: got an input's memory, and an export never works in place")
