@@ -5,20 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from normc.errors import BackendError, BadType, BadValue
+from normc.plans import planned
 from normc.runtime.launch import Backend
 from normc.schedules.device import CHIPS, Device, chip
 from normc.variant import Variant
 
 EMULATED_DEVICE = chip("sm_90")  # tests shrink it, so that small shapes reach every plan
-
-
-def _cuda_variant(*args: Any) -> Variant:
-    from normc.compiler import make_variant  # brings in jinja2 and networkx, which are slow
-
-    return make_variant(*args)
+_CUDA_VARIANT = partial(planned, "normc.compiler")
 
 
 @dataclass(frozen=True)
@@ -27,7 +22,7 @@ class Toolchain:
 
     limits: Callable[[int | None], Device]
     backend: Callable[[Device, int | None], Backend]
-    make_variant: Callable[..., Variant] = _cuda_variant
+    make_variant: Callable[..., Variant] = _CUDA_VARIANT
 
 
 @dataclass(frozen=True)

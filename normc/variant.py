@@ -37,6 +37,7 @@ class Step:
     role: str = ""  # "row", "column", "map" or "combine"
     schedule: Schedule = Schedule()  # noqa: RUF009
     bytes_moved: Expr = 0
+    covers: tuple[int, ...] = ()  # the nodes that it works out, as indices into `Program.nodes`
 
 
 @dataclass(frozen=True)

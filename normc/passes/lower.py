@@ -106,6 +106,12 @@ class _Lowering:
                 self.store(self.values[node], *self.memory[slot])
         for recipe in self.recipes:
             self.terms.append(recipe())
+        for node, value in self.values.items():
+            term = self.terms[value.step]
+            while node.op in REDUCTIONS and term.op in ("div", "field"):
+                term = term.args[0]
+            if term.args:
+                self.pool.origins.setdefault(term, node)
         return Task(tuple(Store(self.access(p), self.terms[step]) for p, step in self.stores))
 
     def is_empty(self, node: Node) -> bool:

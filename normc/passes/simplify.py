@@ -18,7 +18,7 @@ def hoist(task: Task) -> Task:
                     if inner.axes | outer.axes < wide.axes:
                         return apply("mul", wide, apply("mul", inner, outer, name="scale"), name=term.name)
         if term.op == "div" and args[1].axes < args[0].axes:
-            inverse = apply("div", term.pool.const(1, term.type), args[1], name="inverse")
+            inverse = apply("div", term.pool.const(1, term.type), args[1], name="inverse" if args[1].axes else "")
             return apply("quotient", *args, inverse, name=term.name)
         return rebuilt(term, args)
 
@@ -57,9 +57,9 @@ def stage(task: Task, inner: frozenset[Axis], only_over: frozenset[Axis] | None 
             hoists = term.op == "sum" and only_over is None
             varying, constant = _factors(args[0], inner) if hoists else (args[0], None)
             assert varying is not None
-            first = apply(term.op, varying, attr=inner, name=term.name)
+            first = term.pool.succeed(term, apply(term.op, varying, attr=inner, name=term.name))
             return apply(term.op, _times(first, constant) or first, attr=rest, name=term.name)
-        first = apply(term.op, *args, attr=inner, name=term.name)
+        first = term.pool.succeed(term, apply(term.op, *args, attr=inner, name=term.name))
         count, mean, m2 = (apply("field", first, attr=name) for name in ("count", "mean", "m2"))
         if term.op == "moments":
             count = term.pool.const(extent(inner), term.type)
@@ -73,7 +73,7 @@ def split_axis(task: Task, axis: Axis, size: int) -> tuple[Task, Axis, Axis]:
     pool = task.stores[0].term.pool
     count = sizes.divide(axis.size, size, whole=False)
     assert count is not None
-    outer, inner = pool.axis(count), pool.axis(size)
+    outer, inner = pool.axis(count, axis.partial), pool.axis(size)
 
     def divided(access: Access) -> Access:
         stride = access.stride(axis)

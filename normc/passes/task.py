@@ -22,6 +22,7 @@ from typing import Any
 
 from normc.ir import sizes
 from normc.ir.dtypes import DType
+from normc.ir.program import Node
 from normc.ir.sizes import Dim
 
 REDUCTIONS = ("sum", "max", "moments", "merge")
@@ -32,6 +33,7 @@ FIELDS = ("count", "mean", "m2")
 class Axis:
     index: int
     size: Dim = field(compare=False)
+    partial: bool = field(default=False, compare=False)  # runs over partial results
 
     def __repr__(self) -> str:
         return f"i{self.index}"
@@ -115,10 +117,11 @@ class Pool:
     def __init__(self) -> None:
         self._terms: dict[object, Term] = {}
         self._axes = 0
+        self.origins: dict[Term, Node] = {}  # what a term works out, for `explain`
 
-    def axis(self, size: Dim) -> Axis:
+    def axis(self, size: Dim, partial: bool = False) -> Axis:
         self._axes += 1
-        return Axis(self._axes - 1, size)
+        return Axis(self._axes - 1, size, partial)
 
     def make(
         self, op: str, args: Sequence[Term], type: DType, attr: Any = None, name: str = ""
@@ -130,6 +133,12 @@ class Pool:
             axes -= attr if op in REDUCTIONS else frozenset()
             self._terms[key] = Term(op, tuple(args), type, attr, axes, name, len(self._terms), self)
         return self._terms[key]
+
+    def succeed(self, old: Term, new: Term) -> Term:
+        """Note that `new` does the work of `old`."""
+        if new.args and old in self.origins:
+            self.origins.setdefault(new, self.origins[old])
+        return new
 
     def load(self, access: Access) -> Term:
         return self.make("load", (), access.buffer.dtype.held, access, access.buffer.name)
@@ -162,7 +171,7 @@ def cone(roots: Iterable[Term], stop: Callable[[Term], bool] = lambda _: False) 
 
 
 def rebuilt(term: Term, args: Sequence[Term]) -> Term:
-    return term.pool.make(term.op, args, term.type, term.attr, term.name)
+    return term.pool.succeed(term, term.pool.make(term.op, args, term.type, term.attr, term.name))
 
 
 @dataclass(frozen=True)
@@ -181,7 +190,7 @@ class Task:
         """Replace each term by `rule(term, its replaced operands)`."""
         new: dict[Term, Term] = {}
         for term in self.terms:
-            new[term] = rule(term, [new[arg] for arg in term.args])
+            new[term] = term.pool.succeed(term, rule(term, [new[arg] for arg in term.args]))
         return Task(tuple(Store(store.access, new[store.term]) for store in self.stores))
 
     def __str__(self) -> str:

@@ -166,14 +166,13 @@ void* cluster_peer(const void* shared, int rank) {
   return own_cluster()[rank].shared + shared_offset(shared, 0, "cluster_peer");
 }
 
-void copy_async(void* shared, const void* global, int bytes, int valid_bytes) {
+void copy_async(void* shared, const void* global, int bytes) {
   if (((size_t)shared | (size_t)global) % bytes) fail("misaligned copy_async of %d bytes", bytes);
-  if (valid_bytes < 0 || valid_bytes > bytes) fail("copy_async with %d valid bytes", valid_bytes);
   shared_offset(shared, bytes, "copy_async");
   if (current->copy_count % 16 == 0)
     current->copies = (Copy*)realloc(current->copies, (current->copy_count + 16) * sizeof(Copy));
   Copy& copy = current->copies[current->copy_count++] = {shared, {}, bytes, current->copy_groups};
-  if (valid_bytes) memcpy(copy.data, global, valid_bytes);
+  memcpy(copy.data, global, bytes);
   memset(shared, GARBAGE, bytes);  // until the wait, neither the old nor the new data is safe
 }
 

@@ -19,7 +19,7 @@ struct Machine {
   void (*cluster_wait)();
   void* (*cluster_peer)(const void* shared, int rank);
   void (*wait_until)(const unsigned* counter, unsigned target);
-  void (*copy_async)(void* shared, const void* global, int bytes, int valid_bytes);
+  void (*copy_async)(void* shared, const void* global, int bytes);
   void (*commit_copies)();
   void (*wait_copies)(int pending);
   void (*fail)(const char* format, ...);
@@ -73,6 +73,7 @@ inline unsigned bfloat_bits(float x) {
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
 #define __align__(n) __attribute__((aligned(n)))
+#define memcpy __builtin_memcpy
 
 #define NORMC_MACHINE (*::normc_emulator::machine)
 #define threadIdx NORMC_MACHINE.thread
@@ -145,14 +146,15 @@ inline float min_nan(float a, float b) { return a < b || a != a ? a : b; }
 
 inline unsigned char* shared_memory() { return NORMC_MACHINE.shared; }
 
-template <int BYTES> void copy_async(void* shared, const void* global, int valid_bytes) {
+template <int BYTES> void copy_async(void* shared, const void* global) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "cp.async moves 4, 8 or 16 bytes");
-  NORMC_MACHINE.copy_async(shared, global, BYTES, valid_bytes);
+  NORMC_MACHINE.copy_async(shared, global, BYTES);
 }
 inline void commit_copies() { NORMC_MACHINE.commit_copies(); }
 template <int PENDING> void wait_copies() { NORMC_MACHINE.wait_copies(PENDING); }
 
 inline void cluster_arrive() { NORMC_MACHINE.cluster_arrive(); }
+inline void cluster_depart() { NORMC_MACHINE.cluster_arrive(); }
 inline void cluster_wait() { NORMC_MACHINE.cluster_wait(); }
 template <class T> T* cluster_peer(T* shared_pointer, int rank) {
   return (T*)NORMC_MACHINE.cluster_peer(shared_pointer, rank);

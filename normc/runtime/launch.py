@@ -14,6 +14,7 @@ class Code:
     name: str
     source: str
     params: str  # one `struct` code a parameter: P pointer, i int, q long long, f float, d double
+    contract: bool = True  # the compiler may turn a multiply and an add into one instruction
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,11 @@ def version() -> str:
 
 
 def _key(kind: str, code: Code, chip: str) -> list[str]:
-    return [kind, _release(), chip, *_OPTIONS, code.name, code.source]
+    return [kind, _release(), chip, *_options(code), code.name, code.source]
+
+
+def _options(code: Code) -> tuple[str, ...]:
+    return _OPTIONS if code.contract else (*_OPTIONS, "--fmad=false")
 
 
 @functools.cache
@@ -95,7 +99,7 @@ def _compile(code: Code, chip: str, product: str) -> tuple[bytes, str]:
             f"the target is {chip!r}; expected a chip that NVRTC {version()} can build for: "
             + ", ".join(chips)
         )
-    options = [option.encode() for option in (f"--gpu-architecture={chip}", *_OPTIONS)]
+    options = [option.encode() for option in (f"--gpu-architecture={chip}", *_options(code))]
     (program,) = _call("CreateProgram", code.source.encode(), f"{code.name}.cu".encode(), 0, [], [])
     try:
         (status,) = _bindings().nvrtcCompileProgram(program, len(options), options)

@@ -167,6 +167,8 @@ def _fitted(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
     assert isinstance(parts, int) and isinstance(sets, int)
     if g.meet == "gang" and not 0 < sets * parts <= demand.capacity(g):
         return f"a gang must be resident all at once, and {demand.capacity(g)} such blocks are"
+    if g.meet == "split" and parts == 1:
+        return "the rows are too short or too many to split"
     if g.meet == "split":
         g = replace(g, batches=_ceil(demand.positions, g.lanes * g.unroll * parts))
     return replace(g, parts=parts)

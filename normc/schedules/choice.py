@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -89,6 +90,18 @@ class Chooser:
     def ranked(self, task: Task, wanted: Wanted) -> list[Option]:
         found = [option for option in self.options(task, wanted) if isinstance(option, Option)]
         return sorted(found, key=lambda option: option.time)
+
+    def alternatives(self, task: Task, schedule: Schedule, count: int) -> list[Schedule]:
+        """The likeliest, taking turns among the kinds of plan, in case the model misjudges one."""
+        seen: Counter[object] = Counter()
+        scores: dict[Schedule, float] = {}
+        for option in self.ranked(task, choices(schedule)):
+            g, roles = option.geometry, option.estimate.demand.vectors.work.roles
+            if option.schedule not in scores:
+                kind = (roles.template, g.hold, g.meet)
+                scores[option.schedule] = option.time * (1 + 0.04 * seen[kind])
+                seen[kind] += 1
+        return sorted(scores, key=scores.__getitem__)[:count] or [schedule]
 
     def choose(self, task: Task, schedule: Schedule, binding: bool) -> Kernel:
         """Unless it is `binding`, only a schedule's threads and vector width are kept, if legal."""

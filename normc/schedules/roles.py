@@ -133,12 +133,14 @@ def _reducing(task: Task, roles: Roles) -> Iterator[Roles]:
     if fold and isinstance(extent(replace(roles, fold=fold).unit), int):
         yield replace(roles, fold=fold)
     sums = [t.attr for t in over_rows if t.op == "sum" and operand_axes(t) == roles.domain]
-    if sums and roles.template == "row":
+    merging = any(axis.partial for axis in roles.domain)  # must finish, or a plan could go on forever
+    if sums and roles.template == "row" and not merging:
         swept = frozenset.intersection(*sums) or sums[0]
         inside = tuple(axis for axis in roles.rows if axis in swept)
         yield replace(roles, outer=_row(roles.rows, inside).rows, rows=inside, sweep=True)
     yield roles
-    yield replace(roles, split=True)
+    if not merging:
+        yield replace(roles, split=True)
 
 
 def _primary(task: Task) -> Term | None:

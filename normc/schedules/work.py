@@ -121,7 +121,7 @@ def carve(task: Task, roles: Roles, parts: Dim = 1) -> Work:
         done.append(Store(access, term))
         return pool.load(access)
 
-    part = pool.axis(parts)
+    part = pool.axis(parts, partial=True)
     for term in cone((store.term for store in remaining), stop=crosses):
         if term in new or not crosses(term):
             continue

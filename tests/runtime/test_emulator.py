@@ -54,8 +54,8 @@ cluster_arrive(); cluster_wait(); // last
 SWAPPED = np.arange(256).reshape(2, 2, 64)[:, ::-1].ravel()
 
 TWO_COPIES = """
-copy_async<4>(s + t, x + t, 4); commit_copies();
-copy_async<4>(s + 64 + t, x + t, t % 2 * 4); commit_copies();
+copy_async<4>(s + t, x + t); commit_copies();
+copy_async<4>(s + 64 + t, t % 2 ? x + t : x); commit_copies();
 """
 
 
@@ -205,8 +205,8 @@ def test_missing_last_cluster_barrier_reads_garbage(order):
         ("cluster_peer(s, 2);", "no block has rank 2"),
         ("*cluster_peer(s, 1 - b) = 1;", "after the block had exited"),
         ("s[t + 1] = 0;", "written past its end"),
-        ("copy_async<16>(s, x + 1, 16);", "misaligned copy_async"),
-        ("copy_async<16>(s + 64, x, 16);", "outside shared memory"),
+        ("copy_async<16>(s, x + 1);", "misaligned copy_async"),
+        ("copy_async<16>(s + 64, x);", "outside shared memory"),
         (
             "struct __align__(16) V { float v[4]; }; *(V*)y = *(const V*)(x + 1);",
             "misaligned access at line 5",
@@ -247,7 +247,7 @@ def test_sanitizers_pass_right_kernels():
     [
         ("y[t] = x[1024 + t];", "heap-buffer-overflow"),
         ("y[t] = s[t + 1];", "heap-buffer-overflow"),
-        ("copy_async<16>(s, x + 1024, 4);", "heap-buffer-overflow"),
+        ("copy_async<16>(s, x + 1024);", "heap-buffer-overflow"),
         ("y[t] = *(const double*)(x + 1);", "misaligned address"),
         (WITHOUT_LAST_BARRIER, "use-after-poison"),
     ],

@@ -1,0 +1,1 @@
+"""From a planned kernel to its source."""

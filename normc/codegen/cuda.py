@@ -1,0 +1,114 @@
+"""Turns a planned kernel into CUDA C."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from normc.codegen import helpers
+from normc.codegen.names import Names
+from normc.codegen.render import render
+from normc.codegen.signature import Argument, Signature, grouped
+from normc.codegen.slots import Slots
+from normc.ir.dtypes import FLOAT32
+from normc.ir.sizes import Dim
+from normc.passes.task import Buffer, extent
+from normc.schedules.choice import Kernel
+from normc.schedules.expr import Expr, mul
+
+_HEADERS = ("ptx.cuh", "math.cuh", "formats.cuh", "memory.cuh", "reduce.cuh")
+COUNTER_WORDS = 32  # a gang's counter has a cache line to itself
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a kernel's source depends on, beyond its own plan."""
+
+    name: str
+    comment: str
+    wide: bool  # offsets need 64 bits
+    unstable: Collection[Buffer]  # written by one of the plan's kernels, and read by one too
+    overlaps: bool  # may start before the previous kernel ends
+    releases: bool  # the next one may
+    backwards: bool
+    batches: Dim
+    gang: tuple[Buffer, Buffer] | None  # its counters and its mail
+
+
+def _wrapped(line: str) -> list[str]:
+    """A schedule stays on one line, so that it can be pasted."""
+    return textwrap.wrap(line, 97, break_long_words=False)
+
+
+def mailbox_words(kernel: Kernel) -> Expr:
+    return mul(kernel.geometry.rows, kernel.parts, max(kernel.demand.totals) // FLOAT32.itemsize)
+
+
+def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Argument, ...]]:
+    """The kernel's text without its helpers, its `Code.params`, and its arguments."""
+    work, vectors, g = kernel.work, kernel.vectors, kernel.geometry
+    roles, column = work.roles, kernel.demand.column
+    written = {store.access.buffer for store in work.task.stores} | {*(setting.gang or ())}
+    signature = Signature(Names(), setting.wide, written, setting.unstable)
+    slots, size = Slots(kernel, signature), signature.size
+
+    rows, length = extent(roles.rows), extent(roles.along)
+    looped = setting.batches != 1
+    hold = "registers" if g.hold == "memory" and not looped and len(work.passes) == 1 else g.hold
+    spare_rows = g.rows > 1 and not (isinstance(rows, int) and rows % g.rows == 0)
+    spare_threads = spare_rows or g.threads * (vectors.width if column else 1) > g.rows * g.lanes
+    covered = mul(kernel.parts, setting.batches, g.lanes * g.unroll, 1 if column else vectors.width)
+    along = "at < end" if vectors.ragged else "" if covered == length else "at < length"
+    steady = all(term.attr.buffer not in setting.unstable for term in work.streamed)
+    gang = ""
+    if setting.gang:
+        counters, mail = (f"(unsigned*){signature.pointer(buffer)}" for buffer in setting.gang)
+        words = f"ROWS * int(parts) * {max(kernel.demand.totals) // FLOAT32.itemsize}"
+        gang = f"{counters} + set * {COUNTER_WORDS}, {mail} + set * 2 * {words}, {words}"
+    anchored = "(worker * ROWS + slot)" if roles.sweep else "row"
+    context = {
+        "name": setting.name,
+        "comment": [part for line in setting.comment.splitlines() for part in _wrapped(line)],
+        "slots": slots,
+        "g": g,
+        "column": column,
+        "sweep": roles.sweep,
+        "width": vectors.width,
+        "index_type": signature.index_type,
+        "rows": size(rows),
+        "length": size(length),
+        "parts": size(kernel.parts),
+        "workers": size(kernel.workers),
+        "batches": size(setting.batches),
+        "jobs": f"{grouped(size(extent(roles.outer)))} * tiles" if gang else "",
+        "many_outer": bool(roles.outer),
+        "tiles_first": column and g.meet in ("never", "split") and kernel.parts != 1,
+        "looped": looped,
+        "hold": hold,
+        "held_bytes": kernel.demand.held_bytes,
+        "spare_rows": spare_rows,
+        "spare_threads": spare_threads,
+        "along": along,
+        "inside": " && ".join(["live"] * spare_threads + [along] * bool(along)),
+        "ragged": vectors.ragged,
+        "anchor": vectors.anchor and slots.addresses.of_row(vectors.anchor, anchored),
+        "transposes": vectors.transposes,
+        "grouping": slots.grouping() if work.folds else None,
+        "gang": gang,
+        "overlaps": setting.overlaps,
+        "releases": setting.releases,
+        "waits": "fetched" if setting.overlaps and steady and not roles.sweep else "first",
+        "backwards": setting.backwards,
+    }
+    declarations, codes, arguments = zip(*signature.parameters(), strict=True)
+    text = render(f"{roles.template}.cu.j2", {**context, "parameters": declarations})
+    return text, "".join(codes), arguments
+
+
+def with_helpers(kernels: Sequence[str]) -> str:
+    """A file that compiles alone."""
+    found = helpers.needed("".join(kernels), _HEADERS)
+    ptx = "\n\n".join(helper.text for helper in found if helper.header == "ptx.cuh")
+    rest = [helper.text + "\n" for helper in found if helper.header != "ptx.cuh"]
+    return "\n".join([f"#ifndef NORMC_EMULATOR\n{ptx}\n#endif\n"] * bool(ptx) + [*rest, *kernels])

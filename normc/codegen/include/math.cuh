@@ -1,0 +1,94 @@
+// Elementwise functions. The float versions use the special function unit where it is accurate.
+
+//: infinity
+__device__ __forceinline__ float infinity() { return __uint_as_float(0x7f800000); }
+
+//: not_a_number
+__device__ __forceinline__ float not_a_number() { return __uint_as_float(0x7fffffff); }
+
+//: max_nan
+__device__ __forceinline__ double max_nan(double a, double b) { return a > b || a != a ? a : b; }
+
+//: min_nan
+__device__ __forceinline__ double min_nan(double a, double b) { return a < b || a != a ? a : b; }
+
+//: fast_rcp
+__device__ __forceinline__ double fast_rcp(double x) { return 1 / x; }
+
+//: fast_exp
+__device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
+__device__ __forceinline__ double fast_exp(double x) { return exp(x); }
+
+//: square
+template <class T> __device__ __forceinline__ T square(T x) { return x * x; }
+
+//: inverse_std
+// An overflowed variance gives NaN, not a row of zeros.
+template <class T> __device__ __forceinline__ T inverse_std(T variance) {
+  return variance == infinity() ? not_a_number() : rsqrt(variance);
+}
+
+//: quotient
+// a / b from a shared 1 / b. One Newton step makes it round as the division would.
+template <class T> __device__ __forceinline__ T quotient(T a, T b, T inverse) {
+  const T rough = a * inverse, refined = fma(fma(-rough, b, a), inverse, rough);
+  return refined == refined ? refined : rough;
+}
+
+//: floor_modulo
+template <class T> __device__ __forceinline__ T floor_modulo(T a, T b) {
+  const T rest = fmod(a, b);
+  return rest == 0 ? copysign(T(0), b) : (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+//: floor_divide
+template <class T> __device__ __forceinline__ T floor_divide(T a, T b) {
+  const T rest = fmod(a, b);
+  return b == 0 ? a / b : rint((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
+}
+
+//: relu
+template <class T> __device__ __forceinline__ T relu(T x) { return max_nan(x, T(0)); }
+
+//: leaky_relu
+template <class T> __device__ __forceinline__ T leaky_relu(T x, T slope) { return x > 0 ? x : x * slope; }
+
+//: elu
+template <class T> __device__ __forceinline__ T elu(T x, T alpha) { return x > 0 ? x : alpha * expm1(x); }
+
+//: sigmoid
+template <class T> __device__ __forceinline__ T sigmoid(T x) { return fast_rcp(1 + fast_exp(-x)); }
+
+//: silu
+template <class T> __device__ __forceinline__ T silu(T x) { return x * sigmoid(x); }
+
+//: softplus
+template <class T> __device__ __forceinline__ T softplus(T x) { return x > 20 ? x : log1p(exp(x)); }
+
+//: mish
+// tanh(log(1 + e)) is n / (n + 2), where n = e (e + 2).
+template <class T> __device__ __forceinline__ T mish(T x) {
+  const T e = fast_exp(x), n = e * (e + 2);
+  return x > 20 ? x : x * n * fast_rcp(n + 2);
+}
+
+//: normal_cdf
+// The tail is t 2^(p(t) - x^2 / (2 ln 2)), with p a minimax fit. Unlike 1 + erf, it keeps its
+// relative accuracy far below zero.
+__device__ __forceinline__ float normal_cdf(float x) {
+  const float t = fast_rcp(fma(fabs(x), 0.35f, 1.0f));
+  float p = fma(0.0906322288f, t, -0.700600695f);
+  p = fma(fma(fma(p, t, 1.96263929f), t, -2.45354175f), t, 1.19675158f);
+  p = fma(fma(fma(p, t, -0.325298245f), t, 0.636755548f), t, 1.43251417f);
+  const float tail = t * fast_exp2(fma(x * -0.72134752f, x, fma(p, t, -2.83985245f)));
+  return x > 0 ? 1 - tail : tail;
+}
+__device__ __forceinline__ double normal_cdf(double x) { return erfc(x * -0.7071067811865476) / 2; }
+
+//: gelu
+template <class T> __device__ __forceinline__ T gelu(T x) { return x * normal_cdf(x); }
+
+//: gelu_tanh
+template <class T> __device__ __forceinline__ T gelu_tanh(T x) {
+  return x * sigmoid(x * (T(1.5957691216057308) + T(0.07135481627260025) * x * x));
+}

@@ -1,0 +1,123 @@
+// Loads and stores of vectors.
+
+//: Chunk
+// What one instruction moves.
+template <int BYTES> struct alignas(BYTES) Chunk { unsigned word[BYTES / 4]; };
+template <> struct Chunk<2> { unsigned short word[1]; };
+template <> struct Chunk<1> { unsigned char word[1]; };
+
+//: Vec
+// N packed elements of type T, in registers.
+template <class T, int N> struct Vec {
+  static constexpr int BYTES = sizeof(T) * N, WORDS = (BYTES + 3) / 4;
+  static constexpr int CHUNK = BYTES < 16 ? BYTES : 16, CHUNK_WORDS = (CHUNK + 3) / 4;
+  unsigned word[WORDS];
+  __device__ auto operator[](int j) const { return Format<T>::read(word, j); }
+};
+
+//: load
+template <int N = 1, class T> __device__ __forceinline__ Vec<T, N> load(const T* from) {
+  using V = Vec<T, N>;
+  V vector;
+#pragma unroll
+  for (int c = 0; c < V::BYTES / V::CHUNK; ++c) {
+    const Chunk<V::CHUNK> chunk = ((const Chunk<V::CHUNK>*)from)[c];
+#pragma unroll
+    for (int w = 0; w < V::CHUNK_WORDS; ++w) vector.word[c * V::CHUNK_WORDS + w] = chunk.word[w];
+  }
+  return vector;
+}
+
+//: store_packed
+template <class T, int N> __device__ __forceinline__ void store_packed(T* to, const Vec<T, N>& vector) {
+  using V = Vec<T, N>;
+#pragma unroll
+  for (int c = 0; c < V::BYTES / V::CHUNK; ++c) {
+    Chunk<V::CHUNK> chunk;
+#pragma unroll
+    for (int w = 0; w < V::CHUNK_WORDS; ++w) chunk.word[w] = vector.word[c * V::CHUNK_WORDS + w];
+    ((Chunk<V::CHUNK>*)to)[c] = chunk;
+  }
+}
+
+//: store
+template <class T, class Value, int N> __device__ __forceinline__ void store(T* to, const Value (&values)[N]) {
+  Vec<T, N> vector;
+#pragma unroll
+  for (int w = 0; w < Vec<T, N>::WORDS; ++w) vector.word[w] = Format<T>::word(values, w);
+  store_packed(to, vector);
+}
+
+//: store_one
+template <class T, class Value> __device__ __forceinline__ void store_one(T* to, Value value) {
+  const Value values[] = {value};
+  store(to, values);
+}
+
+//: gather
+// A vector whose element j is at from[offset(j)].
+template <int N, class T, class F> __device__ __forceinline__ Vec<T, N> gather(const T* from, F offset) {
+  Vec<T, N> vector = {};
+#pragma unroll
+  for (int j = 0; j < N; ++j) {
+    const Vec<T, 1> element = load(from + offset(j));
+#pragma unroll
+    for (int w = 0; w < Vec<T, 1>::WORDS; ++w)
+      vector.word[j * sizeof(T) / 4 + w] |= element.word[w] << 8 * (j * sizeof(T) % 4);
+  }
+  return vector;
+}
+
+//: scatter
+template <class T, class Value, int N, class F>
+__device__ __forceinline__ void scatter(T* to, const Value (&values)[N], F offset) {
+#pragma unroll
+  for (int j = 0; j < N; ++j) store_one(to + offset(j), values[j]);
+}
+
+//: load_shifted
+// An unaligned vector, cut from the aligned chunks that it lies in. Those never cross into
+// another page, but they do take in bytes that a sanitizer would object to.
+template <int N, class T> __device__ __forceinline__ Vec<T, N> load_shifted(const T* from) {
+  using V = Vec<T, N>;
+#ifndef NORMC_SANITIZE
+  if constexpr (V::BYTES >= 8) {
+    constexpr int EXTRA = V::CHUNK_WORDS;
+    const int shift = (unsigned long long)from % V::CHUNK;
+    const char* base = (const char*)from - shift;
+    V vector = load<N>((const T*)base);
+    const Chunk<V::CHUNK> last = *(const Chunk<V::CHUNK>*)(base + (shift ? V::BYTES : 0));
+    unsigned words[V::WORDS + EXTRA];
+#pragma unroll
+    for (int w = 0; w < V::WORDS + EXTRA; ++w) words[w] = w < V::WORDS ? vector.word[w % V::WORDS] : last.word[w % EXTRA];
+#pragma unroll
+    for (int step = EXTRA / 2; step > 0; step /= 2)
+#pragma unroll
+      for (int w = 0; w < V::WORDS + step; ++w) words[w] = shift & 4 * step ? words[w + step] : words[w];
+#pragma unroll
+    for (int w = 0; w < V::WORDS; ++w)
+      vector.word[w] = sizeof(T) < 4 ? __funnelshift_r(words[w], words[w + 1], 8 * shift) : words[w];
+    return vector;
+  }
+#endif
+  return gather<N>(from, [](int j) { return j; });
+}
+
+//: stage
+// Starts a vector on its way to shared memory, without passing through registers.
+template <int N, class T> __device__ __forceinline__ void stage(T* shared, const T* global) {
+  using V = Vec<T, N>;
+  if constexpr (V::BYTES < 4) {
+    store_packed(shared, load<N>(global));
+  } else {
+#pragma unroll
+    for (int at = 0; at < V::BYTES; at += V::CHUNK) copy_async<V::CHUNK>((char*)shared + at, (const char*)global + at);
+  }
+}
+
+//: wait_for_all_but
+// Waits until at most `pending` of the committed batches are still on their way.
+template <int MOST = 7> __device__ __forceinline__ void wait_for_all_but(int pending) {
+  if (MOST == 0 || pending >= MOST) wait_copies<MOST>();
+  else if constexpr (MOST > 0) wait_for_all_but<MOST - 1>(pending);
+}

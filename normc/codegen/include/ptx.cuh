@@ -1,0 +1,115 @@
+// Every helper that holds PTX. The emulator has a host twin of each.
+
+//: shared_memory
+__device__ __forceinline__ unsigned char* shared_memory() {
+  extern __shared__ __align__(16) unsigned char dynamic_shared[];
+  return dynamic_shared;
+}
+
+//: half_to_float
+__device__ __forceinline__ float half_to_float(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+//: pack_half2
+__device__ __forceinline__ unsigned pack_half2(float low, float high) {
+  unsigned word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+//: pack_bfloat2
+__device__ __forceinline__ unsigned pack_bfloat2(float low, float high) {
+  unsigned word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+//: fast_exp2
+__device__ __forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+//: fast_rcp
+__device__ __forceinline__ float fast_rcp(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+//: max_nan
+// Unlike fmaxf, it does not hide a NaN.
+__device__ __forceinline__ float max_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+//: min_nan
+__device__ __forceinline__ float min_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+//: copy_async
+template <int BYTES> __device__ __forceinline__ void copy_async(void* shared, const void* global) {
+  const unsigned to = __cvta_generic_to_shared(shared);
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES)
+                 : "memory");
+}
+
+//: commit_copies
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+//: wait_copies
+template <int PENDING> __device__ __forceinline__ void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+//: cluster_arrive
+__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+
+//: cluster_depart
+// An arrival that publishes nothing, and so needs no fence.
+__device__ __forceinline__ void cluster_depart() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+//: cluster_wait
+__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+//: cluster_peer
+template <class T> __device__ __forceinline__ T* cluster_peer(T* shared, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  return shared;
+}
+
+//: gang_signal
+__device__ __forceinline__ void gang_signal(unsigned* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+//: gang_wait
+__device__ __forceinline__ void gang_wait(const unsigned* counter, unsigned target) {
+  unsigned seen;
+  do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  while (int(seen - target) < 0);
+}
+
+//: load_coherent
+__device__ __forceinline__ unsigned load_coherent(const unsigned* pointer) {
+  unsigned word;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(pointer) : "memory");
+  return word;
+}
+
+//: await_previous_kernel
+__device__ __forceinline__ void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+//: release_next_kernel
+// Lets the next kernel start. It sees this one's results once its await_previous_kernel returns.
+__device__ __forceinline__ void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }

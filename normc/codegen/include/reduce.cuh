@@ -1,0 +1,145 @@
+// Reductions. A thread adds its elements to an accumulator and takes a total from it. Totals then
+// merge in a fixed order, so the same inputs give the same bits.
+
+//: Sum
+template <class T> struct Sum {
+  T value = 0;
+  __device__ void add(T x) { value += x; }
+  __device__ void merge(const Sum& other) { value += other.value; }
+};
+
+//: Max
+template <class T> struct Max {
+  T value = -infinity();
+  __device__ void add(T x) { value = max_nan(value, x); }
+  __device__ void merge(const Max& other) { add(other.value); }
+};
+
+//: Moments
+// m2 is the sum of squared deviations from the mean. The merge is that of Chan, Golub and LeVeque.
+template <class T> struct Moments {
+  T count = 0, mean = 0, m2 = 0;
+  __device__ void merge(const Moments& other) {
+    const T share = count == 0 ? 1 : other.count * fast_rcp(count + other.count), delta = other.mean - mean;
+    mean = fma(delta, share, mean);
+    m2 = fma(delta * (count * share), delta, m2 + other.m2);
+    count += other.count;
+  }
+};
+
+//: Shifted
+// Sums a short run of values as differences from the first, so that a large mean cancels exactly.
+template <class T> struct Shifted {
+  T pivot = 0, sum = 0, squares = 0;
+  __device__ void add(T x, bool first) {
+    if (first) pivot = x;
+    sum += x - pivot;
+    squares = fma(x - pivot, x - pivot, squares);
+  }
+  __device__ Moments<T> moments(int count) const {
+    const T offset = sum * fast_rcp(T(max(count, 1)));
+    return {T(count), pivot + offset, max_nan(fma(-offset, sum, squares), T(0))};
+  }
+};
+
+//: by_words
+// A copy of a struct with each 32-bit word w replaced by change(word, w).
+template <class T, class F> __device__ __forceinline__ T by_words(T value, F change) {
+  unsigned words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (int w = 0; w < int(sizeof(T) / 4); ++w) words[w] = change(words[w], w);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+//: across_lanes
+// Merges the totals of each WIDTH neighbouring threads of a warp, and gives all of them the result.
+template <int WIDTH, class T> __device__ __forceinline__ T across_lanes(T totals) {
+#pragma unroll
+  for (int distance = 1; distance < WIDTH; distance *= 2)
+    totals.merge(by_words(totals, [=](unsigned word, int) { return __shfl_xor_sync(~0u, word, distance); }));
+  if (WIDTH == 1 || T::COMMUTES) return totals;
+  return by_words(totals, [](unsigned word, int) { return __shfl_sync(~0u, word, threadIdx.x & -WIDTH & 31); });
+}
+
+//: merge_all
+// Merges item(0) to item(count - 1), where count <= MOST, for each TEAM neighbouring threads.
+template <int TEAM, int MOST, class F> __device__ __forceinline__ auto merge_all(int count, F item) {
+  if constexpr (TEAM >= 2 * MOST) {
+    return merge_all<TEAM / 2, MOST>(count, item);
+  } else {
+    decltype(item(0)) totals;
+#pragma unroll 4
+    for (int first = 0; first < count; first += TEAM)
+      if (const int k = first + threadIdx.x % TEAM; k < count) totals.merge(item(k));
+    return across_lanes<TEAM>(totals);
+  }
+}
+
+//: across_warps
+// For a row that takes WARPS whole warps. `table` has a place for each warp of the block.
+template <int WARPS, class T> __device__ __forceinline__ T across_warps(T totals, T* table, int slot) {
+  totals = across_lanes<32>(totals);
+  if (threadIdx.x % 32 == 0) table[threadIdx.x / 32] = totals;
+  __syncthreads();
+  return merge_all<32, WARPS>(WARPS, [=](int k) { return table[slot * WARPS + k]; });
+}
+
+//: down_columns
+// Thread l * ACROSS + c has lane l's totals for channels c * N to c * N + N - 1. The team of each
+// channel (`slot`) gets its merged totals. The padding keeps the reads off each other's banks.
+template <int THREADS, int ACROSS, int LANES, int TEAM, class T, int N>
+__device__ __forceinline__ T down_columns(const T (&totals)[N], void* memory, int slot) {
+  T* table = (T*)memory;
+#pragma unroll
+  for (int j = 0; j < N; ++j) table[j * (THREADS + 4) + threadIdx.x] = totals[j];
+  __syncthreads();
+  table += slot % N * (THREADS + 4) + slot / N;
+  return merge_all<TEAM, LANES>(LANES, [=](int lane) { return table[lane * ACROSS]; });
+}
+
+//: across_cluster
+template <int PARTS, int TEAM, class T>
+__device__ __forceinline__ T across_cluster(T totals, T* mailbox, bool leader) {
+  if (leader) *mailbox = totals;
+  cluster_arrive();
+  cluster_wait();
+  return merge_all<TEAM, PARTS>(PARTS, [=](int part) { return *cluster_peer(mailbox, part); });
+}
+
+//: Gang
+// Blocks that are all resident, and swap totals through global memory. The counter starts at zero.
+// Meetings alternate between two mailboxes, since a fast block can be one meeting ahead.
+struct Gang {
+  unsigned *counter, *mail;
+  int mailbox_words, part, parts;
+  unsigned meetings = 0;
+
+  template <int TEAM, class T> __device__ __forceinline__ T across(T totals, int slot, bool leader) {
+    T* mailbox = (T*)(mail + meetings++ % 2 * mailbox_words) + slot * parts;
+    if (leader) mailbox[part] = totals;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      gang_signal(counter);
+      gang_wait(counter, meetings * parts);
+    }
+    __syncthreads();
+    return merge_all<TEAM, 32>(parts, [=](int k) {
+      return by_words(T(), [=](unsigned, int w) { return load_coherent((unsigned*)(mailbox + k) + w); });
+    });
+  }
+};
+
+//: across_group
+// Merges the totals of each SIZE rows whose `place`s are consecutive, and gives every row its group's.
+template <int ROWS, int SIZE, int TEAM, class T>
+__device__ __forceinline__ T across_group(T totals, T* table, int place, bool leader) {
+  if (leader) table[place] = totals;
+  __syncthreads();
+  const int group = min(int(threadIdx.x / TEAM), ROWS / SIZE - 1);
+  totals = merge_all<TEAM, SIZE>(SIZE, [=](int k) { return table[group * SIZE + k]; });
+  if (threadIdx.x == group * TEAM) table[ROWS + group] = totals;
+  __syncthreads();
+  return table[ROWS + place / SIZE];
+}

@@ -1,0 +1,97 @@
+"""A kernel's parameters, gathered as its source mentions them, and offsets in terms of them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from normc.codegen.names import Names
+from normc.ir import sizes
+from normc.ir.dtypes import DType
+from normc.ir.sizes import Dim
+from normc.passes.task import Access, Axis, Buffer, Term
+from normc.runtime.launch import Scalar
+from normc.schedules.expr import Expr
+
+Argument = Buffer | Scalar | Expr
+
+_STORED = {
+    "float16": "Half", "bfloat16": "BFloat16", "float32": "float", "float64": "Double",
+    "bool": "Bool", "int8": "Int8", "float8_e4m3fn": "Float8E4M3", "float8_e5m2": "Float8E5M2",
+}  # fmt: skip
+
+
+def stored_type(dtype: DType) -> str:
+    return _STORED[dtype.name]
+
+
+def held_type(dtype: DType) -> str:
+    return {"bool": "bool", "float64": "double"}.get(dtype.name, "float")
+
+
+def added(*terms: str) -> str:
+    return " + ".join(term for term in terms if term != "0").replace("+ -", "- ") or "0"
+
+
+def grouped(text: str) -> str:
+    return f"({text})" if " " in text else text
+
+
+class Signature:
+    """`written` are the buffers that this kernel stores to; `unstable` may change under it."""
+
+    def __init__(
+        self, names: Names, wide: bool, written: Collection[Buffer], unstable: Collection[Buffer]
+    ) -> None:
+        self.names, self._written, self._unstable = names, written, unstable
+        self.index_type, self._index_code = ("long long", "q") if wide else ("int", "i")
+        self._known: dict[object, str] = {}
+        self._parameters: list[tuple[str, str, Argument]] = []
+
+    def _add(self, key: object, name: str, type: str, code: str, argument: Argument) -> str:
+        if key not in self._known:
+            self._known[key] = self.names.new(name)
+            self._parameters.append((f"{type} {self._known[key]}", code, argument))
+        return self._known[key]
+
+    def parameters(self) -> list[tuple[str, str, Argument]]:
+        """Each one's declaration, `Code.params` code and argument."""
+        return sorted(self._parameters, key=lambda p: "Pdfiq".index(p[1]))
+
+    def pointer_type(self, buffer: Buffer) -> str:
+        return f"{'const ' * (buffer not in self._written)}{stored_type(buffer.dtype)}*"
+
+    def pointer(self, buffer: Buffer) -> str:
+        type = self.pointer_type(buffer) + " __restrict__" * (buffer not in self._unstable)
+        return self._add(buffer, buffer.name, type, "P", buffer)
+
+    def number(self, term: Term) -> str:
+        type = held_type(term.type)
+        return self._add(term, term.name, type, type[0], Scalar(term.attr))
+
+    def size(self, dim: Dim) -> str:
+        if isinstance(dim, int):
+            return str(dim) + "LL" * (abs(dim) >= 2**31)
+        factors = [
+            self._add(name, name.partition("\0")[0], self.index_type, self._index_code, sizes.symbol(name))
+            for name in dim.symbols
+        ]
+        top, bottom = dim.factor.numerator, dim.factor.denominator
+        return " * ".join(factors + [str(top)] * (top != 1)) + f" / {bottom}" * (bottom != 1)
+
+    def offset(self, access: Access, space: Sequence[Axis], index: str) -> str:
+        """The elements from the start of `space` to its element number `index`."""
+        runs, terms = access.runs(space), []
+        for k, (size, stride) in enumerate(runs):
+            inner = sizes.product(count for count, _ in runs[k + 1 :])
+            if stride == 0:
+                continue
+            text = index if len(runs) == 1 == stride else grouped(index)
+            text += f" / {grouped(self.size(inner))}" * (inner != 1)
+            text += f" % {grouped(self.size(size))}" * (k > 0)
+            terms.append(text + f" * {grouped(self.size(stride))}" * (stride != 1))
+        return added(*terms)
+
+    def place(self, access: Access, *spaces: tuple[Sequence[Axis], str]) -> str:
+        """The offset of an element, given its number in each space."""
+        offsets = [self.offset(access, space, index) for space, index in spaces]
+        return added(*map(self.size, access.offset), *offsets)

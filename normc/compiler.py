@@ -1,0 +1,131 @@
+"""From a program and its arrays' layouts to a variant of CUDA kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from normc.assembly import Assembly, Values, regions
+from normc.codegen.cuda import COUNTER_WORDS, Setting, kernel_source, mailbox_words, with_helpers
+from normc.errors import BadValue
+from normc.ir.dtypes import FLOAT32
+from normc.ir.program import Program
+from normc.passes.task import REDUCTIONS, Buffer, Task
+from normc.runtime.launch import Code
+from normc.schedules import planner
+from normc.schedules.choice import Chooser, Kernel
+from normc.schedules.device import Device
+from normc.schedules.expr import Expr, add, mul
+from normc.schedules.facts import Facts
+from normc.schedules.layouts import Layout
+from normc.schedules.schedule import Schedule
+from normc.variant import Variant
+
+Schedules = Schedule | tuple[Schedule, ...]
+OVERLAP_CAPABILITY = 90  # programmatic dependent launch came with Hopper
+
+
+def make_variant(
+    program: Program,
+    layouts: Sequence[Layout],
+    values: Values,
+    device: Device,
+    schedule: Schedules,
+    batch_invariant: bool,
+) -> Variant:
+    """Without `values`, the variant takes any sizes that are at least 1."""
+    facts = Facts(values)
+    buffers, tasks = regions(program, layouts, facts, reorder=not batch_invariant)
+    chooser, schedules = Chooser(facts, device, batch_invariant), _each(schedule, tasks)
+
+    def choose(task: Task, turn: planner.Turn) -> Kernel:
+        return chooser.choose(task, schedules[turn.region], binding=turn.position == 0)
+
+    planned = list(planner.plan(tasks, buffers[: len(program.arrays)], choose))
+    assembly = Assembly(program, facts, buffers, [(turn, k.work) for turn, k in planned])
+    kernels = [kernel for _, kernel in planned]
+    # A cooperative launch cannot overlap its neighbours.
+    alone = [k.geometry.meet == "gang" or device.capability < OVERLAP_CAPABILITY for k in kernels]
+    overlaps = [i > 0 and not (alone[i - 1] or alone[i]) for i in range(len(kernels))] + [False]
+    # Whether a multiply and an add contract depends on what surrounds them. That must not decide
+    # a sample's bits, or whether a recomputed value equals its own maximum.
+    ops = {node.op for node in program.nodes}
+    contract = not batch_invariant and not {"max", "eq"} <= ops
+
+    steps, texts = [], []
+    for i, (turn, kernel) in enumerate(planned):
+        g, work = kernel.geometry, kernel.work
+        once = g.batches == 1 and g.meet != "split"
+        batches = 1 if once else facts.define("batch count", kernel.batches)
+        gang = _gang_buffers(kernel, facts) if g.meet == "gang" else None
+        setting = Setting(
+            assembly.name(i),
+            f"{assembly.summary(i)}\n{kernel.schedule}\n{_launch_shape(kernel, batches)}",
+            assembly.wide(i),
+            assembly.unstable | {*(gang or ())},
+            overlaps[i],
+            overlaps[i + 1],
+            turn.position > 0 and not any(t.op in REDUCTIONS for t in work.task.terms),
+            batches,
+            gang,
+        )
+        text, params, arguments = kernel_source(kernel, setting)
+        tables, held = kernel.demand.shared(g, setting.batches)
+        texts.append(text)
+        steps.append(
+            assembly.step(
+                i,
+                Code(setting.name, with_helpers([text]), params, contract),
+                arguments,
+                blocks=mul(kernel.sets, kernel.parts),
+                threads=g.threads,
+                shared=add(tables, held),
+                cluster=g.parts if g.meet == "cluster" else 1,
+                gang=kernel.parts if gang else 1,
+                overlap=overlaps[i],
+                clear=gang[0] if gang else None,
+                schedule=kernel.schedule,
+            )
+        )
+    return assembly.variant(layouts, steps, with_helpers(texts))
+
+
+def alternatives(
+    program: Program,
+    layouts: Sequence[Layout],
+    values: Values,
+    device: Device,
+    schedule: Schedules,
+    batch_invariant: bool,
+    count: int,
+) -> list[list[Schedule]]:
+    """For each region, up to `count` schedules to try within `schedule`, the default first."""
+    facts = Facts(values)
+    _, tasks = regions(program, layouts, facts, reorder=not batch_invariant)
+    chooser = Chooser(facts, device, batch_invariant)
+    pairs = zip(tasks, _each(schedule, tasks), strict=True)
+    return [[own] if batch_invariant else chooser.alternatives(task, own, count) for task, own in pairs]
+
+
+def _each(schedule: Schedules, tasks: Sequence[Task]) -> Sequence[Schedule]:
+    if isinstance(schedule, Schedule):
+        return [schedule] * len(tasks)
+    if tasks and len(schedule) != len(tasks):
+        raise BadValue(
+            f"schedule: got a list of {len(schedule)}, expected one for each of the graph's "
+            f"{len(tasks)} fused region(s)"
+        )
+    return schedule
+
+
+def _gang_buffers(kernel: Kernel, facts: Facts) -> tuple[Buffer, Buffer]:
+    counters = facts.define("counters", mul(kernel.sets, COUNTER_WORDS))
+    mail = facts.define("mail", mul(kernel.sets, 2, mailbox_words(kernel)))
+    return Buffer("counters", FLOAT32, count=counters), Buffer("mailboxes", FLOAT32, count=mail)
+
+
+def _launch_shape(kernel: Kernel, batches: Expr) -> str:
+    g, blocks = kernel.geometry, mul(kernel.sets, kernel.parts)
+    shared = add(*kernel.demand.shared(g, batches))
+    text = f"{blocks if isinstance(blocks, int) else 'Any number of'} blocks of {g.threads} threads"
+    text += {"cluster": f" in clusters of {g.parts}", "gang": " in a cooperative launch"}.get(g.meet, "")
+    return text + f", {shared} bytes of shared memory each" * (isinstance(shared, int) and shared > 0)
