@@ -116,9 +116,9 @@ class Jit:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
-            from normc.torch.traced import call
+            from normc.torch.traced import dispatch
 
-            return call(self._handle, *args, **kwargs)
+            return dispatch(self._handle, *args, **kwargs)
         out = kwargs.pop("out", None) if kwargs and self._takes_out else None
         form = self._forms.get((len(args), *kwargs)) or self._form(args, kwargs)
         values = form.arrange(args, kwargs)

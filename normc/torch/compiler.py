@@ -1,0 +1,135 @@
+"""The torch.compile backend: each norm's region becomes an operator, and Inductor gets the rest."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from normc.errors import BadValue
+from normc.ir.dtypes import as_dtype
+from normc.ir.graph import finish
+from normc.ir.program import Program
+from normc.jit import jit
+from normc.torch import canonical, inductor, nodes, regions, reporting, strides
+from normc.torch.nodes import example, op_of
+from normc.torch.operators import operator_for, output_orders
+from normc.torch.regions import Region
+from normc.torch.translation import Unsupported, is_view, kind_of_norm
+from normc.variants import Options
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`torch.compile(model, backend="normc")`.
+
+    `options` takes the keywords of `normc.compile`, and `mode` goes to Inductor.
+    """
+    known = list(inspect.signature(jit).parameters)[1:]
+    if unknown := [key for key in options or () if key not in known]:
+        raise BadValue(f"options: got {unknown[0]!r}, expected some of {', '.join(known)}")
+    checked = jit(lambda: None, **(options or {}))._options
+    found = []
+    for part in module.modules():  # checkpoints and control flow keep their bodies in submodules
+        if isinstance(part, GraphModule):
+            found += _rewrite(part.graph, checked, nested=part is not module)
+            part.recompile()
+    compiled = inductor.compile_rest(module, example_inputs, mode)
+    # Only now, since Inductor may have Dynamo trace the frame again and call us once more.
+    reporting.record(found)
+    return compiled
+
+
+def _rewrite(graph: Graph, options: Options, nested: bool) -> list[reporting.Norm]:
+    canonical.canonicalize(graph)
+    found: list[reporting.Norm] = []
+    calls: dict[Node, Region] = {}
+    for node in list(graph.nodes):
+        if kind_of_norm(node) and not node._erased:
+            try:
+                region = regions.grow(node)
+            except Unsupported as error:
+                found.append(reporting.left(node, str(error)))
+            else:
+                found += reporting.taken(region)
+                calls[regions.collapse(region)] = region
+        elif reporting.is_foreign_norm(node):
+            found.append(reporting.left(node, "normc has no rule for this op"))
+    canonical.restore_biases(graph)
+
+    operators, reordered = {}, set()
+    for call, region in calls.items():
+        program = _program(call, region)
+        tensors = [example(node) for node in call.args]
+        results = zip(call.users, output_orders(program, tensors), strict=True)
+        reordered |= {node for node, order in results if not strides.is_eager_order(node, order)}
+        training = any(value.requires_grad for value in example(call))
+        needed = [i for i, x in enumerate(tensors) if training and x.requires_grad]
+        target = options.target or tensors[0].device.type
+        operators[call] = operator_for(program, replace(options, target=target), needed)
+    _protect_saved(graph, calls, nested)
+    strides.restore_where_seen(graph, reordered)
+    for call, operator in operators.items():
+        call.target = operator
+    graph.lint()
+    return found
+
+
+def _program(call: Node, region: Region) -> Program:
+    translation = region.translation
+    translation.graph._name = kind_of_norm(region.norms[0]) or ""
+    for output, result in zip(region.outputs, call.users, strict=True):
+        value, lower = translation.values[output], _autocast_dtype(result)
+        translation.graph.output(value.astype(as_dtype(lower)) if lower else value)
+    return finish(translation.graph)
+
+
+def _autocast_dtype(node: Node) -> torch.dtype | None:
+    """The dtype that autocast makes every user cast this float32 tensor to, if there is one."""
+    casts = set()
+    for user in node.users if example(node).dtype is torch.float32 else ():
+        if op_of(user) in (*strides.MATMULS, *nodes.CONVOLUTIONS):
+            casts.add(example(user).dtype)
+        elif op_of(user) not in ("size", "dim", "numel"):
+            casts.add(_autocast_dtype(user) if is_view(user) else None)
+    return casts.pop() if casts in ({torch.float16}, {torch.bfloat16}) else None
+
+
+def _protect_saved(graph: Graph, calls: Mapping[Node, Region], nested: bool) -> None:
+    """Clone what a region may save for backward and the model then overwrites.
+
+    Eager saves other tensors than a region does, so it may allow the write. Inductor drops these
+    clones once the write has become a new tensor.
+    """
+    later: set[Any] = set()
+    if nested:  # the enclosing graph may write to anything that it can reach
+        later = nodes.storages([node for node in graph.nodes if nodes.is_ever_written(node)])
+    for node in reversed(list(graph.nodes)):
+        if node in calls and any(value.requires_grad for value in example(node)):
+            for result in list(node.users):
+                if nodes.storages(result) & later:
+                    users = list(result.users)
+                    with graph.inserting_after(result):
+                        clone = _clone(result)
+                    for user in users:
+                        user.replace_input_with(result, clone)
+            for source in node.all_input_nodes:
+                if nodes.storages(source) & (later - nodes.writes(node)):
+                    with graph.inserting_before(node):
+                        node.replace_input_with(source, _clone(source))
+        later |= nodes.writes(node)
+
+
+def _clone(node: Node) -> Node:
+    clone = node.graph.call_function(torch.clone, (node,))
+    clone.meta["example_value"] = example(node)
+    return clone

@@ -1,0 +1,257 @@
+"""Drop-in functions with torch's arguments and an optional activation, and bias + activation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from normc.errors import BadValue
+from normc.ir import norms
+from normc.ir.dtypes import FLOAT32
+from normc.ir.graph import Value
+from normc.jit import jit
+
+Activation: TypeAlias = str | nn.Module | None
+
+# The number is the default of the op's one parameter.
+_ACTIVATIONS = {
+    **dict.fromkeys(("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "softplus", "mish")),
+    "leaky_relu": 0.01,
+    "elu": 1.0,
+}
+_MODULES = {
+    nn.ReLU: "relu", nn.SiLU: "silu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh", nn.Mish: "mish",
+}  # fmt: skip
+# Which norms CUDA's autocast runs in float32 depends on the version of torch.
+_WIDENED = {
+    name: torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA")
+    for name in ("layer_norm", "rms_norm", "group_norm")
+}
+_CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
+
+
+def parse_activation(activation: Any) -> tuple[str | None, float | None]:
+    """The name of its op, and its parameter if it has one."""
+    if activation is None:
+        return None, None
+    cls = type(activation)
+    if cls is str and activation in _ACTIVATIONS:
+        return activation, _ACTIVATIONS[activation]
+    if cls in _MODULES:
+        return _MODULES[cls], None
+    if cls is nn.LeakyReLU:
+        return "leaky_relu", float(activation.negative_slope)
+    if cls is nn.ELU:
+        return "elu", float(activation.alpha)
+    if cls is nn.GELU:
+        return "gelu_tanh" if activation.approximate == "tanh" else "gelu", None
+    if cls is nn.Softplus and activation.beta == 1 and activation.threshold == 20:
+        return "softplus", None
+    raise BadValue(
+        f"activation: got {activation!r}, expected None, one of {', '.join(_ACTIVATIONS)}, "
+        "or the torch.nn module for one of them"
+    )
+
+
+def default_eps(double: bool) -> float:
+    """RMS norm's: the epsilon of the type that torch computes in."""
+    return 2.0**-52 if double else 2.0**-23
+
+
+def layout_for(x: Tensor) -> str | None:
+    """None lets the output follow `x`, which leaves Inductor free to change both."""
+    if x.is_contiguous():
+        return None
+    if x.ndim in _CHANNELS_LAST:
+        steps = [x.stride(d) for d in _CHANNELS_LAST[x.ndim] if x.shape[d] > 1]
+        if all(steps[i] > steps[i + 1] > 0 for i in range(len(steps) - 1)):
+            return "channels_last"
+    return "contiguous"
+
+
+def finished(y: Value, activation: str | None, slope: Any, layout: str | None) -> Value:
+    if activation:
+        y = y.apply(activation) if slope is None else y.apply(activation, slope)
+    return y.with_layout(layout) if layout else y
+
+
+def _widens(name: str, x: Tensor) -> bool:
+    autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
+    return autocast and _WIDENED[name] and x.dtype is not torch.float64
+
+
+def _rank(what: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
+    rank = len(normalized_shape)
+    if not rank or x.shape[-rank:] != tuple(normalized_shape):
+        raise BadValue(
+            f"{what}: got an input of shape {tuple(x.shape)}, expected one that ends in "
+            f"normalized_shape, {tuple(normalized_shape)}"
+        )
+    return rank
+
+
+@jit
+def _layer_norm(
+    x: Value, rank: int, weight: Any, bias: Any, eps: Any, widen: bool,
+    activation: Any, slope: Any, layout: Any,
+) -> Value:  # fmt: skip
+    x = x.retype(FLOAT32) if widen else x
+    y = norms.layer_norm(x, weight, bias, axes=range(-rank, 0), eps=eps)
+    return finished(y, activation, slope, layout)
+
+
+@jit
+def _rms_norm(
+    x: Value, rank: int, weight: Any, eps: Any, widen: bool,
+    activation: Any, slope: Any, layout: Any,
+) -> Value:  # fmt: skip
+    x = x.retype(FLOAT32) if widen else x
+    y = norms.rms_norm(x, weight, axes=range(-rank, 0), eps=eps)
+    return finished(y, activation, slope, layout)
+
+
+@jit
+def _group_norm(
+    x: Value, groups: int, weight: Any, bias: Any, eps: Any, widen: bool,
+    activation: Any, slope: Any, layout: Any,
+) -> Value:  # fmt: skip
+    x = x.retype(FLOAT32) if widen else x
+    return finished(norms.group_norm(x, groups, weight, bias, eps=eps), activation, slope, layout)
+
+
+def _with_statistics(norm: Callable[..., Value]) -> Any:
+    def function(
+        x: Value, running_mean: Any, running_var: Any, weight: Any, bias: Any, training: bool,
+        momentum: Any, eps: Any, activation: Any, slope: Any, layout: Any,
+    ) -> Value:  # fmt: skip
+        state = {"running_mean": running_mean, "running_var": running_var}
+        y = norm(x, weight, bias, eps=eps, training=training, momentum=momentum, **state)
+        return finished(y, activation, slope, layout)
+
+    function.__name__ = norm.__name__
+    return jit(function)
+
+
+_batch_norm, _instance_norm = map(_with_statistics, (norms.batch_norm, norms.instance_norm))
+NORMS = (_layer_norm, _rms_norm, _group_norm, _batch_norm, _instance_norm)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: Activation = None,
+) -> Tensor:
+    """`torch.nn.functional.layer_norm`, then `activation`."""
+    rank, widen = _rank("layer_norm", input, normalized_shape), _widens("layer_norm", input)
+    name, slope = parse_activation(activation)
+    return _layer_norm(input, rank, weight, bias, eps, widen, name, slope, layout_for(input))
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    activation: Activation = None,
+) -> Tensor:
+    """`torch.nn.functional.rms_norm`, then `activation`."""
+    rank, widen = _rank("rms_norm", input, normalized_shape), _widens("rms_norm", input)
+    eps = default_eps(input.dtype is torch.float64) if eps is None else eps
+    name, slope = parse_activation(activation)
+    return _rms_norm(input, rank, weight, eps, widen, name, slope, layout_for(input))
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: Activation = None,
+) -> Tensor:
+    """`torch.nn.functional.group_norm`, then `activation`."""
+    widen, (name, slope) = _widens("group_norm", input), parse_activation(activation)
+    return _group_norm(input, num_groups, weight, bias, eps, widen, name, slope, layout_for(input))
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: Activation = None,
+) -> Tensor:
+    """`torch.nn.functional.instance_norm`, then `activation`."""
+    given = (input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+    return _instance_norm(*given, *parse_activation(activation), layout_for(input))
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | Tensor = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: Activation = None,
+) -> Tensor:
+    """`torch.nn.functional.batch_norm`, then `activation`."""
+    given = (input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return _batch_norm(*given, *parse_activation(activation), layout_for(input))
+
+
+@jit
+def _bias_act(x: Value, bias: Any, trailing: int, activation: Any, slope: Any) -> Value:
+    if bias is not None:
+        channels = x.node.shape[-1 - trailing]
+        if bias.node.shape != (channels,):
+            raise BadValue(f"bias: got the shape {bias.node.shape}, expected ({channels},)")
+        x = (x + bias.reshape(channels, *[1] * trailing)).retype(x.node.dtype)
+    return finished(x, activation, slope, None)
+
+
+def dense_bias_act(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: Activation = None
+) -> Tensor:
+    """`torch.nn.functional.linear`, with its bias and `activation` in one kernel."""
+    y = nn.functional.linear(input, weight)
+    plain = bias is None and activation is None
+    return y if plain else _bias_act(y, bias, 0, *parse_activation(activation))
+
+
+def conv_bias_act(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    activation: Activation = None,
+) -> Tensor:
+    """A convolution of `weight`'s rank, with its bias and `activation` in one kernel."""
+    rank = weight.ndim - 2
+    if rank not in (1, 2, 3):
+        raise BadValue(f"weight: got the shape {tuple(weight.shape)}, expected 3 to 5 dimensions")
+    convolve: Any = (torch.conv1d, torch.conv2d, torch.conv3d)[rank - 1]
+    y = convolve(input, weight, None, stride, padding, dilation, groups)
+    plain = bias is None and activation is None
+    return y if plain else _bias_act(y, bias, rank, *parse_activation(activation))

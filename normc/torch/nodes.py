@@ -1,0 +1,139 @@
+"""What a node of a Dynamo graph is: its op, its example value, and the memory that it writes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.fx import Node
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+Marker = TypeVar("Marker", bound=Callable[..., Any])
+
+_MARKERS: set[object] = set()
+_TORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator")
+_AUGMENTED = (
+    "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul",
+    "iand", "ior", "ixor", "ilshift", "irshift",
+)  # fmt: skip
+_HARMLESS = (torch._C._log_api_usage_once, torch._check, torch._assert, torch._assert_async)
+CONVOLUTIONS = tuple(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
+
+
+def marker(function: Marker) -> Marker:
+    """Let a function of normc's stand in a graph as an op that has no side effects."""
+    _MARKERS.add(function)
+    return function
+
+
+def example(node: object) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+def is_plain(node: object) -> bool:
+    """Whether this is a strided tensor, and no subclass or wrapper of one."""
+    value = example(node)
+    return type(value) is FakeTensor and value.layout is torch.strided and not value.is_nested
+
+
+def spelling(node: Node) -> str:
+    """The name of the torch function, method or marker that `node` calls; "" for anything else."""
+    if node.op == "call_method":
+        return str(node.target)
+    known = getattr(node.target, "__module__", None) in _TORCH_MODULES or node.target in _MARKERS
+    return getattr(node.target, "__name__", "") if node.op == "call_function" and known else ""
+
+
+def op_of(node: object) -> str:
+    """Its `spelling`, with an in-place form named as the plain one."""
+    name = spelling(node) if isinstance(node, Node) else ""
+    return name[1:] if name in _AUGMENTED else name.removesuffix("_")
+
+
+def argument(node: Node, position: int, name: str, default: object = None) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+
+def operand(node: Node) -> Any:
+    return argument(node, 0, "input")
+
+
+def is_in_place(node: Node) -> bool:
+    name = spelling(node)
+    if inspect.isfunction(node.target):
+        names = list(inspect.signature(node.target).parameters)
+        if "inplace" in names:
+            return bool(argument(node, names.index("inplace"), "inplace"))
+    if name.endswith("__"):  # a special method that is called by name
+        return name.strip("_") in (*_AUGMENTED, "setitem")
+    return name in (*_AUGMENTED, "setitem") or (name.endswith("_") and name not in ("and_", "or_"))
+
+
+def storages(*values: object) -> set[StorageWeakRef]:
+    """The memory behind these nodes. Views of one tensor share it."""
+    tensors = tree_leaves([example(node) for node in tree_leaves(values)])
+    plain = (t for t in tensors if type(t) is FakeTensor and t.layout is torch.strided)
+    return {StorageWeakRef(t.untyped_storage()) for t in plain}
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether it may do anything: switch grad mode or streams, or run code that we cannot see."""
+    if node.op in ("placeholder", "get_attr"):
+        return False
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target._schema.is_mutable
+    if node.target in _HARMLESS or spelling(node) == "setitem":
+        return False
+    return not spelling(node) or example(node) is None
+
+
+def is_ever_written(node: Node) -> bool:
+    return is_plain(node) and (example(node).is_inference() or example(node)._version > 0)
+
+
+def writes(node: Node) -> set[StorageWeakRef]:
+    """The memory that it writes. Of an opaque node's arguments, those that anything has written."""
+    if "normc_writes" in node.meta:
+        return node.meta["normc_writes"]
+    if is_opaque(node):
+        return storages([n for n in node.all_input_nodes if is_ever_written(n)])
+    if op_of(node).endswith(("batch_norm", "instance_norm")):
+        return storages(node.all_input_nodes[1:])
+    return storages(operand(node) if is_in_place(node) else None, node.kwargs.get("out"))
+
+
+def hint(size: int | torch.SymInt) -> int:
+    """A size's value in the call being compiled, read without adding a guard."""
+    if isinstance(size, int):
+        return size
+    # A size that depends on data has no such value, and any that is over 1 orders axes alike.
+    stand_ins = {symbol: 64 for symbol in size.node.expr.free_symbols}
+    return int(size.node.hint if size.node.hint is not None else size.node.expr.subs(stand_ins))
+
+
+def expression(size: int | torch.SymInt) -> Any:
+    """A size as an int if it is fixed, and otherwise as a SymPy expression."""
+    return int(size) if isinstance(size, int) or size.node.expr.is_number else size.node.expr
+
+
+def elements(node: Node) -> int:
+    return hint(example(node).numel())
+
+
+def known_float(value: object) -> float | None:
+    """The value, in the call being compiled, of a Python number or a symbolic float."""
+    given = example(value) if isinstance(value, Node) else value
+    given = given.node.hint if isinstance(given, torch.SymFloat) else given
+    return given if isinstance(given, int | float) else None
+
+
+def specialize(value: Any) -> Any:
+    """A symbolic number as a plain one. Dynamo then guards on it, as it does for Inductor's ops."""
+    given = example(value) if isinstance(value, Node) else value
+    if isinstance(given, torch.SymFloat | torch.SymInt) and given.node.hint is not None:
+        return float(given) if isinstance(given, torch.SymFloat) else int(given)
+    return given if isinstance(given, int | float) else value
