@@ -41,6 +41,17 @@ def make_variant(
         return chooser.choose(task, schedules[turn.region], binding=turn.position == 0)
 
     planned = list(planner.plan(tasks, buffers[: len(program.arrays)], choose))
+    return _generate(program, layouts, buffers, planned, chooser)
+
+
+def _generate(
+    program: Program,
+    layouts: Sequence[Layout],
+    buffers: Sequence[Buffer],
+    planned: Sequence[tuple[planner.Turn, Kernel]],
+    chooser: Chooser,
+) -> Variant:
+    facts, device = chooser.facts, chooser.device
     assembly = Assembly(program, facts, buffers, [(turn, k.work) for turn, k in planned])
     kernels = [kernel for _, kernel in planned]
     # A cooperative launch cannot overlap its neighbours.
@@ -49,7 +60,7 @@ def make_variant(
     # Whether a multiply and an add contract depends on what surrounds them. That must not decide
     # a sample's bits, or whether a recomputed value equals its own maximum.
     ops = {node.op for node in program.nodes}
-    contract = not batch_invariant and not {"max", "eq"} <= ops
+    contract = not chooser.batch_invariant and not {"max", "eq"} <= ops
 
     steps, texts = [], []
     for i, (turn, kernel) in enumerate(planned):

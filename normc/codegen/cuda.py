@@ -94,6 +94,7 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "ragged": vectors.ragged,
         "anchor": vectors.anchor and slots.addresses.of_row(vectors.anchor, anchored),
         "transposes": vectors.transposes,
+        "packs": g.unroll > 1 and not vectors.transposes,
         "grouping": slots.grouping() if work.folds else None,
         "gang": gang,
         "overlaps": setting.overlaps,

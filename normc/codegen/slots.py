@@ -82,6 +82,7 @@ class Walk:
     edge: list[str]
     totals: Totals | None
     counts: bool
+    reloads: bool  # it reads weights that an earlier pass has read
     flush: int
     folds: list[Fold] = field(default_factory=list)
 
@@ -151,6 +152,7 @@ class Slots:
             self._spread[term] = f"{name}[j]"
         known = {term: self._spread.get(term) or rows[term] for term in walk.constants}
         totals = self._totals(walk.reductions, "totals") if walk.reductions else None
+        earlier = {term for other in kernel.work.passes[:number] for term in other.terms}
         results, targets = [], []
         for store in walk.stores:
             name = self._names.new(f"{self._signature.pointer(store.access.buffer)}_values")
@@ -168,6 +170,7 @@ class Slots:
             self._body(walk, known, totals, edges, edge=True) if kernel.vectors.ragged else [],
             totals,
             any(term.op == "moments" for term in walk.reductions),
+            any(t in earlier and not self._operands[t].early for t in kernel.vectors.shared_by_rows if t in walk.terms),
             kernel.demand.flush_period(kernel.geometry, number),
             self._folds(number + 1),
         )
@@ -177,7 +180,7 @@ class Slots:
     ) -> list[str]:
         operands, column = self._operands, self._kernel.demand.column
         scope = Scope(self._signature, lambda t: operands[t].edge if edge else operands[t].element, known)
-        stored = list(map(unrounded, walk.stores))
+        stored = [store.term if store.term in known else unrounded(store) for store in walk.stores]
         lines = scope.define([arg for t in (*walk.reductions, *walk.sweeps) for arg in t.args] + stored)
         first = "" if edge else "i == 0 && " if column else "i == 0 && j == 0 && "
         for term, member in zip(walk.reductions, totals.members if totals else (), strict=True):

@@ -54,7 +54,29 @@ def fuse(task: Task, order: Callable[[Term], Sequence[Axis]]) -> list[Task]:
                     regions.append([])
                     terms = cones[i]
                 regions[-1].append(i)
-    return [Task(tuple(stores[i] for i in region)) for region in regions]
+    return _share_reductions([Task(tuple(stores[i] for i in region)) for region in regions], order)
+
+
+def _share_reductions(regions: list[Task], order: Callable[[Term], Sequence[Axis]]) -> list[Task]:
+    """A region hands its reductions' results to later ones, which then see the very same bits."""
+    owners: dict[Term, int] = {}
+    loads: dict[Term, Term] = {}
+    for number, region in enumerate(regions):
+        terms = cone((store.term for store in region.stores), stop=owners.__contains__)
+        for term in terms:
+            if term in owners and term not in loads:
+                store = Store(temporary(term.name, term.type, order(term)), term)
+                regions[owners[term]] = Task((*regions[owners[term]].stores, store))
+                loads[term] = term.pool.load(store.access)
+        results = (term for term in terms if term.op in ("sum", "max", "field"))
+        owners = dict.fromkeys(results, number) | owners
+
+    def shared(number: int, region: Task) -> Task:
+        return region.rewrite(
+            lambda term, args: loads[term] if term in loads and owners[term] < number else rebuilt(term, args)
+        )
+
+    return [shared(number, region) for number, region in enumerate(regions)]
 
 
 def _related(indices: list[int], stores: list[Store], cones: list[list[Term]]) -> list[list[int]]:

@@ -144,6 +144,12 @@ inline float fast_rcp(float x) { return normc_emulator::flush(1 / normc_emulator
 inline float max_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_nan(float a, float b) { return a < b || a != a ? a : b; }
 
+inline unsigned disguised(unsigned word) { return word; }
+template <int BYTES> void store_in_order(void* global, const unsigned* words) {
+  if ((unsigned long long)global % BYTES) NORMC_MACHINE.fail("misaligned store of %d bytes", BYTES);
+  for (int w = 0; w < BYTES / 4; ++w) ((unsigned*)global)[w] = words[w];
+}
+
 inline unsigned char* shared_memory() { return NORMC_MACHINE.shared; }
 
 template <int BYTES> void copy_async(void* shared, const void* global) {

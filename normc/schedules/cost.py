@@ -13,7 +13,7 @@ from functools import cached_property
 from normc.ir.ops import OPS
 from normc.passes.task import REDUCTIONS, Access, Axis, Term, extent
 from normc.schedules.geometry import MAX_REGISTERS, WARP, Demand, Geometry
-from normc.schedules.roles import operand_axes
+from normc.schedules.roles import feeds_back, operand_axes
 
 
 @dataclass(frozen=True)
@@ -235,5 +235,10 @@ def estimate(demand: Demand) -> Estimate:
     reads = max(again, bool(stores)) + (bool(again and stores) and work.roles.split)
     sizes = sum(access.buffer.dtype.itemsize for access in rest.loads if access.axes >= domain)
     moved = reads * sizes + sum(access.buffer.dtype.itemsize for access in stores)
-    kernels = len({axes for axes, _ in walks}) + bool(stores) + again
-    return Estimate(demand, moved * blank.count(domain), max(kernels, bool(rest.stores)))
+    # A reduction within another's domain comes along with it, if it is of use to that kernel.
+    domains = {axes for axes, _ in walks}
+    inner = [t for t in rest.terms if t.op in REDUCTIONS and any(operand_axes(t) < d for d in domains)]
+    kernels = len(domains - set(map(operand_axes, inner))) + again
+    kernels += any(not feeds_back(rest, term) for term in inner)
+    kernels += any(not any(s.access.axes <= d for d in domains) for s in rest.stores)
+    return Estimate(demand, moved * blank.count(domain), kernels)

@@ -125,7 +125,7 @@ def _reducing(task: Task, roles: Roles) -> Iterator[Roles]:
         for term in task.terms
         if term.op in REDUCTIONS and term.attr <= rows and operand_axes(term) <= roles.domain
     ]
-    folds = (t.attr for t in over_rows if along.isdisjoint(t.axes) and _feeds_back(task, t))
+    folds = (t.attr for t in over_rows if along.isdisjoint(t.axes) and feeds_back(task, t))
     fold = next(folds, None)
     if fold and roles.template == "row":
         inside = tuple(sorted(roles.rows, key=lambda axis: axis in fold))
@@ -159,12 +159,12 @@ def _primary(task: Task) -> Term | None:
     outermost = [t for t in ready if not any(operand_axes(t) < other for other in domains)]
     return min(
         outermost,
-        key=lambda t: (nominal(extent(operand_axes(t))), not _feeds_back(task, t)),
+        key=lambda t: (nominal(extent(operand_axes(t))), not feeds_back(task, t)),
         default=None,
     )
 
 
-def _feeds_back(task: Task, reduction: Term) -> bool:
+def feeds_back(task: Task, reduction: Term) -> bool:
     """Whether its result is spread back over the axes it reduced, as a norm's statistics are."""
     users = {reduction}
     for term in task.terms:

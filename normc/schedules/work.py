@@ -131,7 +131,6 @@ def carve(task: Task, roles: Roles, parts: Dim = 1) -> Work:
             continue
         order += [part, *roles.along] if roles.sweep else [part]
         fields = [term] if term.op in ("sum", "max") else [apply("field", term, attr=f, name=f) for f in FIELDS]
-        levels.update(dict.fromkeys(fields, levels[term]))
         loads = [send(field, order) for field in fields]
         new[term] = apply("merge" if loads[1:] else term.op, *loads, attr=frozenset([part]), name=term.name)
     rest = Task(tuple(remaining)).rewrite(lambda term, args: new.get(term) or rebuilt(term, args))

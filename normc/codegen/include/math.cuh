@@ -25,7 +25,7 @@ template <class T> __device__ __forceinline__ T square(T x) { return x * x; }
 //: inverse_std
 // An overflowed variance gives NaN, not a row of zeros.
 template <class T> __device__ __forceinline__ T inverse_std(T variance) {
-  return variance == infinity() ? not_a_number() : rsqrt(variance);
+  return rsqrt(variance == infinity() ? not_a_number() : variance);
 }
 
 //: quotient

@@ -28,8 +28,8 @@ template <int N = 1, class T> __device__ __forceinline__ Vec<T, N> load(const T*
   return vector;
 }
 
-//: store_packed
-template <class T, int N> __device__ __forceinline__ void store_packed(T* to, const Vec<T, N>& vector) {
+//: put
+template <class T, int N> __device__ __forceinline__ void put(T* to, const Vec<T, N>& vector) {
   using V = Vec<T, N>;
 #pragma unroll
   for (int c = 0; c < V::BYTES / V::CHUNK; ++c) {
@@ -41,11 +41,18 @@ template <class T, int N> __device__ __forceinline__ void store_packed(T* to, co
 }
 
 //: store
+// Rounds values to T, and writes them to global memory.
 template <class T, class Value, int N> __device__ __forceinline__ void store(T* to, const Value (&values)[N]) {
-  Vec<T, N> vector;
+  using V = Vec<T, N>;
+  V vector;
 #pragma unroll
-  for (int w = 0; w < Vec<T, N>::WORDS; ++w) vector.word[w] = Format<T>::word(values, w);
-  store_packed(to, vector);
+  for (int w = 0; w < V::WORDS; ++w) vector.word[w] = Format<T>::word(values, w);
+  if constexpr (V::BYTES < 8) {
+    put(to, vector);
+  } else {
+#pragma unroll
+    for (int at = 0; at < V::BYTES; at += V::CHUNK) store_in_order<V::CHUNK>((char*)to + at, vector.word + at / 4);
+  }
 }
 
 //: store_one
@@ -103,12 +110,20 @@ template <int N, class T> __device__ __forceinline__ Vec<T, N> load_shifted(cons
   return gather<N>(from, [](int j) { return j; });
 }
 
+//: keep_packed
+// Hides that a vector is unchanged. Otherwise the compiler keeps what an earlier pass worked out
+// from it, which takes several times the registers.
+template <class T, int N> __device__ __forceinline__ void keep_packed(Vec<T, N>& vector) {
+#pragma unroll
+  for (unsigned& word : vector.word) word = disguised(word);
+}
+
 //: stage
 // Starts a vector on its way to shared memory, without passing through registers.
 template <int N, class T> __device__ __forceinline__ void stage(T* shared, const T* global) {
   using V = Vec<T, N>;
   if constexpr (V::BYTES < 4) {
-    store_packed(shared, load<N>(global));
+    put(shared, load<N>(global));
   } else {
 #pragma unroll
     for (int at = 0; at < V::BYTES; at += V::CHUNK) copy_async<V::CHUNK>((char*)shared + at, (const char*)global + at);

@@ -52,6 +52,22 @@ __device__ __forceinline__ float min_nan(float a, float b) {
   return a;
 }
 
+//: disguised
+// Adds a zero that the compiler cannot see to be one: the grid has one dimension.
+__device__ __forceinline__ unsigned disguised(unsigned word) {
+  asm volatile("add.u32 %0, %0, %1;" : "+r"(word) : "r"(blockIdx.y));
+  return word;
+}
+
+//: store_in_order
+// The compiler would gather plain stores at the end, and hold all their values until then.
+template <int BYTES> __device__ __forceinline__ void store_in_order(void* global, const unsigned* w) {
+  if constexpr (BYTES == 16)
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  else
+    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(global), "r"(w[0]), "r"(w[1]));
+}
+
 //: copy_async
 template <int BYTES> __device__ __forceinline__ void copy_async(void* shared, const void* global) {
   const unsigned to = __cvta_generic_to_shared(shared);
