@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from normc.assembly import Assembly, Values, regions
+from normc.assembly import Assembly, Values, may_contract, regions
 from normc.codegen.cuda import COUNTER_WORDS, Setting, kernel_source, mailbox_words, with_helpers
 from normc.errors import BadValue
 from normc.ir.dtypes import FLOAT32
@@ -57,10 +57,7 @@ def _generate(
     # A cooperative launch cannot overlap its neighbours.
     alone = [k.geometry.meet == "gang" or device.capability < OVERLAP_CAPABILITY for k in kernels]
     overlaps = [i > 0 and not (alone[i - 1] or alone[i]) for i in range(len(kernels))] + [False]
-    # Whether a multiply and an add contract depends on what surrounds them. That must not decide
-    # a sample's bits, or whether a recomputed value equals its own maximum.
-    ops = {node.op for node in program.nodes}
-    contract = not chooser.batch_invariant and not {"max", "eq"} <= ops
+    contract = may_contract(program, chooser.batch_invariant)
 
     steps, texts = [], []
     for i, (turn, kernel) in enumerate(planned):

@@ -67,7 +67,7 @@ class Scope:
             single = uses[term] == 1 and term not in keep and len(text) <= _LONGEST_INLINED
             if not free and not (single and (not term.name or term.op in ("load", "cast"))):
                 name = self.signature.names.new(term.name + "_value" * (term.op == "load") or "v")
-                lines.append(f"const {held_type(term.type)} {name} = {text};")
+                lines.append(f"const {self._type(term)} {name} = {text};")
                 text, binding[term] = name, _ATOM
             self.known[term] = text
         # What was written in place has no variable, so a later use must spell it anew.
@@ -79,6 +79,9 @@ class Scope:
 
     def __getitem__(self, root: Term) -> str:
         return self._results[root]
+
+    def _type(self, term: Term) -> str:
+        return held_type(term.type)
 
     def _spell(self, term: Term, binding: Mapping[Term, int]) -> tuple[str, int]:
         """The term's text, and how tightly it binds."""
