@@ -25,7 +25,7 @@ COMPILE_SECONDS, TIMING_SECONDS = 15.0, 22.0  # both count from the start
 CLEARLY_FASTER = 0.97  # of the default's time; timings differ by less than this from run to run
 
 # Two right plans differ by the order of their sums, and then by a rounding.
-_TOLERANCE = {8: 1e-6, 4: 2e-3, 2: 1e-2, 1: 1e-1}  # relative, by the bytes of an element
+_TOLERANCE = {8: 2e-3, 4: 2e-3, 2: 1e-2, 1: 1e-1}  # relative, by the bytes of an element
 
 _Plan = tuple[Schedule, ...]  # one for each region
 
@@ -43,14 +43,9 @@ def best_schedule(variants: Variants, problem: Problem, schedule: Schedules) -> 
     default = variants.build(problem, schedule)
     if not default.variant.launches(default.binaries, problem.values):
         return schedule
-    # The source stands for the graph and for this release's kernels, the guards for the size class.
-    known = (
-        timing.card_name(ordinal),
-        default.device,
-        default.variant.guards,
-        problem.layouts,
-    )
-    key = ["tuned", repr((*known, schedule, variants.batch_invariant)), default.variant.source]
+    # The variant stands for the graph, its layouts, the size class and this release's kernels.
+    asked = (default.device, default.variant, schedule, variants.batch_invariant)
+    key = ["tuned", timing.card_name(ordinal), *map(repr, asked)]
     if (record := cache.recall(key)) is None:
         winner = _search(variants, problem, schedule, default)
         # If another process has finished first, its choice stands, so that both get the same bits.

@@ -17,9 +17,9 @@ from normc.problem import shape_of
 from normc.schedules.device import Device
 from normc.schedules.facts import Guard
 from normc.schedules.layouts import Layout
-from normc.schedules.schedule import Schedule
+from normc.schedules.schedule import Schedule, choices
 from normc.variant import Variant
-from normc.variants import Options
+from normc.variants import Options, Schedules
 
 Values = Mapping[str, int]
 
@@ -40,15 +40,16 @@ class Coverage:
         """In the order in which a call tries them.
 
         The guards of a class are the answers that planned it, so any size that passes them gets
-        the very kernels that `compile` would give it.
+        the very kernels that `compile` would give it. A plan relies only on the answers that were
+        yes, so each class then comes again without the others, for the sizes below it.
         """
         program, schedule = self.program, self.options.schedule
-        classes: list[Variant] = []
+        classes: dict[Variant, int] = {}  # with the bytes of the largest array
 
         def cover(values: Values) -> None:
             if all(values.values()) and not any(known.accepts(values) for known in classes):
                 variant = self._plan(program, self.layouts, values, self.device, schedule)
-                classes.append(_guarded(variant, program, ()))
+                classes[_guarded(variant, program, ())] = _largest(program, values)
 
         # A sample must get the same bits in a batch that has no class, so then there are none.
         if not self.options.batch_invariant:
@@ -58,13 +59,23 @@ class Coverage:
             for values in itertools.takewhile(lambda _: len(classes) < wanted, _probes(program)):
                 with suppress(BadValue):  # the schedule cannot work at these sizes
                     cover(values)
-        return [*self._empty(), *classes, _guarded(self._any_size(bool(classes)), program, ())]
+        widened = [
+            replace(variant, guards=tuple(guard for guard in variant.guards if guard.holds))
+            for variant in sorted(classes, key=classes.__getitem__)
+        ]
+        rest = (_guarded(v, program, ()) for v in (*widened, self._any_size(bool(classes))))
+        return list(dict.fromkeys((*self._empty(), *classes, *rest)))
 
     def _plan(self, *problem: Any) -> Variant:
         return self.make_variant(*problem, self.options.batch_invariant)
 
-    def _general(self, program: Program, layouts: Sequence[Layout], schedule: object) -> Variant:
-        """Without gangs, so that it runs on the chip's smaller cards too."""
+    def _general(self, program: Program, layouts: Sequence[Layout], schedule: Schedules) -> Variant:
+        """Without gangs, unless they are asked for, so that it runs on smaller cards too."""
+
+        def alone(own: Schedule) -> Schedule:
+            return own if "gang" in choices(own) else own.gang(1)
+
+        schedule = alone(schedule) if isinstance(schedule, Schedule) else (*map(alone, schedule),)
         device = replace(self.device, cooperative=False)
         return self._plan(program, tuple(layouts), None, device, schedule)
 
@@ -122,6 +133,10 @@ def _without(program: Program, zeros: Sequence[str]) -> Program:
     )
 
 
+def _largest(program: Program, values: Values) -> int:
+    return max(math.prod(shape_of(node, values)) * node.dtype.itemsize for node in program.buffers)
+
+
 def _probes(program: Program) -> Iterator[Values]:
     """Powers of two, common sizes first: a few samples in a batch, and some tens otherwise."""
     batches = sizes.symbols(*(node.shape[0] for node in program.arrays if len(node.shape) > 2))
@@ -133,7 +148,6 @@ def _probes(program: Program) -> Iterator[Values]:
         choices.append(nearest[: int(_MOST_PROBES ** (1 / len(program.symbols)))])
     for point in sorted(itertools.product(*choices), key=lambda p: sum(far for far, _ in p)):
         values = {name: value for name, (_, value) in zip(program.symbols, point, strict=True)}
-        counts = (math.prod(shape_of(n, values)) * n.dtype.itemsize for n in program.buffers)
         refused = (sizes.evaluate(check.size, values) in check.refused for check in program.checks)
-        if not values or (max(counts) <= _MOST_BYTES and not any(refused)):
+        if not values or (_largest(program, values) <= _MOST_BYTES and not any(refused)):
             yield values

@@ -66,8 +66,9 @@ def _write_build(build: Build, files: dict[str, bytes]) -> _Json:
         stem = f"{build.chip}/{index[code]}_" + re.sub(r"\W", "_", code.name[:64], flags=re.ASCII)
         files[f"{stem}.cu"], files[f"{stem}.cubin"] = code.source.encode(), binary.image
         kernels.append(
-            {"name": code.name, "params": code.params, "source": f"{stem}.cu"}
-            | {"cubin": f"{stem}.cubin", "registers": binary.registers, "spills": binary.spills}
+            {"name": code.name, "params": code.params, "contract": code.contract}
+            | {"source": f"{stem}.cu", "cubin": f"{stem}.cubin"}
+            | {"registers": binary.registers, "spills": binary.spills}
         )
 
     def step(s: Step) -> _Json:
@@ -224,7 +225,8 @@ def _signature(manifest: _Json) -> Program:
 def _read_build(target: _Json, content: Callable[[str], bytes]) -> Build:
     binaries = []
     for k in target["kernels"]:
-        code = Code(k["name"], content(k["source"]).decode().replace("\r\n", "\n"), k["params"])
+        source = content(k["source"]).decode().replace("\r\n", "\n")
+        code = Code(k["name"], source, k["params"], k["contract"])
         binaries.append(Binary(code, content(k["cubin"]), k["registers"], k["spills"]))
 
     def step(s: _Json) -> Step:
