@@ -13,8 +13,6 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) { return *device = 0; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) { return CUDA_SUCCESS; }
 CUresult cuCtxGetDevice(CUdevice *device) { return *device = 0; }
-CUresult cuStreamCreate(CUstream *stream, unsigned flags) { return CUDA_SUCCESS; }
-CUresult cuStreamSynchronize(CUstream stream) { return CUDA_SUCCESS; }
 
 CUresult cuGetErrorString(CUresult error, const char **text) {
   *text = "the driver's words";

@@ -1,0 +1,202 @@
+"""`export` covers every size, writes a whole folder or none, and keeps the user's files."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import normc as nc
+from normc import targets
+from normc.aot import manifest
+from normc.errors import BadValue
+from normc.runtime import driver, nvrtc
+from normc.runtime.emulator import Emulator
+from normc.runtime.launch import Binary
+from tests import support
+from tests.aot.c_launcher import STRICT, gcc
+from tests.support import randn
+
+
+def rms(width=64):
+    g = nc.Graph()
+    g.output(nc.rms_norm(g.input("x", ("n", width), "float32"), g.input("w", (width,), "float32")))
+    return g
+
+
+def export(graph, path, **options):
+    return nc.export(graph, path, **{"targets": ["sm_90"], "spread": 0, **options})
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.fixture
+def no_nvrtc(monkeypatch):
+    """For tests that never run a cubin."""
+    monkeypatch.setattr(nvrtc, "build", lambda code, chip: Binary(code, chip.encode(), 32, 0))
+
+
+@pytest.fixture
+def place(monkeypatch, request):
+    """The device whose tensors `load` takes. Without a GPU, the emulator runs the sources."""
+    if torch.cuda.is_available():
+        return "cuda"
+    request.getfixturevalue("no_nvrtc")
+
+    class Emulated(Emulator):
+        def bind(self, launches):
+            built = [dataclasses.replace(x, binary=self.build(x.binary.code)) for x in launches]
+            return super().bind(built)
+
+    toolchain = targets.Toolchain(lambda _: targets.chip("sm_90"), lambda *_: Emulated())
+    monkeypatch.setitem(targets.TARGETS, "cuda", targets.Target(False, toolchain))
+    return "cpu"
+
+
+def chip_of(place):
+    return "cuda" if place == "cuda" else "sm_90"
+
+
+def test_covered_sizes_get_the_compiled_bits_and_the_others_are_right(tmp_path, place):
+    folder = export(rms("d"), tmp_path / "rms", targets=[chip_of(place)], sizes={"n": 8, "d": 64})
+    loaded = nc.load(folder)
+    for n, d in ((7, 64), (3, 1001), (2, 16), (1, 1), (0, 64), (5, 0)):
+        x, w = randn(n, d, device=place), randn(d, device=place, seed=1)
+        support.assert_matches(loaded(x, w=w), support.rms_norm(x, w))
+    x, w = randn(7, 64, device=place), randn(64, device=place, seed=1)
+    support.assert_same_bits(loaded(x, w), nc.compile(rms("d"), target="cuda")(x, w))
+
+
+def test_a_backward_graph_exports_and_an_empty_batch_has_zero_gradients(tmp_path, place):
+    loaded = nc.load(export(nc.vjp(rms()), tmp_path / "back", targets=[chip_of(place)]))
+    for n in (9, 0):
+        x, w, dy = (
+            randn(*s, device=place, seed=i) for i, s in enumerate([(n, 64), (64,), (n, 64)])
+        )
+        out = (torch.full_like(x, torch.nan), torch.full_like(w, torch.nan))
+        exact = support.gradients(support.rms_norm, (x, w), dy)
+        for actual, expected in zip(loaded(x, w, dy, out=out), exact, strict=True):
+            support.assert_accurate(actual, expected)
+
+
+@pytest.mark.usefixtures("no_nvrtc")
+class TestWithoutRunning:
+    def test_it_needs_no_gpu_and_is_reproducible(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(driver, "api", None)
+        first, second = (nc.export(rms(), tmp_path / k / "rms", spread=1) for k in "ab")
+        assert contents(first) == contents(second)
+        assert [build.chip for build in manifest.read(first).builds] == ["sm_80", "sm_90"]
+
+    def test_the_spread_holds_distinct_classes_and_ends_with_any_size(self, tmp_path):
+        (build,) = manifest.read(export(rms(), tmp_path / "rms", spread=3)).builds
+        chosen = [build.choose({"n": n}, 1) for n in (0, 16, 64, 256, 2**30)]
+        assert len(set(chosen)) == 5
+        assert not chosen[0].steps and chosen[-1] is build.variants[-1]
+
+    def test_a_class_also_serves_the_sizes_below_it(self, tmp_path):
+        folder = export(rms(), tmp_path / "rms", sizes=[{"n": 2**20}, {"n": 1024}])
+        (build,) = manifest.read(folder).builds
+        assert build.choose({"n": 64}, 132).steps == build.choose({"n": 1024}, 132).steps
+
+    def test_a_smaller_card_always_has_a_variant(self, tmp_path):
+        g = nc.Graph()
+        g.output(nc.layer_norm(g.input("x", (2, 1 << 22), "float16")))
+        (build,) = manifest.read(export(g, tmp_path / "wide")).builds
+        assert all(step.gang == 1 for step in build.choose({}, 1).steps)
+
+    def test_batch_invariance_holds_at_every_size(self, tmp_path):
+        folder = export(rms("d"), tmp_path / "rms", spread=3, batch_invariant=True)
+        (build,) = manifest.read(folder).builds
+        assert len({build.choose({"n": n, "d": 64}, 1) for n in (1, 64, 2**30)}) == 1
+
+    def test_a_schedule_is_followed_or_the_user_is_told(self, tmp_path):
+        graph, held = rms("d"), nc.Schedule().hold("registers")
+        with pytest.raises(BadValue, match="schedule: hold"):
+            export(graph, tmp_path / "rms", schedule=held)
+        with pytest.warns(RuntimeWarning, match="outside the exported classes"):
+            folder = export(graph, tmp_path / "rms", schedule=held, sizes={"n": 64, "d": 64})
+        variant = manifest.read(folder).builds[0].choose({"n": 64, "d": 64}, 132)
+        assert 'hold("registers")' in repr(variant.steps[0].schedule)
+
+    def test_names_stay_text(self, tmp_path):
+        g, size = nc.Graph(), "*/ n\n#error"
+        names = ("int", "a b", "a-b", "a_b_2", '"; \\', "größe", "../x")
+        g.output(sum(g.input(name, (size,), "float32") for name in names) * g.scalar("NULL"))
+        folder = export(g, tmp_path / "1 cuda.h */")
+        gcc(*STRICT, "-fsyntax-only", *folder.glob("*.c"))
+        program = nc.load(folder).program
+        assert ([node.name for node in program.arrays], program.symbols) == ([*names], (size,))
+
+    def test_a_graph_with_no_symbols_has_a_launcher_too(self, tmp_path):
+        g = nc.Graph()
+        g.output(nc.layer_norm(g.input("x", (4, 32), "float16")))
+        gcc(*STRICT, "-fsyntax-only", export(g, tmp_path / "fixed") / "nc_fixed.c")
+
+    def test_an_export_or_an_empty_folder_is_replaced_whole(self, tmp_path):
+        (folder := tmp_path / "rms").mkdir()
+        export(rms(), folder, targets=["sm_80"])
+        next(folder.rglob("*.cubin")).write_bytes(b"damaged")
+        (tmp_path / "link").symlink_to(folder)
+        export(rms(), tmp_path / "link")
+        assert {path.name for path in tmp_path.iterdir()} == {"rms", "link"}
+        assert (tmp_path / "link").is_symlink() and not (folder / "sm_80").exists()
+
+    @pytest.mark.parametrize(
+        ("exported", "name", "message"),
+        [
+            (False, "notes.txt", "is not a normc export"),
+            (False, "manifest.json", "is not a normc export"),
+            (True, "main.c", "main.c is not part of the export"),
+            (True, "sm_90/mine.cubin", "mine.cubin is not part of the export"),
+            (True, "nc_rms.c", "nc_rms.c has been edited"),
+        ],
+    )
+    def test_the_users_files_are_never_overwritten(self, tmp_path, exported, name, message):
+        folder = tmp_path / "rms"
+        export(rms(), folder) if exported else folder.mkdir()
+        (folder / name).write_text("{}")
+        before = contents(tmp_path)
+        for path, expected in ((folder, message), (folder / name, "Not a directory")):
+            with pytest.raises(BadValue, match=expected):
+                export(rms(), path)
+        assert contents(tmp_path) == before
+
+    @pytest.mark.parametrize("step", ["write_bytes", "rename"])
+    def test_a_failure_leaves_the_old_export(self, tmp_path, monkeypatch, step):
+        folder, real = export(rms(), tmp_path / "rms"), getattr(Path, step)
+        before = contents(tmp_path)
+
+        def failing(path, other):
+            if path.name in ("new", manifest.NAME):
+                raise OSError(28, "No space left on device")
+            return real(path, other)
+
+        monkeypatch.setattr(Path, step, failing)
+        with pytest.raises(BadValue, match="No space left"):
+            export(rms(32), folder)
+        assert contents(tmp_path) == before and list(tmp_path.iterdir()) == [folder]
+
+    def test_it_can_be_moved(self, tmp_path):
+        moved = shutil.move(export(rms(), tmp_path / "rms"), tmp_path / "elsewhere")
+        assert manifest.read(moved).name == "nc_rms"
+
+    @pytest.mark.parametrize(
+        ("options", "message"),
+        [
+            ({"targets": "sm_90"}, "targets: got 'sm_90', expected a list"),
+            ({"targets": []}, "one or more of cuda, sm_80"),
+            ({"targets": ["numpy"]}, "targets: got"),
+            ({"sizes": {"m": 1}}, "sizes: got 'm'"),
+            ({"sizes": [3]}, "sizes: got int"),
+            ({"spread": -1}, "spread: got -1"),
+            ({"path": None}, "path: got None"),
+            ({"path": ""}, "path: got ''"),
+        ],
+    )
+    def test_bad_options_are_named(self, tmp_path, options, message):
+        with pytest.raises(nc.NormcError, match=message):
+            export(rms(), **{"path": tmp_path / "rms", **options})
+        assert not any(tmp_path.iterdir())
