@@ -14,6 +14,10 @@ from normc.torch import nodes
 from normc.torch.nodes import argument, example, op_of, operand
 
 CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
+_RESHAPE_IN_PLACE = (
+    "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_",
+    "resize_", "resize_as_", "set_",
+)  # fmt: skip
 
 
 @nodes.marker
@@ -33,6 +37,11 @@ def conv_bias(y: Any, bias: Any, rank: int) -> Any:
 
 
 def canonicalize(graph: Graph) -> None:
+    # Dynamo's examples show only the last shape of such a tensor.
+    reshaped = nodes.storages([n for n in graph.nodes if nodes.spelling(n) in _RESHAPE_IN_PLACE])
+    for node in graph.nodes if reshaped else ():
+        if nodes.storages(node) & reshaped:
+            node.meta["normc_reshaped"] = True
     for node in list(graph.nodes):
         if _is_identity(node):
             node.replace_all_uses_with(operand(node))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,6 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from normc.errors import BadValue
-from normc.ir.dtypes import as_dtype
 from normc.ir.graph import finish
 from normc.ir.program import Program
 from normc.jit import jit
@@ -78,30 +78,48 @@ def _rewrite(graph: Graph, options: Options, nested: bool) -> list[reporting.Nor
         operators[call] = operator_for(program, replace(options, target=target), needed)
     _protect_saved(graph, calls, nested)
     strides.restore_where_seen(graph, reordered)
-    for call, operator in operators.items():
-        call.target = operator
+    for call in calls:
+        call.target = operators[call]
     graph.lint()
     return found
 
 
 def _program(call: Node, region: Region) -> Program:
-    translation = region.translation
-    translation.graph._name = kind_of_norm(region.norms[0]) or ""
-    for output, result in zip(region.outputs, call.users, strict=True):
-        value, lower = translation.values[output], _autocast_dtype(result)
-        translation.graph.output(value.astype(as_dtype(lower)) if lower else value)
-    return finish(translation.graph)
+    """The region's program, which also makes the casts that autocast would make of its outputs."""
+    graph, results = region.translation.graph, list(call.users)
+    graph._name = kind_of_norm(region.norms[0]) or ""
+    values = [region.translation.values[output] for output in region.outputs]
+    for i, result in enumerate(results):
+        casts = {user: _autocast(user) for user in _readers(result)}
+        dtypes = set(casts.values()) - {None}
+        if example(result).dtype is not torch.float32 or len(dtypes) != 1:
+            continue
+        narrow = values[i].astype(*dtypes)
+        if all(casts.values()):
+            values[i] = narrow
+        elif not nodes.is_ever_written(result):  # as for a matmul and the residual stream
+            with call.graph.inserting_after(result):
+                twin = call.graph.call_function(operator.getitem, (call, len(values)))
+            twin.meta = result.meta
+            values.append(narrow)
+            for user in filter(casts.get, casts):
+                user.replace_input_with(result, twin)
+    graph.output(*values)
+    return finish(graph)
 
 
-def _autocast_dtype(node: Node) -> torch.dtype | None:
-    """The dtype that autocast makes every user cast this float32 tensor to, if there is one."""
-    casts = set()
-    for user in node.users if example(node).dtype is torch.float32 else ():
-        if op_of(user) in (*strides.MATMULS, *nodes.CONVOLUTIONS):
-            casts.add(example(user).dtype)
-        elif op_of(user) not in ("size", "dim", "numel"):
-            casts.add(_autocast_dtype(user) if is_view(user) else None)
-    return casts.pop() if casts in ({torch.float16}, {torch.bfloat16}) else None
+def _readers(node: Node) -> list[Node]:
+    return [user for user in node.users if op_of(user) not in ("size", "dim", "numel")]
+
+
+def _autocast(user: Node) -> torch.dtype | None:
+    """The dtype that autocast casts a float32 operand of `user` to, or that of all its views."""
+    found: set[Any] = set()
+    if op_of(user) in (*strides.MATMULS, *nodes.CONVOLUTIONS):
+        found = {example(user).dtype}
+    elif is_view(user):
+        found = set(map(_autocast, _readers(user)))
+    return found.pop() if found in ({torch.float16}, {torch.bfloat16}) else None
 
 
 def _protect_saved(graph: Graph, calls: Mapping[Node, Region], nested: bool) -> None:

@@ -35,7 +35,9 @@ def example(node: object) -> Any:
 
 
 def is_plain(node: object) -> bool:
-    """Whether this is a strided tensor, and no subclass or wrapper of one."""
+    """Whether this is a strided tensor, no subclass or wrapper of one, and keeps its shape."""
+    if not isinstance(node, Node) or "normc_reshaped" in node.meta:
+        return False
     value = example(node)
     return type(value) is FakeTensor and value.layout is torch.strided and not value.is_nested
 

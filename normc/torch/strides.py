@@ -86,8 +86,10 @@ def _forgets_strides(node: Node) -> bool:
 
 
 def _tolerates(user: Node, free: bool, written: set[Any]) -> bool:
-    if user.target is pending or op_of(user) in nodes.CONVOLUTIONS or _forgets_strides(user):
+    if user.target is pending or _forgets_strides(user):
         return True
+    if op_of(user) in nodes.CONVOLUTIONS:  # its result can be restored, while the bias is added
+        return nodes.is_plain(user)
     if op_of(user) in _RESHAPES and nodes.is_plain(user) and nodes.is_plain(x := operand(user)):
         # With other strides a view may become a copy, which only a write would tell apart.
         return (

@@ -184,6 +184,8 @@ class Translation:
     def _check(self, node: Node) -> None:
         for tensor in (node, *operands(node)):
             value = example(tensor)
+            if "normc_reshaped" in tensor.meta:
+                raise Unsupported("the model reshapes one of its tensors in place")
             if not nodes.is_plain(tensor):
                 got = type(value).__name__
                 raise Unsupported(f"it takes a {got}, or runs inside a torch.func transform")

@@ -133,6 +133,14 @@ def test_writes_and_modes_keep_their_order(leaf, function):
     assert all("layer_norm" in fused for fused in check(function, leaf(4, 8), leaf(4, 8)))
 
 
+def test_a_tensor_that_is_reshaped_in_place_stays_out_of_regions(leaf):
+    def function(x):
+        return norm(x).relu().clone().t_() + 1, (norm(x * 2) + 1).unsqueeze_(0), norm(x).t_()
+
+    reason = "the model reshapes one of its tensors in place"
+    assert check(function, leaf(8, 8)) == ["layer_norm relu", "mul layer_norm", reason]
+
+
 def test_outputs_alias_as_in_eager(leaf):
     def function(x):
         y = norm(x)
@@ -212,13 +220,17 @@ def test_a_checkpointed_norm_is_taken(leaf):
     assert check(function, leaf(4, 8), leaf(4, 8), leaf(8)) == ["add rms_norm"]
 
 
-def test_under_autocast_a_norm_gives_what_the_next_layer_takes(leaf, device, graphs):
-    model = randomized(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8)).to(device))
-    x = leaf(4, 8, dtype=torch.float32)
+@pytest.mark.parametrize("residual", [False, True])
+def test_under_autocast_a_norm_gives_what_its_users_take(leaf, device, graphs, residual):
+    def function(x, w):
+        y = norm(x)
+        return F.linear(y.view(2, 2, 8), w), y if residual else None
+
+    x, w = leaf(4, 8, dtype=torch.float32), leaf(8, 8, dtype=torch.float32)
     with torch.autocast(device.type, torch.bfloat16):
-        torch.testing.assert_close(compiled(model)(x), model(x))
+        torch.testing.assert_close(compiled(function)(x, w), function(x, w))
     (call,) = [node for node in graphs[0].graph.nodes if "normc" in str(node.target)]
-    assert call.target(x, *model[0].parameters())[0].dtype is torch.bfloat16
+    assert [y.dtype for y in call.target(x)] == [torch.float32] * residual + [torch.bfloat16]
 
 
 def test_layers_that_are_alike_share_an_operator(leaf, device, graphs):
@@ -263,6 +275,15 @@ def test_a_jit_function_needs_no_graph_break(leaf, backend, dynamic):
     twin = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
     for rows in (3, 5):
         assert_twins(twin, function, leaf(rows, 8), leaf(8), leaf(8))
+
+
+@pytest.mark.gpu
+def test_inductors_cuda_graphs_replay_regions(leaf, device, monkeypatch):
+    monkeypatch.undo()  # the real Inductor
+    model = block(nn.BatchNorm2d(8), device)
+    twin = compiled(copy.deepcopy(model), mode="reduce-overhead")
+    for _ in range(4):
+        assert_twins(twin, model, leaf(2, 4, 6, 6))
 
 
 SCRIPT = """

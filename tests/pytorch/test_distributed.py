@@ -1,4 +1,4 @@
-"""DDP, FSDP2 and SyncBatchNorm, in two gloo processes on the CPU."""
+"""DDP, FSDP2 and SyncBatchNorm, in two gloo processes. They share the GPU for the last."""
 
 import copy
 import datetime
@@ -28,13 +28,13 @@ def sample(rows, seed):
     return randn(rows, 4, 3, dtype=torch.float64, seed=seed)
 
 
-def synchronized(rank, sizes):
+def synchronized(rank, sizes, device):
     """Each process gets its slice of what one batch norm gives for the whole batch."""
-    whole = randomized(nn.Sequential(nn.BatchNorm1d(4), nn.SiLU()).double())
-    ours = nt.SyncBatchNorm(4, activation="silu", dtype=torch.float64)
+    whole = randomized(nn.Sequential(nn.BatchNorm1d(4), nn.SiLU()).to(device, torch.float64))
+    ours = nt.SyncBatchNorm(4, activation="silu", device=device, dtype=torch.float64)
     ours.load_state_dict(whole[0].state_dict())
-    x, dy = (sample(sum(sizes), 0) + 100).requires_grad_(), sample(sum(sizes), 1)
-    y = whole(x)
+    x, dy = sample(sum(sizes), 0).to(device) + 100, sample(sum(sizes), 1).to(device)
+    y = whole(x.requires_grad_())
     y.backward(dy)
     part = x.detach().split(sizes)[rank].requires_grad_()
     result = ours(part)
@@ -60,13 +60,13 @@ def data_parallel(rank, wrap, norm):
         torch.testing.assert_close(whole, theirs.grad)
 
 
-def process(rank, folder):
+def process(rank, folder, device):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
     distributed.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
     inductor.compile_rest = lambda *args: torch._dynamo.lookup_backend("aot_eager")(*args[:2])
     for sizes in ([3, 3], [1, 4], [0, 3]):
-        synchronized(rank, sizes)
+        synchronized(rank, sizes, device)
 
     def compiled(model):
         torch._dynamo.reset()
@@ -75,12 +75,14 @@ def process(rank, folder):
     def sharded(model):
         return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
 
-    for parallel in (DistributedDataParallel, sharded):
+    def replicated(model):  # Dynamo cuts the graph at each bucket
+        distributed._DEFAULT_FIRST_BUCKET_BYTES = 1
+        return DistributedDataParallel(model, bucket_cap_mb=1e-5)
+
+    for parallel in (replicated, sharded):
         data_parallel(rank, lambda m, p=parallel: p(nt.convert(m)), nn.GroupNorm(2, 4))
         data_parallel(rank, lambda m, p=parallel: compiled(p(m)), nn.GroupNorm(2, 4))
-        assert [norm.fused for norm in nt.report(clear=True)] == [
-            ("conv_bias", "group_norm", "silu")
-        ]
+        assert [norm.reason for norm in nt.report(clear=True)] == [None]
     synchronize = nt.SyncBatchNorm.convert_sync_batchnorm
     for outer in (lambda m: m, compiled):
         data_parallel(
@@ -89,5 +91,5 @@ def process(rank, folder):
     distributed.destroy_process_group()
 
 
-def test_two_processes_train_as_one_would(tmp_path):
-    torch.multiprocessing.spawn(process, (tmp_path,), nprocs=2)
+def test_two_processes_train_as_one_would(tmp_path, device):
+    torch.multiprocessing.spawn(process, (tmp_path, device), nprocs=2)

@@ -84,4 +84,5 @@ def resnet():
     return _transformer("ResNet", **config), {"pixel_values": randn(4, 3, 32, 32)}
 
 
-MODELS = {f.__name__: f for f in (vae, unet, dit, dynunet, llama, gemma, bert, convnext, resnet)}
+# Slow and quick ones alternate, since xdist gives neighbours to one worker.
+MODELS = {f.__name__: f for f in (vae, dit, unet, bert, dynunet, llama, resnet, gemma, convnext)}
