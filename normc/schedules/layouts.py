@@ -48,6 +48,8 @@ def abstract(
     result: list[Dim] = [0] * len(shape)
     step: Dim = 1
     for dim in reversed(memory_order(counts, strides)):
+        if counts[dim] == 1 and shape[dim] != 1:
+            result[dim] = step  # any stride would do, but a store must keep its symbolic axis
         if counts[dim] == 1 or strides[dim] == 0:
             continue
         if sizes.evaluate(step, values) != strides[dim]:
