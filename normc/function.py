@@ -20,7 +20,7 @@ from normc.runtime.launch import Code
 from normc.schedules.expr import evaluate
 from normc.schedules.layouts import VECTOR_BYTES
 from normc.schedules.schedule import Schedule
-from normc.targets import TARGETS, default_target
+from normc.targets import TARGETS, available, default_target
 from normc.variants import Built, Options, Variants, check_batch_invariant, check_options
 
 
@@ -82,7 +82,8 @@ class Function:
         binding.check_determined(program)
         if options.batch_invariant:
             check_batch_invariant(program)
-        self.program, self._options = program, options
+        self.program = program
+        self._options = replace(options, target=available(str(options.target)))
         self._sizes = binding.example_sizes(program, {} if sizes is None else sizes)
         self._example: Problem | None = None
         self._target = TARGETS[self.target]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 from normc.errors import BackendError, BadType, BadValue
 from normc.plans import planned
+from normc.runtime import cpu, hostcc
 from normc.runtime.launch import Backend
 from normc.schedules.device import CHIPS, Device, chip
 from normc.variant import Variant
@@ -18,10 +21,13 @@ _CUDA_VARIANT = partial(planned, "normc.compiler")
 
 @dataclass(frozen=True)
 class Toolchain:
-    """The argument of the first two is the arrays' device, or None to build without running."""
+    """The argument of the first two is the arrays' device, or None to build without running.
 
-    limits: Callable[[int | None], Device]
-    backend: Callable[[Device, int | None], Backend]
+    The limits are a GPU's `Device` or the CPU's `Processor`, and go to the other two.
+    """
+
+    limits: Callable[[int | None], Any]
+    backend: Callable[[Any, int | None], Backend]
     make_variant: Callable[..., Variant] = _CUDA_VARIANT
 
 
@@ -67,9 +73,15 @@ def _emulator(device: Device, ordinal: int | None) -> Backend:
     return Emulator()
 
 
+_NATIVE = Toolchain(
+    lambda _: cpu.processor(),
+    lambda processor, _: cpu.Cpu(processor),
+    partial(planned, "normc.cpu_compiler"),
+)
+
 TARGETS = {
     "cuda": Target(True, Toolchain(_present, _cuda)),
-    "cpu": Target(),
+    "cpu": Target(False, _NATIVE),
     "numpy": Target(),
     "emulator": Target(False, Toolchain(lambda _: EMULATED_DEVICE, _emulator)),
     **{name: Target(True, Toolchain(partial(_named, name), _cuda)) for name in CHIPS},
@@ -82,6 +94,20 @@ def check_target(name: object) -> None:
         raise BadType(f"target: got {name!r}, {expected}")
     if name not in TARGETS:
         raise BadValue(f"target: got {name!r}, {expected}")
+
+
+def available(name: str) -> str:
+    """The target that stands in for `name` on this machine, which is nearly always itself."""
+    if name != "cpu" or hostcc.compiler():
+        return name
+    _warn_of_no_compiler()
+    return "numpy"
+
+
+@cache
+def _warn_of_no_compiler() -> None:
+    message = f'{hostcc.missing()} Until then target="cpu" runs the slow NumPy interpreter.'
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def default_target() -> str:

@@ -24,9 +24,20 @@ def compiler() -> tuple[str, ...] | None:
     return _find(os.environ.get("CXX", "").strip(), os.environ.get("PATH"))
 
 
+def missing() -> str:
+    """What to tell someone who has no compiler."""
+    tried = os.environ.get("CXX") or "g++, c++ and clang++"
+    return f"found no C++ compiler (tried {tried}). Install g++, or set CXX to one."
+
+
 def identity() -> str:
     """Names the compiler and the system it builds for, in cache keys."""
     return _identity(_required())
+
+
+def native_macros() -> frozenset[str]:
+    """The macros that the compiler defines when it builds for this very processor."""
+    return _native_macros(_required())
 
 
 def build(source: str, flags: Sequence[str], *, counted: bool = True) -> bytes:
@@ -83,14 +94,19 @@ def _find(setting: str, path: str | None) -> tuple[str, ...] | None:
 def _required() -> tuple[str, ...]:
     if command := compiler():
         return command
-    tried = os.environ.get("CXX") or "g++, c++ and clang++"
-    raise BackendError(f"found no C++ compiler (tried {tried}). Install g++, or set CXX to one.")
+    raise BackendError(missing())
 
 
 @functools.cache
 def _identity(command: tuple[str, ...]) -> str:
     banner = _run([*command, "--version"]).partition("\n")[0]
     return " ".join([*command, banner, platform.system(), platform.machine(), *platform.libc_ver()])
+
+
+@functools.cache
+def _native_macros(command: tuple[str, ...]) -> frozenset[str]:
+    lines = _run([*command, "-march=native", "-dM", "-E", "-x", "c++", "-"]).splitlines()
+    return frozenset(line.split()[1] for line in lines if line.startswith("#define "))
 
 
 def _run(command: Sequence[str], source: str = "") -> str:

@@ -1,0 +1,114 @@
+// Reductions. Each lane of an accumulator takes a chunk of values with `add`, and `settle` then
+// moves them into its total. `across` combines the lanes. The order is fixed, and so are the bits.
+
+//: padded
+template <class V> INLINE inline V padded(V x, int count, V rest = V{}) {
+  return __builtin_constant_p(count) && count == WIDTH ? x : choose(lane_numbers() < count, x, rest);
+}
+
+//: butterfly
+template <int DISTANCE = WIDTH / 2, class V, class F> INLINE inline V butterfly(V x, F combine) {
+#if __clang__
+  V other;
+  for (int j = 0; j < WIDTH; ++j) other[j] = x[j ^ DISTANCE];
+#else
+  const V other = __builtin_shuffle(x, convert<decltype(x < x)>(lane_numbers() ^ DISTANCE));
+#endif
+  if constexpr (DISTANCE > 1) return butterfly<DISTANCE / 2>(combine(x, other), combine);
+  else return combine(x, other);
+}
+
+//: lane_sum
+template <class V> INLINE inline V lane_sum(V x) { return butterfly(x, [](V a, V b) INLINE { return a + b; }); }
+
+//: Chains
+// Two running sums that take turns, so that an addition need not wait for the one before.
+template <class V> struct Chains {
+  V older = {}, newer = {};
+  INLINE void add(V x) { const V sum = older + x; older = newer, newer = sum; }
+  INLINE V take() { const V sum = older + newer; older = newer = V{}; return sum; }
+};
+
+//: Sum
+template <class V> struct Sum {
+  V value = {};
+  Chains<V> chunk;
+  INLINE void add(int lanes, V x) { chunk.add(padded(x, lanes)); }
+  INLINE void settle(int) { value += chunk.take(); }
+  INLINE void finish() {}
+  INLINE void across() { value = lane_sum(value); }
+};
+
+//: Max
+template <class V> struct Max {
+  V value = V{} - infinity();
+  INLINE void add(int lanes, V x) { value = max_nan(padded(x, lanes, value), value); }
+  INLINE void settle(int) {}
+  INLINE void finish() {}
+  INLINE void across() { value = butterfly(value, max_nan<V>); }
+};
+
+//: Moments
+// Values are summed as differences from `mean`, so a large mean cancels exactly. It starts as the
+// first value and moves after each chunk. `drift` is the sum of the differences that its rounding
+// leaves, and `m2` that of their squares.
+template <class V> struct Moments {
+  using T = decltype(+V{}[0]);
+  V count = {}, mean = {}, drift = {}, m2 = {};
+  Chains<V> sums, squares;
+  INLINE void seed(int lanes, V x) { mean = padded(x, lanes, splat(x[0])); }
+  INLINE void add(int lanes, V x) {
+    const V difference = padded(x - mean, lanes);
+    sums.add(difference), squares.add(difference * difference);
+    if (lanes < WIDTH) count -= padded(V{}, lanes, V{} + 1);
+  }
+  INLINE V gain(V shift) { return shift * (count * shift - 2 * drift); }  // of m2, if mean moves
+  INLINE void settle(int steps) {
+    count += T(steps), drift += sums.take();
+    const V moved = mean + drift * (1 / (count > 1 ? count : 1)), shift = moved - mean;
+    m2 += squares.take() + gain(shift), drift -= count * shift, mean = moved;
+  }
+  INLINE void finish() { m2 = m2 < 0 ? V{} : m2; }
+  INLINE void across() {
+    const V all = lane_sum(count), first = splat(mean[0]);
+    const V moved = first + lane_sum(count * (mean - first) + drift) / all;
+    m2 = lane_sum(m2 + gain(moved - mean)), count = all, mean = moved;
+  }
+};
+
+//: Merged
+// The moments of groups, each given by its own.
+template <class V> struct Merged : Moments<V> {
+  INLINE void add(int lanes, V count, V mean, V m2) {
+    const V difference = mean - this->mean;
+    this->count += padded(count, lanes), this->sums.add(padded(count * difference, lanes));
+    this->squares.add(padded(m2 + count * difference * difference, lanes));
+  }
+  INLINE void settle(int) { Moments<V>::settle(0); }
+};
+
+//: fold_sum
+// A fold reduces the SIZE rows member(0), member(1), ... of a table, and gives each the result.
+template <int SIZE, class F, class V> INLINE inline void fold_sum(F member, V* result, V* x) {
+  double sum = 0;
+  for (int k = 0; k < SIZE; ++k) sum += cell(x, member(k));
+  for (int k = 0; k < SIZE; ++k) cell(result, member(k)) = sum;
+}
+
+//: fold_max
+template <int SIZE, class F, class V> INLINE inline void fold_max(F member, V* result, V* x) {
+  auto largest = cell(x, member(0));
+  for (int k = 1; k < SIZE; ++k) largest = max_nan(largest, cell(x, member(k)));
+  for (int k = 0; k < SIZE; ++k) cell(result, member(k)) = largest;
+}
+
+//: fold_merge
+template <int SIZE, class F, class V>
+INLINE inline void fold_merge(F member, V* all_count, V* all_mean, V* all_m2, V* count, V* mean, V* m2) {
+  double all = 0, sum = 0, squares = 0;
+  const double first = cell(mean, member(0));
+  for (int k = 0; k < SIZE; ++k) all += cell(count, member(k)), sum += cell(count, member(k)) * (cell(mean, member(k)) - first);
+  const double centre = first + sum / all;
+  for (int k = 0; k < SIZE; ++k) squares += cell(m2, member(k)) + cell(count, member(k)) * square(cell(mean, member(k)) - centre);
+  for (int k = 0; k < SIZE; ++k) cell(all_count, member(k)) = all, cell(all_mean, member(k)) = centre, cell(all_m2, member(k)) = squares;
+}

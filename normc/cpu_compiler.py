@@ -1,0 +1,48 @@
+"""From a program and its arrays' layouts to a variant of CPU kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from normc.assembly import Assembly, Values, may_contract, regions
+from normc.codegen.cpu import kernel_source, with_helpers
+from normc.ir.dtypes import FLOAT64
+from normc.ir.program import Program
+from normc.runtime.cpu import Processor
+from normc.runtime.launch import Code
+from normc.schedules import planner
+from normc.schedules.cpu import Chooser
+from normc.schedules.facts import Facts
+from normc.schedules.layouts import Layout
+from normc.variant import Variant
+
+
+def make_variant(
+    program: Program,
+    layouts: Sequence[Layout],
+    values: Values,
+    processor: Processor,
+    schedule: object,
+    batch_invariant: bool,
+) -> Variant:
+    """A schedule's directives are a GPU's. They are ignored, so that one program runs on both."""
+    facts = Facts(values)
+    buffers, tasks = regions(program, layouts, facts, reorder=not batch_invariant)
+    doubles = any(term.type is FLOAT64 and term.axes for task in tasks for term in task.terms)
+    width = processor.vector_bytes // (8 if doubles else 4)
+    chooser = Chooser(facts, width, batch_invariant)
+    inputs = buffers[: len(program.arrays)]
+    planned = list(planner.plan(tasks, inputs, lambda task, _: chooser.choose(task)))
+    assembly = Assembly(program, facts, buffers, [(turn, k.work) for turn, k in planned])
+    contract = may_contract(program, batch_invariant)
+
+    steps, texts = [], []
+    for i, (_, kernel) in enumerate(planned):
+        name = assembly.name(i)
+        text, params, arguments = kernel_source(
+            kernel, name, assembly.summary(i), assembly.unstable
+        )
+        code = Code(name, with_helpers([text], width), params, contract)
+        texts.append(text)
+        steps.append(assembly.step(i, code, arguments, blocks=kernel.shares, threads=1))
+    return assembly.variant(layouts, steps, with_helpers(texts, width))

@@ -1,0 +1,161 @@
+"""Chooses a task's next CPU kernel. The thread count plays no part, so it cannot change bits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from normc.ir.sizes import Dim
+from normc.passes.task import REDUCTIONS, Access, Axis, Task, extent
+from normc.schedules.expr import Expr, ceil_div, minimum, mul
+from normc.schedules.facts import Facts
+from normc.schedules.roles import Axes, Roles, options
+from normc.schedules.work import Pass, Work, carve
+
+# In elements.
+_ROW_TILE = 1 << 12  # stays in the L1 between passes
+_COLUMN_TILE = 1 << 16  # stays in the L2
+_PART = 1 << 16  # of a row that is split
+_LARGEST_JOB = 1 << 20  # past this nothing stays in a core's cache, so a split costs nothing
+_SHARE = 1 << 15  # the least that is worth a thread
+
+_MAX_TILE_ROWS = 1024  # their tables are on the stack
+_FEWEST_JOBS = 8
+# In vector operations.
+_MEMORY_COST, _LANE_COST, _LINE_COST, _ROW_COST, _LAUNCH_COST = 4, 3, 16, 60, 4000
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A job is one outer index, a `band` of rows and a `span` along them. It goes tile by tile."""
+
+    work: Work
+    width: int
+    tile: int
+    band: int
+    span: Dim
+    parts: Dim
+    prefetches: bool
+
+    @property
+    def shares(self) -> Expr:
+        """The most threads that it can keep busy."""
+        roles = self.work.roles
+        jobs = mul(extent(roles.outer), ceil_div(extent(roles.rows), self.band), self.parts)
+        return minimum(jobs, ceil_div(extent(roles.domain), _SHARE))
+
+
+def accesses(walk: Pass) -> list[Access]:
+    return [t.attr for t in walk.terms if t.op == "load"] + [s.access for s in walk.stores]
+
+
+def line(walk: Pass, along: Axes) -> Axes:
+    """The innermost of `along`, as far out as every operand of a pass steps evenly."""
+    suffixes = (along[k:] for k in range(len(along) + 1))
+    return next(s for s in suffixes if all(len(a.runs(s)) <= 1 for a in accesses(walk)))
+
+
+def is_dense(access: Access, space: Sequence[Axis]) -> bool:
+    return access.runs(space) == [(extent(space), 1)]
+
+
+@dataclass(frozen=True)
+class Chooser:
+    facts: Facts
+    width: int  # lanes in a vector
+    batch_invariant: bool
+
+    def choose(self, task: Task) -> Kernel:
+        carved = ((staged, carve(staged, roles)) for staged, roles in options(task, self.facts))
+        found = [(staged, work) for staged, work in carved if self._is_viable(work)]
+        rank = self._awkwardness if self.batch_invariant and _reduces(task) else self._cost
+        staged, work = min(found, key=lambda option: rank(option[1]))
+        roles, (tile, band, span) = work.roles, self._geometry(work)
+        length = extent(roles.along)
+        parts = self.facts.define("parts", ceil_div(length, span)) if span else 1
+        bands = self.facts.define("bands", ceil_div(extent(roles.rows), band))
+        work = carve(staged, roles, bands if roles.sweep else parts)
+        large = not self.facts.at_most(extent(roles.domain), _LARGEST_JOB)
+        return Kernel(work, self.width, tile, band, span or length, parts, prefetches=large)
+
+    def _count(self, axes: Iterable[Axis]) -> int:
+        """Symbolic sizes are rounded up coarsely, so that few variants serve them all."""
+        return self.facts.bound(extent(axes), base=4)
+
+    def _is_viable(self, work: Work) -> bool:
+        idle = not work.passes or (work.roles.sweep and not any(p.sweeps for p in work.passes))
+        return not idle and self._count(work.roles.unit) <= _MAX_TILE_ROWS
+
+    def _geometry(self, work: Work) -> tuple[int, int, int]:
+        """The rows of a tile and of a band, and the span of a part: 0 for the whole row."""
+        roles = work.roles
+        rows, length, unit = map(self._count, (roles.rows, roles.along, roles.unit))
+        if roles.template == "row":
+            tile = unit * _power_below(min(_ROW_TILE // length, 4 * self.width) // unit)
+        else:
+            whole = math.lcm(unit, self.width)
+            unit = whole if whole <= _MAX_TILE_ROWS else unit
+            wanted = min(max(_COLUMN_TILE // length, 8 * self.width), _MAX_TILE_ROWS)
+            tile = rows if rows <= _MAX_TILE_ROWS else unit * _power_below(wanted // unit)
+        tile = min(tile, rows)
+        # A band's sums over its rows are one chain, and one more partial result to merge.
+        band = max(tile, min(max(_power_below(rows // 32), 16), 256)) if roles.sweep else tile
+        band = math.ceil(band / tile) * tile
+        if not roles.split and _reduces(work.task):
+            return tile, band, 0
+        across = 1 if roles.template == "row" else 64 if self.batch_invariant else tile
+        span = max(_power_below(_PART // across), 256)
+        return tile, band, span if roles.split or length > span else 0
+
+    def _row_cost(self, walk: Pass, roles: Roles, tile: int) -> float:
+        """Of one pass along one row."""
+        column = roles.template == "column"
+        space = roles.rows if column else line(walk, roles.along)
+        run = tile if column else self._count(space)
+        moved = [a for a in accesses(walk) if column or not a.axes.isdisjoint(space)]
+        strided = sum(not (is_dense(a, space) or a.axes.isdisjoint(space)) for a in moved)
+        step = sum(column or not term.axes.isdisjoint(space) for term in walk.terms)
+        step += _MEMORY_COST * len(moved) + _LANE_COST * strided * min(run, self.width)
+        runs, vectors = self._count(roles.along) / run, math.ceil(run / self.width)
+        return runs * vectors * step + (0 if column else runs * _LINE_COST + _ROW_COST)
+
+    def _cost(self, work: Work) -> float:
+        roles, width = work.roles, self.width
+        outer, rows, length = map(self._count, (roles.outer, roles.rows, roles.along))
+        tile, band, span = self._geometry(work)
+        parts, bands = math.ceil(length / (span or length)), math.ceil(rows / band)
+        if roles.split and parts == 1:
+            return math.inf
+        cost = outer * rows * sum(self._row_cost(walk, roles, tile) for walk in work.passes)
+        elements = outer * rows * length
+        wanted = max(min(elements / _PART, _FEWEST_JOBS), elements / _LARGEST_JOB)
+        cost *= max(wanted / (outer * bands * parts), 1)
+        # What is left for later kernels: each small value goes through memory lane by lane.
+        for term in work.rest.terms:
+            count = self._count(term.axes - {work.part})
+            count *= (bands if roles.sweep else parts) if work.part in term.axes else 1
+            sent = term.op == "load" and term.attr.buffer.slot is None and not roles.sweep
+            cost += count * (
+                _LANE_COST if sent else (1 + 2 * _MEMORY_COST * (term.op == "load")) / width
+            )
+        for store in work.rest.stores:
+            cost += self._count(store.access.axes) * _MEMORY_COST / width
+        return cost + _LAUNCH_COST * (bool(work.rest.stores) + _reduces(work.rest))
+
+    def _awkwardness(self, work: Work) -> tuple[bool, ...]:
+        """Orders roles by what does not change with the batch. Earlier ones win a tie."""
+        roles = work.roles
+        full = [access for access in work.task.loads if access.axes == roles.domain]
+        dense = any(access.stride(axis) == 1 for access in full for axis in roles.vector[-1:])
+        longest = _LARGEST_JOB if roles.template == "row" else _LARGEST_JOB // 64
+        split = not self.facts.at_most(extent(roles.along), longest)
+        return not dense, roles.split != split
+
+
+def _reduces(task: Task) -> bool:
+    return any(term.op in REDUCTIONS for term in task.terms)
+
+
+def _power_below(number: int) -> int:
+    return 1 << max(number.bit_length() - 1, 0)
