@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from normc.assembly import Assembly, Values, may_contract, regions
-from normc.codegen.cuda import COUNTER_WORDS, Setting, kernel_source, mailbox_words, with_helpers
+from normc.codegen.cuda import COUNTER_WORDS, Setting, gang_words, kernel_source, with_helpers
 from normc.errors import BadValue
 from normc.ir.dtypes import FLOAT32
 from normc.ir.program import Program
@@ -127,7 +127,7 @@ def _each(schedule: Schedules, tasks: Sequence[Task]) -> Sequence[Schedule]:
 
 def _gang_buffers(kernel: Kernel, facts: Facts) -> tuple[Buffer, Buffer]:
     counters = facts.define("counters", mul(kernel.sets, COUNTER_WORDS))
-    mail = facts.define("mail", mul(kernel.sets, 2, mailbox_words(kernel)))
+    mail = facts.define("mail", mul(kernel.sets, gang_words(kernel)))
     return Buffer("counters", FLOAT32, count=counters), Buffer("mailboxes", FLOAT32, count=mail)
 
 

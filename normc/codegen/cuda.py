@@ -11,7 +11,6 @@ from normc.codegen.names import Names
 from normc.codegen.render import render
 from normc.codegen.signature import Argument, Signature, grouped
 from normc.codegen.slots import Slots
-from normc.ir.dtypes import FLOAT32
 from normc.ir.sizes import Dim
 from normc.passes.task import Buffer, extent
 from normc.schedules.choice import Kernel
@@ -33,7 +32,7 @@ class Setting:
     releases: bool  # the next one may
     backwards: bool
     batches: Dim
-    gang: tuple[Buffer, Buffer] | None  # its counters and its mail
+    gang: tuple[Buffer, Buffer] | None  # its counters and its mailboxes
 
 
 def _wrapped(line: str) -> list[str]:
@@ -41,8 +40,9 @@ def _wrapped(line: str) -> list[str]:
     return textwrap.wrap(line, 97, break_long_words=False)
 
 
-def mailbox_words(kernel: Kernel) -> Expr:
-    return mul(kernel.geometry.rows, kernel.parts, max(kernel.demand.totals) // FLOAT32.itemsize)
+def gang_words(kernel: Kernel) -> Expr:
+    """The room that one gang's two mailboxes take."""
+    return mul(2, kernel.geometry.rows, kernel.parts, max(kernel.demand.totals) // 4)
 
 
 def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Argument, ...]]:
@@ -59,12 +59,12 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
     spare_rows = g.rows > 1 and not (isinstance(rows, int) and rows % g.rows == 0)
     spare_threads = spare_rows or g.threads * (vectors.width if column else 1) > g.rows * g.lanes
     covered = mul(kernel.parts, setting.batches, g.lanes * g.unroll, 1 if column else vectors.width)
-    along = "at < end" if vectors.ragged else "" if covered == length else "at < length"
+    along = "at + VECTOR <= length" if vectors.ragged else "" if covered == length else "at < length"
     steady = all(term.attr.buffer not in setting.unstable for term in work.streamed)
     gang = ""
     if setting.gang:
         counters, mail = (f"(unsigned*){signature.pointer(buffer)}" for buffer in setting.gang)
-        words = f"ROWS * int(parts) * {max(kernel.demand.totals) // FLOAT32.itemsize}"
+        words = f"ROWS * int(parts) * {max(kernel.demand.totals) // 4}"
         gang = f"{counters} + set * {COUNTER_WORDS}, {mail} + set * 2 * {words}, {words}"
     anchored = "(worker * ROWS + slot)" if roles.sweep else "row"
     context = {
@@ -81,7 +81,11 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "parts": size(kernel.parts),
         "workers": size(kernel.workers),
         "batches": size(setting.batches),
-        "jobs": f"{grouped(size(extent(roles.outer)))} * tiles" if gang else "",
+        "jobs": f"{grouped(size(extent(roles.outer)))} * tiles" if roles.outer else "tiles",
+        "loops": roles.sweep or g.persistent,
+        "rolls": g.persistent and hold == "shared",
+        "mailbox_chunks": [g.parts * -(-g.rows * size // 16) for size in kernel.demand.totals],
+        "borrows": g.borrows,
         "many_outer": bool(roles.outer),
         "tiles_first": column and g.meet in ("never", "split") and kernel.parts != 1,
         "looped": looped,
@@ -97,9 +101,8 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "packs": g.unroll > 1 and not vectors.transposes,
         "grouping": slots.grouping() if work.folds else None,
         "gang": gang,
-        "overlaps": setting.overlaps,
         "releases": setting.releases,
-        "waits": "fetched" if setting.overlaps and steady and not roles.sweep else "first",
+        "waits": setting.overlaps and ("fetched" if steady and not (roles.sweep or g.persistent) else "first"),
         "backwards": setting.backwards,
     }
     declarations, codes, arguments = zip(*signature.parameters(), strict=True)

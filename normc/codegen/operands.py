@@ -20,12 +20,14 @@ class Operand:
     element: str  # of `data`, in the element loop
     heavy: bool
     early: bool
+    ahead_of_turn: bool  # a sweep has it before the tile's turn
     edge: str  # the variable of a ragged row's odd element
     fetch_edge: str
     shelf: str  # the function that gives a held vector's place in shared memory
     ahead: int  # the bytes of the operands before it there, for each thread
     itemsize: int
-    stage: str  # the address to copy it from, if it can go straight to shared memory
+    address: str  # of the vector at `at`, if it is contiguous
+    aligned: bool
 
 
 def _past(pointer: str, offset: str) -> str:
@@ -80,11 +82,12 @@ class Addresses:
         kind, heavy, name = self._kinds[access], term in vectors.heavy, self._signature.pointer(access.buffer)
         early = self._kernel.geometry.early and term in vectors.shared_by_rows
         each = f"[&](int j) {{ return {self._offset(access, ' + j')}; }}"
+        load = "fetch" if heavy or early else "load"
         fetch = {
-            "aligned": f"load<VECTOR>({self.address(access)})",
+            "aligned": f"{load}<VECTOR>({self.address(access)})",
             "shifted": f"load_shifted<VECTOR>({self.address(access)})",
             "broadcast": f"load({self.address(access)})",
-            "transposed": f"load<VECTOR>({self.address(access, ' + i', 'start')})",
+            "transposed": f"{load}<VECTOR>({self.address(access, ' + i', 'start')})",
             "strided": f"gather<VECTOR>({self.start(access)}, {each})",
         }[kind]
         data = names.new(f"{name}_data")
@@ -96,12 +99,14 @@ class Addresses:
             data + "[i]" * ((heavy or early) and kind != "transposed") + index,
             heavy,
             early,
+            self._roles.sweep and (early or (heavy and self._kernel.geometry.hold == "shared")),
             names.new(f"{name}_edge"),
-            f"load({self.address(access, at='edge')})[0]",
+            f"{load}({self.address(access, at='edge')})",
             names.new(f"{name}_shelf"),
             ahead,
             access.buffer.dtype.itemsize,
-            self.address(access) if kind == "aligned" else "",
+            self.address(access) if kind in ("aligned", "shifted") else "",
+            kind == "aligned",
         )
 
     def store(self, access: Access, values: str) -> str:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from normc.codegen.expressions import Scope, unrounded
 from normc.codegen.operands import Addresses, Operand
-from normc.codegen.signature import Signature, held_type
-from normc.passes.task import Access, Axis, Store, Term, extent
+from normc.codegen.signature import Signature, held_type, stored_type
+from normc.passes.task import Access, Axis, Store, Term, cone, extent
 from normc.schedules.choice import Kernel
 from normc.schedules.geometry import WARP
 from normc.schedules.work import Level, Pass
@@ -49,6 +49,7 @@ class Spread:
     """A value that one thread of a channel works out, and all that walk the channel need."""
 
     type: str
+    stored: str
     name: str
     value: str
     table: int
@@ -68,6 +69,17 @@ class Sweep:
     type: str
     name: str
     start: str  # where this worker's partial results go
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A single value that a sweep fetches one tile ahead, like the vectors."""
+
+    type: str
+    name: str
+    coming: str
+    fetch: str
+    edge: bool
 
 
 @dataclass(frozen=True)
@@ -94,7 +106,7 @@ class Slots:
         for access in sorted((*work.task.loads, *(s.access for s in work.task.stores)), key=_slot):
             signature.pointer(access.buffer)  # first, so that they keep the user's names
         self.addresses = addresses = Addresses(kernel, signature)
-        self._rows = Scope(signature, lambda term: f"load({addresses.scalar(term.attr)})[0]")
+        self._rows = Scope(signature, lambda term: self._scalar(term) + "[0]")
         self._spread: dict[Term, str] = {}
         uses = Counter(arg for term in work.task.terms for arg in term.args)
         self._lasting = {term for term, count in uses.items() if count > 1}
@@ -119,13 +131,30 @@ class Slots:
         }
         self.sweeps = list(self._sweeps.values())
 
-        given = [t for walk in work.passes for t in walk.constants if work.levels[t] == (0, 0)]
+        self.ring = work.roles.sweep and g.hold == "shared"
+        self.carried = [
+            Carried(o.type, o.edge, self._names.new(f"next_{o.edge}"), o.fetch_edge, True)
+            for o in self.operands
+            if self.ring and vectors.ragged and o.heavy
+        ]
+        # What waits for no reduction is loaded at the start, along with the data.
+        needed = cone(term for walk in work.passes for term in walk.constants)
+        given = [t for t in needed if t.op == "load" and not work.varies(t)]
+        self._lasting.update(given)
         self.first = self._rows.define(given, keep=self._lasting)
         self.first_folds = self._folds(0)
         self.walks = [self._walk(number, walk) for number, walk in enumerate(work.passes)]
         self.last = self._small_stores()
         folds = (*self.first_folds, *(fold for walk in self.walks for fold in walk.folds))
         self.totals = [w.totals for w in self.walks if w.totals] + [fold.totals for fold in folds]
+
+    def _scalar(self, term: Term) -> str:
+        fetch = f"fetch({self.addresses.scalar(term.attr)})"
+        if not self.ring:
+            return fetch
+        name, coming = (self._names.new(f"{when}_{term.name}") for when in ("this", "next"))
+        self.carried.append(Carried(stored_type(term.attr.buffer.dtype), name, coming, fetch, False))
+        return name
 
     def _totals(self, terms: Sequence[Term], name: str) -> Totals:
         """Declares the results of `terms`, as the members of one struct."""
@@ -146,9 +175,9 @@ class Slots:
         before = rows.define(walk.constants, keep=self._lasting)
         spread = []
         for term in kernel.vectors.spread[number]:
-            name = self._names.new(f"{term.name or 'value'}s")
+            name = self._names.new(f"{term.name or 'value'}_of")
             table = self.tables[f"spread{len(self._spread)}"]
-            spread.append(Spread(held_type(term.type), name, rows[term], table))
+            spread.append(Spread(held_type(term.type), stored_type(term.type), name, rows[term], table))
             self._spread[term] = f"{name}[j]"
         known = {term: self._spread.get(term) or rows[term] for term in walk.constants}
         totals = self._totals(walk.reductions, "totals") if walk.reductions else None
@@ -179,7 +208,7 @@ class Slots:
         self, walk: Pass, known: Mapping[Term, str], totals: Totals | None, targets: list[str], edge: bool
     ) -> list[str]:
         operands, column = self._operands, self._kernel.demand.column
-        scope = Scope(self._signature, lambda t: operands[t].edge if edge else operands[t].element, known)
+        scope = Scope(self._signature, lambda t: f"{operands[t].edge}[0]" if edge else operands[t].element, known)
         stored = [store.term if store.term in known else unrounded(store) for store in walk.stores]
         lines = scope.define([arg for t in (*walk.reductions, *walk.sweeps) for arg in t.args] + stored)
         first = "" if edge else "i == 0 && " if column else "i == 0 && j == 0 && "

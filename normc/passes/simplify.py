@@ -7,22 +7,37 @@ from dataclasses import replace
 from normc.ir import sizes
 from normc.passes.task import REDUCTIONS, Access, Axis, Store, Task, Term, apply, extent, rebuilt
 
+MAX_DISTRIBUTED = 2
+
 
 def hoist(task: Task) -> Task:
     """Multiply factors that vary little by each other first, and share reciprocals."""
 
     def rule(term: Term, args: list[Term]) -> Term:
-        if term.op == "mul":
-            for product, outer in (args, args[::-1]):
-                for wide, inner in (product.args, product.args[::-1]) if product.op == "mul" else ():
-                    if inner.axes | outer.axes < wide.axes:
-                        return apply("mul", wide, apply("mul", inner, outer, name="scale"), name=term.name)
+        for wide, factor in (args, args[::-1]) if term.op == "mul" else ():
+            if product := factor.axes < wide.axes and _absorbed(wide, factor, wide.axes, MAX_DISTRIBUTED):
+                return product
         if term.op == "div" and args[1].axes < args[0].axes:
             inverse = apply("div", term.pool.const(1, term.type), args[1], name="inverse" if args[1].axes else "")
             return apply("quotient", *args, inverse, name=term.name)
         return rebuilt(term, args)
 
     return task.rewrite(rule)
+
+
+def _absorbed(term: Term, factor: Term, axes: frozenset[Axis], sums: int) -> Term | None:
+    """`term * factor` with no new product over all of `axes`, entering at most `sums` sums."""
+    if term.axes | factor.axes < axes:
+        return apply("mul", term, factor, name="scale")
+    if term.op == "mul":
+        for wide, small in (term.args, term.args[::-1]):
+            if small.axes | factor.axes < wide.axes:
+                return apply("mul", wide, apply("mul", small, factor, name="scale"))
+    # Not x - mean itself, which must be formed before it is scaled.
+    if term.op == "sub" and sums and (sums < MAX_DISTRIBUTED or term.args[1].axes == axes):
+        left, right = (_absorbed(arg, factor, axes, sums - 1) for arg in term.args)
+        return left and right and apply("sub", left, right)
+    return None
 
 
 def _times(a: Term | None, b: Term | None) -> Term | None:

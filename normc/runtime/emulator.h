@@ -144,7 +144,13 @@ inline float fast_rcp(float x) { return normc_emulator::flush(1 / normc_emulator
 inline float max_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_nan(float a, float b) { return a < b || a != a ? a : b; }
 
+inline void prefetch(const void*) {}
 inline unsigned disguised(unsigned word) { return word; }
+template <int BYTES> void load_in_order(unsigned* words, const void* global) {
+  if ((unsigned long long)global % BYTES) NORMC_MACHINE.fail("misaligned load of %d bytes", BYTES);
+  words[0] = 0;
+  for (int b = 0; b < BYTES; ++b) ((char*)words)[b] = ((const char*)global)[b];
+}
 template <int BYTES> void store_in_order(void* global, const unsigned* words) {
   if ((unsigned long long)global % BYTES) NORMC_MACHINE.fail("misaligned store of %d bytes", BYTES);
   for (int w = 0; w < BYTES / 4; ++w) ((unsigned*)global)[w] = words[w];
@@ -160,13 +166,20 @@ inline void commit_copies() { NORMC_MACHINE.commit_copies(); }
 template <int PENDING> void wait_copies() { NORMC_MACHINE.wait_copies(PENDING); }
 
 inline void cluster_arrive() { NORMC_MACHINE.cluster_arrive(); }
-inline void cluster_depart() { NORMC_MACHINE.cluster_arrive(); }
 inline void cluster_wait() { NORMC_MACHINE.cluster_wait(); }
 template <class T> T* cluster_peer(T* shared_pointer, int rank) {
   return (T*)NORMC_MACHINE.cluster_peer(shared_pointer, rank);
 }
 
 // Only one fiber runs at a time, so plain accesses are atomic and ordered.
+inline void open_mailbox(unsigned long long* signal) { *signal = 0; }
+inline void post(void* place, const unsigned* words, unsigned long long* signal, int rank) {
+  store_in_order<16>(cluster_peer(place, rank), words);
+  *cluster_peer(signal, rank) += 16;
+}
+inline void await_mail(unsigned long long* signal, int bytes, int delivery) {
+  NORMC_MACHINE.wait_until((unsigned*)signal, bytes * (delivery + 1));
+}
 inline void gang_signal(unsigned* counter) { ++*counter; }
 inline void gang_wait(const unsigned* counter, unsigned target) {
   NORMC_MACHINE.wait_until(counter, target);

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from normc.passes.task import extent
@@ -12,19 +11,22 @@ from normc.schedules.geometry import MAX_REGISTERS, WARP, Demand, Geometry
 
 Wanted = Mapping[str, Any]  # a schedule's directives
 
-_LANES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
+_LANES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
 _MULTIPLES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 64, 128, 256)
 _MAX_BLOCKS = 32  # on one processor
 _MAX_UNROLL = 16
+_SAMPLING = 5
 
 
 def _ceil(top: int, bottom: int) -> int:
     return -(-top // bottom)
 
 
-def candidates(demand: Demand, wanted: Wanted) -> Iterator[Geometry | str]:
-    """Legal geometries, and for the others the limit that they break."""
-    for block in dict.fromkeys(_blocks(demand, wanted)):
+def candidates(demand: Demand, wanted: Wanted, first: bool) -> Iterator[Geometry | str]:
+    """Legal geometries, and for the others the limit that they break: a `first` sample, or the rest."""
+    for number, block in enumerate(dict.fromkeys(_blocks(demand, wanted))):
+        if (number % _SAMPLING == 0) != first:
+            continue
         if isinstance(block, str):
             yield block
             continue
@@ -51,8 +53,9 @@ def _blocks(demand: Demand, wanted: Wanted) -> Iterator[tuple[int, int, int] | s
             continue
         across = rows // width
         choices = [n for n in _LANES if fewest <= n and n * across <= (threads or limit)]
+        choices = [n for n in choices if (n % 5 if demand.column else n % WARP == 0 or WARP % n == 0)]
         if demand.column:
-            choices = [threads // across] if threads and choices else [n for n in choices if not n & n - 1]
+            choices = [threads // across] if threads and choices else choices
         elif threads:
             choices = [n for n in range(WARP, threads // across + 1, WARP)][-1:] or choices[-1:]
         if not choices:
@@ -90,7 +93,8 @@ def _walks(
             few = demand.static or demand.positions <= 256
             unroll = 4 if not few else items if items <= 6 else next(fitting, 4)
         assert unroll is not None
-        return Geometry(threads, rows, lanes, unroll, _ceil(items, unroll), hold, meet, parts, fixed)
+        boundary = vectors.width if vectors.anchor else 1
+        return Geometry(threads, rows, lanes, unroll, _ceil(items, unroll), hold, meet, parts, fixed, persistent=meet == "gang" and not roles.sweep, prefetch=_ceil(unroll, 2) * roles.sweep, boundary=boundary)
 
     if not any(demand.totals) and not roles.sweep:
         for items in (2, 4, 8, 16, 32) if demand.static else (16 if demand.column else 4,):
@@ -108,17 +112,23 @@ def _walks(
     elif (split or 1) == 1:
         meetings = [("never", 1, True)] if (cluster or 1) == 1 == (gang or 1) else []
         if (gang or 1) == 1:
-            sizes = [cluster] if cluster else [n for n in (2, 4, 8) if n <= min(needed, device.max_cluster)]
+            sizes = [cluster] if cluster else [n for n in (2, 3, 4, 6, 8) if n <= min(needed, device.max_cluster)]
             meetings += [("cluster", n, True) for n in sizes if n > 1]
         if gang:
             meetings += [("gang", gang, True)] * (gang > 1)
-        elif not cluster and passes > 1 and threads >= 128:
+        elif not cluster and passes > 1 and threads >= 128 and device.cooperative:
             counts = (1, 2, 3, 4) if roles.sweep else (4, 8, 12, 16, 24, 32)
-            meetings += [("gang", _ceil(needed, n), False) for n in counts if needed > n]
+            meetings += [("gang", _ceil(needed, n), False) for n in counts if n < needed <= 1024 * n]
         for meeting in meetings:
             for place in [hold] if hold else ("registers", "shared", "memory"):
                 if hold or _worth_holding(demand, place, meeting[0], passes):
-                    yield shaped(place, *meeting)
+                    g = shaped(place, *meeting)
+                    if place != "shared" or roles.sweep or g.persistent:
+                        yield g
+                        continue
+                    # Larger clusters do not tile the processors, so no grid is just one wave.
+                    ways = [wanted["persistent"]] if "persistent" in wanted else [False, True][: 1 + (g.parts <= 2)]
+                    yield from (g._replace(persistent=way) for way in ways)
 
 
 def _worth_holding(demand: Demand, place: str, meet: str, passes: int) -> bool:
@@ -140,6 +150,18 @@ def _fitted(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
             return f"each thread would keep {data} registers of data, and the limit is {device.held_words}"
     if demand.sweep and g.parts > 1 and g.rows > 1:
         return "a block that sums over rows takes either several rows or part of one"
+    if g.persistent and g.meet != "gang" and "persistent" not in wanted and demand.outer * demand.rows < g.rows * device.processors:
+        return "there are too few tiles for a block to take several"
+    if demand.can_borrow(g) and not g.borrows:
+        plain, borrowing = (_sized(demand, wanted, x) for x in (g, g._replace(borrows=True)))
+        if isinstance(plain, str) or (isinstance(borrowing, Geometry) and borrowing.resident > plain.resident):
+            return borrowing
+        return plain
+    return _sized(demand, wanted, g)
+
+
+def _sized(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
+    device = demand.device
     tables, held = demand.shared(g)
     assert isinstance(held, int)
     if tables + held > device.shared_per_block:
@@ -156,10 +178,10 @@ def _fitted(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
         registers = min(_ceil(demand.registers(g), 8) * 8, MAX_REGISTERS + 1)
         return wanted.get("resident") or max(min(room, 512 // registers * 4 // (g.threads // WARP)), 1)
 
-    g = replace(g, resident=resident(g))
+    g = g._replace(resident=resident(g))
     if demand.weight_words and (g.hold == "registers" or demand.sweep):
-        early = replace(g, early=True)
-        early = replace(early, resident=resident(early))
+        early = g._replace(early=True)
+        early = early._replace(resident=resident(early))
         one_wave = demand.outer * _ceil(demand.rows, g.rows) * g.parts <= demand.capacity(early)
         roomy = demand.registers(early) * g.threads * early.resident <= 65536 and demand.registers(early) < 200
         g = early if roomy and (one_wave or demand.sweep) else g
@@ -170,5 +192,5 @@ def _fitted(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
     if g.meet == "split" and parts == 1:
         return "the rows are too short or too many to split"
     if g.meet == "split":
-        g = replace(g, batches=_ceil(demand.positions, g.lanes * g.unroll * parts))
-    return replace(g, parts=parts)
+        g = g._replace(batches=_ceil(demand.positions, g.lanes * g.unroll * parts))
+    return g._replace(parts=parts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from normc.schedules.expr import Expr, ceil_div, floor_div, mul
 from normc.schedules.facts import Facts
 from normc.schedules.geometry import Demand, Geometry
 from normc.schedules.layouts import VECTOR_BYTES
+from normc.schedules.machine import duration
 from normc.schedules.schedule import Schedule, choices, scheduled
 from normc.schedules.vectors import Vectors, vectorize, widths
 from normc.schedules.work import Work, carve
@@ -36,6 +38,7 @@ class Option(NamedTuple):
         fields: dict[str, Any] = {"template": demand.vectors.work.roles.template, "hold": g.hold}
         fields |= {"threads": g.threads, "rows": g.rows, "vectorize": demand.vectors.width}
         fields |= {"resident": g.resident} | ({"unroll": g.unroll} if g.unroll <= 16 else {})
+        fields |= {"persistent": g.persistent} if g.hold == "shared" and g.meet != "gang" and not demand.sweep else {}
         symbolic = not isinstance(extent(demand.vectors.work.roles.domain), int)
         if g.meet != "never" and (g.fixed or not symbolic):
             fields[g.meet] = g.parts
@@ -69,14 +72,14 @@ class Chooser:
     device: Device
     batch_invariant: bool
 
-    def options(self, task: Task, wanted: Wanted) -> Iterator[Option | str]:
-        """Every option, and for what was turned down, the limit that it broke."""
+    def _models(self, task: Task, wanted: Wanted) -> Iterator[tuple[Task, Estimate] | str]:
+        """Each way to walk the task, with each vector width."""
         reduces = any(term.op in REDUCTIONS for term in task.terms)
         for staged, roles in walks.options(task, self.facts):
             if reduces and wanted.get("template", roles.template) != roles.template:
                 continue
             work = carve(staged, roles)
-            if roles.sweep and not any(walk.sweeps for walk in work.passes):
+            if not work.passes or (roles.sweep and not any(walk.sweeps for walk in work.passes)):
                 continue
             for width in [wanted["vectorize"]] if "vectorize" in wanted else widths(work, self.facts):
                 vectors = vectorize(work, width, self.facts, not self.batch_invariant)
@@ -84,21 +87,41 @@ class Chooser:
                     yield f"the {extent(roles.rows)} channels are not a multiple of {width}"
                     continue
                 model = estimate(Demand.of(vectors, self.facts, self.device))
-                for g in candidates(model.demand, wanted):
-                    yield g if isinstance(g, str) else Option(model.time(g), staged, model, g)
+                yield staged, model
 
-    def ranked(self, task: Task, wanted: Wanted) -> list[Option]:
-        found = [option for option in self.options(task, wanted) if isinstance(option, Option)]
+    def options(self, task: Task, wanted: Wanted, margin: float = math.inf) -> list[Option | str]:
+        """The options, and for what was turned down, the limit that it broke.
+
+        A walk whose first few options are `margin` times slower than another's is left at that.
+        """
+
+        def tried(staged: Task, model: Estimate, first: bool) -> list[Option | str]:
+            found = candidates(model.demand, wanted, first)
+            return [g if isinstance(g, str) else Option(duration(model.profile(g)), staged, model, g) for g in found]
+
+        def fastest(found: list[Option | str]) -> float:
+            return min((option.time for option in found if isinstance(option, Option)), default=math.inf)
+
+        models = list(self._models(task, wanted))
+        samples = [(model, tried(*model, True)) for model in models if not isinstance(model, str)]
+        limit = margin * min((fastest(sample) for _, sample in samples), default=0)
+        found: list[Option | str] = [model for model in models if isinstance(model, str)]
+        for model, sample in samples:
+            found += sample + (tried(*model, False) if not limit < fastest(sample) < math.inf else [])
+        return found
+
+    def ranked(self, task: Task, wanted: Wanted, margin: float = 1.3) -> list[Option]:
+        found = [option for option in self.options(task, wanted, margin) if isinstance(option, Option)]
         return sorted(found, key=lambda option: option.time)
 
     def alternatives(self, task: Task, schedule: Schedule, count: int) -> list[Schedule]:
         """The likeliest, taking turns among the kinds of plan, in case the model misjudges one."""
         seen: Counter[object] = Counter()
         scores: dict[Schedule, float] = {}
-        for option in self.ranked(task, choices(schedule)):
+        for option in self.ranked(task, choices(schedule), margin=2):
             g, roles = option.geometry, option.estimate.demand.vectors.work.roles
             if option.schedule not in scores:
-                kind = (roles.template, g.hold, g.meet)
+                kind = (roles.template, g.hold, g.meet, g.persistent)
                 scores[option.schedule] = option.time * (1 + 0.04 * seen[kind])
                 seen[kind] += 1
         return sorted(scores, key=scores.__getitem__)[:count] or [schedule]
@@ -144,12 +167,12 @@ class Chooser:
             length //= width
             lanes = min(max(length // 4, 32), 256)
             rows, threads = max(128 // lanes, 1), max(lanes, 128)
-        pinned = {"vectorize": width, "unroll": 4, "cluster": 1, "gang": 1}
+        pinned = {"vectorize": width, "unroll": 4, "cluster": 1, "gang": 1, "persistent": False}
         pinned |= {} if {"threads", "rows"} & wanted.keys() else {"threads": threads, "rows": rows}
         pinned |= {"split": min(max(length // (lanes * 64), 1), 1024), **wanted}
         found = [
             option
-            for option in self.ranked(staged, {**pinned, "template": roles.template})
+            for option in self.ranked(staged, {**pinned, "template": roles.template}, math.inf)
             if (used := option.estimate.demand.vectors.work.roles).along == roles.along
             and not used.fold
             and option.geometry.unroll == pinned["unroll"]

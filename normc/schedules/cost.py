@@ -1,8 +1,4 @@
-"""Estimates how long a kernel takes, in microseconds, to rank the candidates for it.
-
-The constants were fitted to timings of many shapes and geometries on Hopper. They scale with the
-number of processors, and only the ranking matters.
-"""
+"""Counts what a candidate kernel would do, so that the machine model can rank it."""
 
 from __future__ import annotations
 
@@ -13,39 +9,16 @@ from functools import cached_property
 from normc.ir.ops import OPS
 from normc.passes.task import REDUCTIONS, Access, Axis, Term, extent
 from normc.schedules.geometry import MAX_REGISTERS, WARP, Demand, Geometry
+from normc.schedules.machine import Profile
 from normc.schedules.roles import feeds_back, operand_axes
 
-
-@dataclass(frozen=True)
-class Machine:
-    bandwidth: float = 29e3  # bytes a microsecond from memory, for each processor
-    burst: float = 70e3  # what one processor can draw when the others leave it room
-    issue: float = 5000  # warp instructions a microsecond on one processor
-    step: float = 0.0012  # one instruction of a thread that runs alone
-    trip: float = 0.8  # a wait for memory
-    cached_trip: float = 0.35  # a wait for the L2
-    prefetched: float = 0.1  # what is left of a trip that began a row earlier
-    barrier: float = 0.08
-    cluster: float = 0.6
-    gang: float = 2.0
-    cooperative: float = 3.0  # clearing the counters, and the slower launch
-    launch: float = 1.6  # a further kernel
-    block: float = 0.03  # a processor's time to start a block
-    segment: float = 10  # bytes of bus time that each contiguous piece wastes
-    straddle: float = 16  # and more if it is no multiple of a sector
-    reread: float = 0.35  # the price of a byte that is still in the L2
-    streaming: float = 1.1  # a later kernel's time over that of its bytes
-    staging: float = 1.0  # instructions an element for going through shared memory
-    setup: float = 50  # a thread's instructions for each tile
-    tail: float = 0.3  # the share of a block's life in which the GPU fills or drains
-    sharpness: float = 3.0  # how well memory, arithmetic and waiting overlap
-
-
-MACHINE = Machine()
+SECTOR, LINE = 32, 128  # bytes
+_L1_EXTRA = 28 << 10  # the L1 has this much, and whatever shared memory leaves
+_L2_SHARE = 0.4  # what is cached in one half of the L2 is often copied to the other
 
 _INSTRUCTIONS = {
     "load": 1, "cast": 2, "quotient": 5, "div": 9, "square": 1, "relu": 1, "abs": 0, "neg": 0,
-    "leaky_relu": 2, "sigmoid": 6, "silu": 7, "rsqrt": 3, "minimum": 1, "maximum": 1,
+    "leaky_relu": 2, "sigmoid": 4, "silu": 5, "rsqrt": 3, "minimum": 1, "maximum": 1, "exp": 8,
     "at_most": 1, "at_least": 1, "round": 2, "moments": 3, "merge": 12, "sum": 0.5, "max": 1,
 }  # fmt: skip
 
@@ -55,11 +28,17 @@ def _instructions(term: Term) -> float:
     return _INSTRUCTIONS.get(term.op, 0.8 if cheap else 16)
 
 
+def _special(term: Term) -> int:
+    """Its uses of the special function unit."""
+    return 2 if term.op in ("sigmoid", "silu") or _instructions(term) > 8 else 0
+
+
 @dataclass(frozen=True)
 class Estimate:
     demand: Demand
     later_bytes: float  # what the kernels after this one will move
     later_kernels: int
+    later_walks: int  # those of them that walk as much as this one
 
     def count(self, axes: frozenset[Axis]) -> float:
         """The elements over some of the kernel's axes."""
@@ -91,154 +70,174 @@ class Estimate:
         return once, each
 
     @cached_property
-    def item_instructions(self) -> tuple[float, float]:
-        """For one vector in all passes: the arithmetic, and each fetch of the held operands."""
+    def per_vector(self) -> tuple[float, float, float]:
+        """In all passes: instructions, those of one fetch of the held operands, special functions."""
         vectors = self.demand.vectors
         width, roles = vectors.width, vectors.work.roles
         divide = 5 if self.demand.static else 25
 
         def fetch(access: Access, storing: bool = False) -> float:
             kind, each = vectors.kinds[access], len(access.runs(roles.vector)) - 1
-            index = 2 + divide * max(len(access.runs(roles.along)) - 1, 0) / (1 if kind == "broadcast" else 2)
+            index = 2 + divide * max(len(access.runs(roles.along)) - 1, 0)
             if kind == "strided" or (kind == "shifted" and storing):
                 return index + width * (4 + divide * max(each, 0) * (not self.demand.column))
             return index + (22 if kind == "shifted" else 1)
 
-        total = 0.0
+        total = special = 0.0
         for walk in vectors.work.passes:
             terms = (*walk.terms, *walk.reductions, *walk.sweeps)
             total += 2 + width * (sum(map(_instructions, terms)) + len(walk.stores))
             total += sum(fetch(t.attr) for t in walk.terms if t.op == "load" and t not in vectors.heavy)
             total += sum(fetch(store.access, True) for store in walk.stores)
-        return total, sum(fetch(term.attr) for term in vectors.heavy)
+            special += width * sum(map(_special, terms))
+        return total, sum(fetch(term.attr) for term in vectors.heavy), special
 
     @cached_property
-    def pieces(self) -> list[tuple[int, str, float]]:
-        """For each full-size operand: its itemsize, the way it is contiguous, and for how long."""
+    def stretches(self) -> list[tuple[int, str, int, bool]]:
+        """Each full-size operand's itemsize, contiguous space and length, and if vectors follow it."""
         vectors, roles = self.demand.vectors, self.demand.vectors.work.roles
         found = []
         for access in self.full:
-            way, run = "neither", 1.0
+            way, run = "neither", 1
             for name, space in (("rows", roles.rows), ("along", roles.along)):
                 size, stride = (access.runs(space) or [(1, 0)])[-1]
                 if stride == 1:
                     way, run = name, size if isinstance(size, int) else 1024
-            if way != ("rows" if self.demand.column else "along") and vectors.kinds[access] != "transposed":
-                way = "against " + way
-            found.append((access.buffer.dtype.itemsize, way, run))
+            found.append((access.buffer.dtype.itemsize, way, run, vectors.kinds[access] != "strided"))
         return found
 
-    def waste(self, g: Geometry, m: Machine) -> tuple[float, float]:
-        """Bus time over that of the useful bytes, and the cache lines that a warp's access takes."""
+    @cached_property
+    def accesses(self) -> int:
+        """The instructions that move one vector of each full-size operand."""
+        vectors = self.demand.vectors
+        stored = {store.access for store in vectors.work.task.stores}
+        kinds = ((vectors.kinds[access], access in stored) for access in self.full)
+        return sum(vectors.width if kind in ("strided", "shifted" * store) else 1 for kind, store in kinds)
+
+    def _contiguity(self, g: Geometry, together: float) -> tuple[float, float, float, float]:
+        """The profile's pieces, straddles and strips, and the lines of one vector of each operand."""
         demand, width = self.demand, self.demand.vectors.width
-        bus = lines = 0.0
         across = g.rows // width if demand.column else g.rows
-        for itemsize, way, run in self.pieces:
-            # `tile` is the contiguous stretch that a block takes, and `warp` one instruction's.
+        walkers = max(WARP // across, 1) if demand.column else min(g.lanes, WARP)
+        pieces = straddles = strips = lines = 0.0
+        for itemsize, way, run, vectored in self.stretches:
+            # A block takes `tile` contiguous elements, and one instruction of a warp `warp`.
+            tile = warp = 1
             if way == "rows":
-                whole = g.rows >= demand.rows == run
-                tile, warp = (4096, WARP * width) if whole else (min(g.rows, run),) * 2
+                tile = 4096 if g.rows >= demand.rows == run else min(g.rows, run)
+                warp = min(tile, WARP * width if demand.column else WARP // walkers)
             elif way == "along":
-                walkers = max(WARP // across, 1) if demand.column else min(g.lanes, WARP)
-                tile = 4096 if run == demand.length and g.parts == 1 else min(run, g.lanes * g.unroll * width)
-                warp = min(walkers * width, run)
-            else:
-                tile, warp = 1 if way == "against neither" else min(run, g.rows if "rows" in way else run), 1 / width
+                whole = run == demand.length and g.parts == 1
+                tile = 4096 if whole else min(run, g.lanes * g.unroll * (1 if demand.column else width))
+                warp = min(walkers * (width if vectored or not demand.column else 1), run)
+            # Where a row is made of short runs, the next row's often lie beside them.
+            beside = g.rows if way == "along" and run < demand.length else 1
             size = tile * itemsize
-            bus += itemsize * max(1 + (m.segment + m.straddle * bool(size % 32)) / size, 32 / size)
-            lines += max(WARP * width / warp, WARP * width * itemsize / 128)
-        return bus / max(self.element_bytes, 1), lines
+            pieces += itemsize / size
+            straddles += itemsize / size * bool(size % SECTOR)
+            strips += itemsize / min(size * beside * (1 if way == "neither" else together), 4096) * 64 / min(size * beside * together, 64)
+            lines += max(WARP * width / warp, WARP * width * itemsize / LINE) * (1 if vectored or demand.column else width)
+        total = max(self.element_bytes, 1)
+        return pieces / total, straddles / total, strips / total, lines
 
-    def time(self, g: Geometry, m: Machine = MACHINE) -> float:
-        demand, vectors = self.demand, self.demand.vectors
-        device, width, passes = demand.device, vectors.width, len(demand.totals)
-        bandwidth, warps = m.bandwidth * device.processors, g.threads / WARP
-        elements = float(demand.outer) * demand.rows * demand.length
-        jobs = demand.outer * math.ceil(demand.rows / g.rows)
-        _, workers, sets = demand.grid(g, demand.outer, demand.rows, demand.positions)
-        assert isinstance(workers, int) and isinstance(sets, int)
-        if demand.sweep or g.meet == "gang":
-            rounds = math.ceil(jobs / sets) * math.ceil(sets * g.parts / demand.capacity(g))
-            per_processor = math.ceil(jobs / sets) * math.ceil(sets * g.parts / device.processors)
-        else:
-            waves = jobs * g.parts / demand.capacity(g)
-            rounds = (math.ceil(waves) + max(waves, 1)) / 2  # type: ignore[assignment]
-            per_processor = math.ceil(jobs * g.parts * g.resident / demand.capacity(g))
-
-        items = min(g.unroll * g.batches, math.ceil(demand.positions / g.lanes))
-        arithmetic, fetch = self.item_instructions
-        fetches = passes if g.hold == "memory" else 1
-        staged = (g.hold == "shared") * passes * len(vectors.heavy) * width * m.staging / 4
-        meeting, waits = self._reductions(g, m)
-        edges = vectors.ragged * (arithmetic / width + 40)
-        instructions = items * (arithmetic + fetch * fetches + staged) + m.setup + meeting + edges
-
-        bus, lines = self.waste(g, m)
-        share = elements / (jobs * g.parts)
-        again = (fetches - 1) * demand.held_bytes / width
-        active = min(jobs * g.parts, demand.capacity(g)) * share * demand.held_bytes / width
-        cached = 1 / (1 + (active / (0.4 * device.l2_bytes)) ** 2)
-        once, each = self.side_bytes
-        side = 2 * once + 2 * each * (workers if demand.sweep else g.parts)
-        mail = (g.meet == "gang") * g.rows * g.parts * sum(demand.totals)
-        traffic = elements * bus * (self.element_bytes + again * (1 - cached * (1 - m.reread)))
-        block_bytes = share * (self.element_bytes + again) + mail
-
-        trips = m.trip * (m.prefetched if demand.sweep and g.hold == "shared" else 1)
-        if g.hold == "memory":
-            trips = g.batches * (m.trip + (passes - 1) * (m.trip + cached * (m.cached_trip - m.trip)))
-            trips += m.cached_trip * bool(demand.spread)
-        trips += m.cached_trip * (bool(demand.weight_words) and not g.early)
-        life = trips + waits + instructions * m.step + block_bytes / m.burst
-        limits = (
-            (traffic + side) / bandwidth,
-            per_processor * (warps * max(instructions, items * lines * fetches * 4) / m.issue),
-            per_processor * max(block_bytes / m.burst, m.block),
-            rounds * life,
-        )
-        time = sum(limit**m.sharpness for limit in limits) ** (1 / m.sharpness) + m.tail * life
-        time += m.cooperative * (g.meet == "gang")
-        if demand.registers(g) > min(65536 // (g.threads * g.resident), MAX_REGISTERS):
-            time *= 2  # it would spill
-
-        warm = 1 / (1 + (elements * self.element_bytes / (0.4 * device.l2_bytes)) ** 2)
-        later = self.later_bytes * m.streaming * (1 - warm * (1 - m.reread) / 2) / bandwidth
-        return float(time + later + self.later_kernels * m.launch)
-
-    def _reductions(self, g: Geometry, m: Machine) -> tuple[float, float]:
-        """A thread's instructions, and its waits, in bringing a tile's results together."""
+    def _meetings(self, g: Geometry) -> tuple[float, int]:
+        """The words of totals that a thread merges in a turn, and the barriers that it passes."""
         demand, width = self.demand, self.demand.vectors.width
         team = g.team if demand.column else min(g.lanes, WARP)
-        instructions, waits = 4.0 * len(demand.spread), m.barrier * bool(demand.spread)
+        words, barriers = float(len(demand.spread)), sum(map(bool, demand.vectors.spread))
         for size in filter(None, demand.totals):
             merges = math.log2(team) + (g.lanes / team + width if demand.column else 0)
             if not demand.column and g.lanes > WARP:
                 merges += 1 + math.ceil(math.log2(g.lanes / WARP))
-            waits += m.barrier * (2 * demand.column + (g.lanes > WARP))
             if g.meet in ("cluster", "gang"):
-                merges += math.ceil(g.parts / team) + math.log2(team)
-                waits += m.cluster if g.meet == "cluster" else m.gang + m.cached_trip * g.parts / team / 4
-            instructions += merges * (size + 2) + 20
-        for size in demand.folds:
-            instructions += 5 * (size + 2) + 20
-            waits += 2 * m.barrier
-        return instructions, waits
+                merges += math.ceil(g.parts / team) + math.log2(min(team, g.parts))
+            words += merges * size / 4
+            barriers += demand.column or g.lanes > WARP
+        return words + sum(demand.folds), barriers + 2 * (len(demand.folds) + g.borrows) + (g.meet == "cluster")
+
+    def profile(self, g: Geometry) -> Profile:
+        demand, vectors = self.demand, self.demand.vectors
+        device, width, passes = demand.device, vectors.width, len(demand.totals)
+        elements = float(demand.outer) * demand.rows * demand.length
+        jobs, capacity = demand.outer * math.ceil(demand.rows / g.rows), demand.capacity(g)
+        _, workers, sets = demand.grid(g, demand.outer, demand.rows, demand.positions)
+        assert isinstance(workers, int) and isinstance(sets, int)
+        blocks, each = sets * g.parts, math.ceil(jobs / sets)
+        starts, waves = math.ceil(blocks * g.resident / capacity), blocks / capacity
+        resident = min(starts, g.resident)
+
+        items = min(g.unroll * g.batches, math.ceil(demand.positions / g.lanes))
+        arithmetic, fetch, special = self.per_vector
+        fetches = passes if g.hold == "memory" else 1
+        pieces, straddles, strips, lines = self._contiguity(g, max(min(blocks, capacity) / g.parts, 1))
+        merges, barriers = self._meetings(g)
+        share, held = elements / (jobs * g.parts), demand.held_bytes / width
+        once, by_each = self.side_bytes
+        weights = vectors.bytes_of(vectors.shared_by_rows) * g.lanes * items
+        l1 = _L1_EXTRA + device.shared_per_processor - resident * sum(demand.shared(g))  # type: ignore[arg-type]
+        meetings = sum(map(bool, demand.totals))
+        cached = self._cached(min(blocks, capacity) * share * held)
+        direct = all(vectors.kinds[t.attr] == "aligned" and vectors.bytes_of([t]) >= 4 for t in vectors.heavy)
+        batches = g.batches if g.hold == "memory" or not direct else 1
+        ring = demand.sweep and g.hold == "shared"
+        return Profile(
+            processors=device.processors,
+            turns=each * starts,
+            rounds=each * (math.ceil(waves) + max(waves, 1)) / 2,
+            starts=starts,
+            warps=g.threads / WARP,
+            resident_warps=resident * g.threads / WARP,
+            bytes=elements * self.element_bytes,
+            reread=elements * held * (fetches - 1),
+            cached=cached,
+            side=2 * once + 2 * by_each * (workers if demand.sweep else g.parts),
+            turn_bytes=share * (self.element_bytes + held * (fetches - 1)),
+            refetched=0 if g.early and demand.sweep else weights * min(2 * weights * g.parts / l1, 1),
+            pieces=pieces,
+            straddles=straddles,
+            strips=strips,
+            instructions=items * (arithmetic + fetch * fetches) + vectors.ragged * (arithmetic / width + 40),
+            merges=merges,
+            special=items * special,
+            accesses=items * self.accesses * (fetches + 1) / 2,
+            lines=items * (lines * (fetches + 1) / 2 + weights / (g.lanes * items) / 4),
+            staged=items * (g.hold == "shared") * (passes + 1) * demand.held_bytes / 16,
+            trips=batches * (1 + (fetches - 1) * (1 - cached)),
+            cached_trips=batches * (fetches - 1) * cached
+            + (bool(demand.spread) and batches > 1)
+            + (bool(weights) and not g.early) * g.batches,
+            barriers=barriers,
+            clusters=meetings * (g.meet == "cluster"),
+            cluster_size=math.log2(g.parts) * (g.meet == "cluster"),
+            gangs=meetings * (g.meet == "gang"),
+            gathers=(g.meet == "gang") * g.parts / (g.team if demand.column else min(g.lanes, WARP)),
+            ahead=(ring or (g.persistent and g.hold == "shared" and each > 1)) + demand.sweep * g.prefetch / items / 2,
+            load=resident * share * held / batches * (1 + ring),
+            spills=demand.registers(g) > min(65536 // (g.threads * g.resident), MAX_REGISTERS),
+            later_bytes=self.later_bytes,
+            later_cached=self._cached(elements * self.element_bytes),
+            later_kernels=self.later_kernels,
+            later_walks=self.later_walks,
+        )
+
+    def _cached(self, size: float) -> float:
+        return 1 / (1 + (size / (_L2_SHARE * self.demand.device.l2_bytes)) ** 2)
 
 
 def estimate(demand: Demand) -> Estimate:
     """Takes stock of what the kernel leaves: each further walk over its domain is another read."""
-    work, blank = demand.vectors.work, Estimate(demand, 0, 0)
+    work, blank = demand.vectors.work, Estimate(demand, 0, 0, 0)
     rest, domain = work.rest, work.roles.domain
     walks = {(operand_axes(t), t.attr) for t in rest.terms if t.op in REDUCTIONS}
     stores = [store.access for store in rest.stores if store.access.axes >= domain]
     again = sum(axes >= domain for axes, _ in walks)
-    reads = max(again, bool(stores)) + (bool(again and stores) and work.roles.split)
+    reads = again + bool(stores)
     sizes = sum(access.buffer.dtype.itemsize for access in rest.loads if access.axes >= domain)
     moved = reads * sizes + sum(access.buffer.dtype.itemsize for access in stores)
     # A reduction within another's domain comes along with it, if it is of use to that kernel.
     domains = {axes for axes, _ in walks}
     inner = [t for t in rest.terms if t.op in REDUCTIONS and any(operand_axes(t) < d for d in domains)]
-    kernels = len(domains - set(map(operand_axes, inner))) + again
+    kernels = len(walks - {(operand_axes(term), term.attr) for term in inner}) + again
     kernels += any(not feeds_back(rest, term) for term in inner)
     kernels += any(not any(s.access.axes <= d for d in domains) for s in rest.stores)
-    return Estimate(demand, moved * blank.count(domain), kernels)
+    return Estimate(demand, moved * blank.count(domain), kernels, reads)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -50,6 +51,8 @@ def add(*terms: Expr) -> Expr:
 
 
 def mul(*factors: Expr) -> Expr:
+    if all(type(factor) is int for factor in factors):  # the planner's usual case
+        return math.prod(factors)  # type: ignore[arg-type,no-any-return]
     total: Expr = sizes.product(f for f in factors if not isinstance(f, Apply))
     for factor in factors:
         if isinstance(factor, Apply) and total != 0:

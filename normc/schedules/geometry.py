@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from normc.ir.dtypes import FLOAT64
 from normc.passes.task import Term, extent
@@ -17,8 +18,7 @@ WARP = 32
 MAX_REGISTERS = 255
 
 
-@dataclass(frozen=True)
-class Geometry:
+class Geometry(NamedTuple):
     """`lanes` threads in each of `parts` blocks walk a row, in `batches` of `unroll` vectors.
 
     The parts `meet` in a "cluster", in a "gang", in a later kernel ("split"), or "never", which
@@ -36,6 +36,10 @@ class Geometry:
     fixed: bool  # the number of parts does not follow the sizes
     early: bool = False  # weights are fetched with the data, not where they are used
     resident: int = 1
+    persistent: bool = False  # the grid is one resident wave, whose blocks take tile after tile
+    borrows: bool = False  # a column's threads exchange totals in the place of the held data
+    prefetch: int = 0  # the vectors of each operand that a thread asks the L2 for ahead of time
+    boundary: int = 1  # a ragged row's vectors start at a multiple of this many elements
 
     @property
     def team(self) -> int:
@@ -148,19 +152,28 @@ class Demand:
         words += g.unroll * (sum(self.swept) // 4 * vectors.width + g.early * self.weight_words)
         if self.column and any(self.flush_period(g, i) for i in range(len(self.totals))):
             words += max(self.totals) // 4 * vectors.width
-        return words + 8 * (g.meet == "gang") + 4 * (not self.static)
+        return words + 8 * g.persistent + 4 * (not self.static)
+
+    def _exchange(self, g: Geometry) -> int:
+        return self.vectors.width * (g.threads + 4) * max(self.totals)
+
+    def can_borrow(self, g: Geometry) -> bool:
+        roomy = self.static and self.batch_bytes(g) * g.batches >= self._exchange(g)
+        return self.column and roomy and len(self.totals) == 2 and not self.totals[1]
 
     def tables(self, g: Geometry) -> dict[str, int]:
         """The bytes of each table in shared memory. Held data comes after them."""
-        turns = 2 if self.sweep or g.meet == "gang" else 1  # a loop alternates between two copies
+        turns = 2 if self.sweep or g.persistent else 1  # a loop alternates between two copies
         sizes = {}
-        if self.column:
-            sizes["exchange"] = self.vectors.width * (g.threads + 4) * max(self.totals)
+        if self.column and not g.borrows:
+            sizes["exchange"] = self._exchange(g)
+        if g.meet == "cluster":
+            sizes["signals"] = 16 * len(self.totals)
         for i, size in enumerate(self.totals):
             if not self.column and g.lanes > WARP:
                 sizes[f"warps{i}"] = turns * g.threads // WARP * size
             if g.meet == "cluster":
-                sizes[f"mailbox{i}"] = turns * g.rows * size
+                sizes[f"mailbox{i}"] = turns * g.parts * -(-g.rows * size // 16) * 16
         sizes.update((f"fold{i}", 2 * g.rows * size) for i, size in enumerate(self.folds))
         sizes.update((f"spread{i}", g.rows * size) for i, size in enumerate(self.spread))
         return {name: -(-size // 16) * 16 for name, size in sizes.items() if size}
@@ -191,9 +204,9 @@ class Demand:
             most = ceil_div(positions, step if g.meet == "split" else step * g.batches)
             parts = maximum(minimum(most, floor_div(capacity, jobs)) if g.meet == "split" else most, 1)
         if self.sweep:
-            # A thread's ragged rows all start alike if they are a multiple of the width apart.
-            unit = self.vectors.width // min(g.rows & -g.rows, self.vectors.width) if self.vectors.anchor else 1
+            # A thread's ragged rows all start alike if they are a multiple of the boundary apart.
+            unit = g.boundary // min(g.rows & -g.rows, g.boundary)
             wave = mul(maximum(floor_div(capacity, mul(outer, parts, unit)), 1), unit)
             workers = minimum(tiles, wave)
             return parts, workers, mul(outer, workers)
-        return parts, 1, minimum(jobs, floor_div(capacity, parts)) if g.meet == "gang" else jobs
+        return parts, 1, minimum(jobs, floor_div(capacity, parts)) if g.persistent else jobs

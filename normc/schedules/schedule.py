@@ -23,6 +23,7 @@ _DIRECTIVES: dict[str, tuple[Any, ...] | range] = {
     "split": range(1, 65537),
     "unroll": range(1, 17),
     "resident": range(1, 33),
+    "persistent": (False, True),
 }
 
 
@@ -72,8 +73,12 @@ class Schedule:
         """The blocks that should fit on one multiprocessor at once."""
         return scheduled(self, resident=blocks)
 
+    def persistent(self, wanted: bool) -> Schedule:
+        """With hold("shared"): launch one wave of blocks, which fetch their next tiles ahead."""
+        return scheduled(self, persistent=wanted)
+
     def __repr__(self) -> str:
-        return "Schedule()" + "".join(f".{k}({json.dumps(v)})" for k, v in self._choices)
+        return "Schedule()" + "".join(f".{k}({json.dumps(v) if isinstance(v, str) else v})" for k, v in self._choices)
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **dict(self._choices)})

@@ -73,7 +73,8 @@ def widths(work: Work, facts: Facts) -> list[int]:
     inner = [run[0] for access in accesses for run in access.runs(roles.vector)[-1:]]
     while not all(facts.multiple_of(size, clean) for size in (extent(roles.vector), *inner)):
         clean //= 2
-    return list(dict.fromkeys([widest, clean]))
+    half = [widest // 2] if roles.template == "column" and widest == 8 else []  # has fewer totals
+    return list(dict.fromkeys([widest, *half, clean]))
 
 
 def vectorize(work: Work, width: int, facts: Facts, may_peel: bool) -> Vectors | None:

@@ -55,7 +55,7 @@ class Work:
         full = [s for s in self.task.stores if s.access.axes == self.roles.domain]
         along = frozenset(self.roles.along)
         walked = [t for t in self.task.terms if self.is_sweep(t) or (t.op in REDUCTIONS and t.attr == along)]
-        last = max([self.levels[t][0] for t in walked] + [self.levels[s.term][0] + 1 for s in full])
+        last = max([self.levels[t][0] for t in walked] + [self.levels[s.term][0] + 1 for s in full], default=0)
         passes = []
         for number in range(1, last + 1):
             now = [term for term in walked if self.levels[term][0] == number]

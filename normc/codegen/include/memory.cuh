@@ -28,6 +28,16 @@ template <int N = 1, class T> __device__ __forceinline__ Vec<T, N> load(const T*
   return vector;
 }
 
+//: fetch
+// A load from global memory that starts where it stands.
+template <int N = 1, class T> __device__ __forceinline__ Vec<T, N> fetch(const T* from) {
+  using V = Vec<T, N>;
+  V vector;
+#pragma unroll
+  for (int at = 0; at < V::BYTES; at += V::CHUNK) load_in_order<V::CHUNK>(vector.word + at / 4, (const char*)from + at);
+  return vector;
+}
+
 //: put
 template <class T, int N> __device__ __forceinline__ void put(T* to, const Vec<T, N>& vector) {
   using V = Vec<T, N>;

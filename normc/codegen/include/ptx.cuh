@@ -59,6 +59,21 @@ __device__ __forceinline__ unsigned disguised(unsigned word) {
   return word;
 }
 
+//: load_in_order
+// The compiler would move a plain load down to its use, and so wait for one load after another.
+template <int BYTES> __device__ __forceinline__ void load_in_order(unsigned* w, const void* global) {
+  if constexpr (BYTES == 16)
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(global));
+  else if constexpr (BYTES == 8)
+    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(global));
+  else if constexpr (BYTES == 4)
+    asm volatile("ld.global.u32 %0, [%1];" : "=r"(w[0]) : "l"(global));
+  else if constexpr (BYTES == 2)
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(w[0]) : "l"(global));
+  else
+    asm volatile("ld.global.u8 %0, [%1];" : "=r"(w[0]) : "l"(global));
+}
+
 //: store_in_order
 // The compiler would gather plain stores at the end, and hold all their values until then.
 template <int BYTES> __device__ __forceinline__ void store_in_order(void* global, const unsigned* w) {
@@ -86,22 +101,41 @@ template <int PENDING> __device__ __forceinline__ void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-//: cluster_arrive
-__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+//: prefetch
+__device__ __forceinline__ void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
-//: cluster_depart
-// An arrival that publishes nothing, and so needs no fence.
-__device__ __forceinline__ void cluster_depart() {
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
+//: cluster_arrive
+__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
 //: cluster_wait
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-//: cluster_peer
-template <class T> __device__ __forceinline__ T* cluster_peer(T* shared, int rank) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
-  return shared;
+//: open_mailbox
+// A mailbox's signal is a barrier that counts the bytes that have come.
+__device__ __forceinline__ void open_mailbox(unsigned long long* signal) {
+  const unsigned at = __cvta_generic_to_shared(signal);
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(at) : "memory");
+}
+
+//: post
+// Copies 16 bytes to `place` in the shared memory of the cluster's block `rank`, with no fence.
+__device__ __forceinline__ void post(void* place, const unsigned* w, unsigned long long* signal, int rank) {
+  unsigned to = __cvta_generic_to_shared(place), at = __cvta_generic_to_shared(signal);
+  asm("mapa.shared::cluster.u32 %0, %0, %2; mapa.shared::cluster.u32 %1, %1, %2;" : "+r"(to), "+r"(at) : "r"(rank));
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.u32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(to), "r"(at), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+}
+
+//: await_mail
+// Waits for the mailbox's delivery number `delivery`, which is of `bytes` bytes.
+__device__ __forceinline__ void await_mail(unsigned long long* signal, int bytes, int delivery) {
+  const unsigned at = __cvta_generic_to_shared(signal);
+  if (threadIdx.x == 0)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
+  unsigned done;
+  do asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                  : "=r"(done) : "r"(at), "r"(delivery % 2) : "memory");
+  while (!done);
 }
 
 //: gang_signal

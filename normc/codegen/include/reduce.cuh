@@ -89,23 +89,43 @@ template <int WARPS, class T> __device__ __forceinline__ T across_warps(T totals
 //: down_columns
 // Thread l * ACROSS + c has lane l's totals for channels c * N to c * N + N - 1. The team of each
 // channel (`slot`) gets its merged totals. The padding keeps the reads off each other's banks.
-template <int THREADS, int ACROSS, int LANES, int TEAM, class T, int N>
-__device__ __forceinline__ T down_columns(const T (&totals)[N], void* memory, int slot) {
-  T* table = (T*)memory;
+// If the table is BORROWED from the held data, registers keep that data meanwhile.
+template <int THREADS, int ACROSS, int LANES, int TEAM, bool BORROWED, class T, int N>
+__device__ __forceinline__ T down_columns(const T (&totals)[N], T* table, int slot) {
+  struct Words { unsigned word[sizeof(T) / 4]; } kept[N];
+  if (BORROWED) __syncthreads();
 #pragma unroll
-  for (int j = 0; j < N; ++j) table[j * (THREADS + 4) + threadIdx.x] = totals[j];
+  for (int j = 0; j < N; ++j) {
+    if (BORROWED) kept[j] = ((Words*)table)[j * (THREADS + 4) + threadIdx.x];
+    table[j * (THREADS + 4) + threadIdx.x] = totals[j];
+  }
   __syncthreads();
-  table += slot % N * (THREADS + 4) + slot / N;
-  return merge_all<TEAM, LANES>(LANES, [=](int lane) { return table[lane * ACROSS]; });
+  const T* column = table + slot % N * (THREADS + 4) + slot / N;
+  const T merged = merge_all<TEAM, LANES>(LANES, [=](int lane) { return column[lane * ACROSS]; });
+  if (BORROWED) {
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < N; ++j) ((Words*)table)[j * (THREADS + 4) + threadIdx.x] = kept[j];
+  }
+  return merged;
 }
 
 //: across_cluster
-template <int PARTS, int TEAM, class T>
-__device__ __forceinline__ T across_cluster(T totals, T* mailbox, bool leader) {
-  if (leader) *mailbox = totals;
-  cluster_arrive();
-  cluster_wait();
-  return merge_all<TEAM, PARTS>(PARTS, [=](int part) { return *cluster_peer(mailbox, part); });
+// `mailbox` has a table of the rows' totals for each block. A block fills in its own, and posts it
+// to the others. Posts are slow, so each takes 16 bytes.
+template <int THREADS, int ROWS, int PARTS, int TEAM, class T> __device__ __forceinline__ T
+across_cluster(T totals, Chunk<16>* mailbox, unsigned long long* signal, int slot, bool leader, int delivery) {
+  constexpr int CHUNKS = (ROWS * sizeof(T) + 15) / 16;
+  const int rank = blockIdx.x % PARTS;
+  Chunk<16>* own = mailbox + rank * CHUNKS;
+  if (leader) ((T*)own)[slot] = totals;
+  __syncthreads();
+  for (int k = threadIdx.x; k < (PARTS - 1) * CHUNKS; k += THREADS) {
+    const Chunk<16> chunk = own[k % CHUNKS];
+    post(own + k % CHUNKS, chunk.word, signal, (rank + 1 + k / CHUNKS) % PARTS);
+  }
+  await_mail(signal, (PARTS - 1) * CHUNKS * 16, delivery);
+  return merge_all<TEAM, PARTS>(PARTS, [=](int part) { return ((const T*)(mailbox + part * CHUNKS))[slot]; });
 }
 
 //: Gang
@@ -125,7 +145,7 @@ struct Gang {
       gang_wait(counter, meetings * parts);
     }
     __syncthreads();
-    return merge_all<TEAM, 32>(parts, [=](int k) {
+    return merge_all<TEAM, 1024>(parts, [=](int k) {
       return by_words(T(), [=](unsigned, int w) { return load_coherent((unsigned*)(mailbox + k) + w); });
     });
   }

@@ -1,0 +1,115 @@
+"""A model of how long a GPU takes over a kernel, in microseconds.
+
+Its constants were fitted to timings of many shapes and geometries on an H200 by
+`benchmarks.calibrate`. They scale with the number of processors, and only the ranking matters.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Profile(NamedTuple):
+    """What a kernel does. A turn is one block's work on one tile."""
+
+    processors: float
+    turns: float  # on the busiest processor
+    rounds: float  # of all the resident blocks
+    starts: float  # blocks started on one processor
+    warps: float  # in a block
+    resident_warps: float
+    bytes: float  # that must pass to and from memory
+    reread: float  # bytes that are read again
+    cached: float  # the share of those that the L2 still has
+    side: float  # bytes of statistics and partial results
+    turn_bytes: float
+    refetched: float  # of a turn's bytes, the weights that do not fit in the L1
+    pieces: float  # contiguous pieces of a tile, for each byte
+    straddles: float  # those that are no multiple of a sector
+    strips: float  # the same for the tiles that are under way together
+    instructions: float  # of a thread in a turn
+    merges: float  # words of totals that a thread merges
+    special: float  # a thread's uses of the special function unit
+    accesses: float  # a thread's loads and stores
+    lines: float  # cache lines that a warp's accesses take
+    staged: float  # a thread's vectors that pass through shared memory
+    trips: float  # waits for memory
+    cached_trips: float
+    barriers: float
+    clusters: float  # meetings
+    cluster_size: float
+    gangs: float
+    gathers: float  # rounds of loads at a gang's meetings
+    ahead: float  # the share of a tile that is fetched while an earlier one is finished
+    load: float  # the bytes that a processor asks for at once
+    spills: float
+    later_bytes: float  # what the kernels after this one will move
+    later_cached: float
+    later_kernels: float
+    later_walks: float
+
+
+class Machine(NamedTuple):
+    bandwidth: float = 33400  # bytes a microsecond from memory, for each processor
+    burst: float = 171000  # what one processor can draw when the others leave it room
+    reread: float = 0.0661  # the price of a byte that is still in the L2
+    side: float = 2.6
+    refetch: float = 0.271
+    piece: float = 8.41  # bytes of bus time that each piece wastes
+    straddle: float = 14
+    strip: float = 3.61
+    crowding: float = 0.0405  # memory is slower when requests are spread over more of it
+    issue: float = 0.000102  # one warp's instruction on a processor
+    special: float = 0.000866
+    access: float = 0.00101
+    line: float = 0.000637
+    stage: float = 0.00291
+    idle_warps: float = 1.26  # with this many resident warps, half the issue slots go unused
+    setup: float = 8.15  # a thread's instructions in a turn, besides its walks
+    merge: float = 8.52
+    step: float = 0.00056  # one instruction of a thread that runs alone
+    trip: float = 0.169
+    cached_trip: float = 0.0309
+    barrier: float = 0.0414
+    cluster: float = 0.381
+    gang: float = 1.5
+    gather: float = 0.3
+    hidden: float = 1.37  # how much of the waiting a fetch ahead hides
+    start: float = 0.0525  # a processor's time to start a block
+    cluster_start: float = 0.0622
+    cooperative: float = 1.5  # clearing the counters, and the slower launch
+    tail: float = 0.971  # the share of a turn in which the GPU fills or drains
+    exposed: float = 0.606  # the share of a lone block's work that overlaps with nothing
+    sharpness: float = 3.11  # how well memory, arithmetic and waiting overlap
+    spill: float = 0.797
+    launch: float = 1.2  # a further kernel
+    walk: float = 1.53  # and more if it walks the data
+    streaming: float = 1.01  # a later kernel's time over that of its bytes
+    later_reread: float = 0.307
+
+
+def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
+    """Plain arithmetic, so that the calibration can pass arrays."""
+    bandwidth = m.bandwidth * p.processors
+    waste = 1 + m.piece * p.pieces + m.straddle * p.straddles + m.strip * p.strips
+    traffic = p.bytes + p.reread * (1 - p.cached * (1 - m.reread))
+    crowding = 1 + m.crowding * p.load / (p.load + 1e5)
+    memory = (traffic * waste * crowding + m.side * p.side) / bandwidth
+
+    instructions = p.instructions + m.setup + m.merge * p.merges
+    issue = m.issue * instructions * (1 + m.idle_warps / p.resident_warps)
+    units = (issue, m.special * p.special, m.access * p.accesses + m.line * p.lines + m.stage * p.staged)
+    work = p.warps * sum(unit**2 for unit in units) ** 0.5
+    transfer = (p.turn_bytes + m.refetch * p.refetched) / m.burst
+
+    waits = m.trip * p.trips + m.cached_trip * p.cached_trips + m.barrier * p.barriers
+    waits += m.cluster * p.clusters + m.gang * p.gangs + m.gather * p.gathers
+    life = (waits + transfer) / (1 + m.hidden * p.ahead) + m.step * instructions
+    starting = p.starts * (m.start + m.cluster_start * p.cluster_size)
+    limits = (memory, p.turns * work, p.turns * transfer, p.rounds * life, starting)
+    time = sum(limit**m.sharpness for limit in limits) ** (1 / m.sharpness)
+    time += m.tail * life + m.exposed * p.rounds * (work + waits) / (1 + m.hidden * p.ahead)
+
+    later = p.later_bytes * (m.streaming - m.later_reread * p.later_cached) / bandwidth
+    launches = m.launch * p.later_kernels + m.walk * p.later_walks + m.cooperative * (p.gangs > 0)
+    return time * (1 + m.spill * p.spills) + later + launches  # type: ignore[no-any-return]
