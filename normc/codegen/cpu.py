@@ -21,8 +21,6 @@ from normc.schedules.work import Pass
 _HEADERS = ("vectors.hpp", "functions.hpp", "totals.hpp")
 _VECTORS = {BOOL: "Bools", FLOAT32: "Floats", FLOAT64: "Doubles"}
 _TOTALS = {"sum": "Sum", "max": "Max", "moments": "Moments", "merge": "Merged"}
-_CHUNK = 32  # the values that a lane adds up before it settles them
-_STRIP = 8  # the places that a column's vector goes down, where it has nothing to add up
 _AHEAD = 2048  # the elements by which prefetches lead along a row
 
 _Index = tuple[Axes, str]  # axes, and the variable that counts through them
@@ -81,6 +79,10 @@ class _VectorScope(Scope):
         else:
             return text, tightness
         return text, _ATOM
+
+
+def _total(reduction: Term) -> str:
+    return f"{_TOTALS[reduction.op]}<{_VECTORS[reduction.type]}>"
 
 
 def _converted(text: str, cast: Term) -> str:
@@ -176,15 +178,11 @@ class _Stages:
         )
         totals, seeds, effects = [], [], []
         for term in walk.reductions:
-            name, args = names.new(term.name or term.op), [scope[arg] for arg in term.args]
-            type, count = (
-                f"{_TOTALS[term.op]}<{_VECTORS[term.type]}>",
-                "WIDTH" if column else "count",
-            )
-            totals.append(_Total(type, name, names.new(f"{name}_each"), self._results(term)))
-            effects.append(f"{name}.add({count}, {', '.join(args)});")
-            if term.op in ("moments", "merge"):
-                seeds.append(f"{name}.seed({count}, {args[term.op == 'merge']})")
+            name = names.new(term.name or term.op)
+            args = ", ".join(["WIDTH" if column else "count", *(scope[arg] for arg in term.args)])
+            totals.append(_Total(_total(term), name, names.new(f"{name}_all"), self._results(term)))
+            effects.append(f"{name}.add({args});")
+            seeds += [f"{name}.seed({args})"] * (term.op in ("moments", "merge"))
         for term in walk.sweeps:
             old = self._move(self._sums[term], lanes, indices)
             new = f"{old} + {grouped(scope[term.args[0]])}"
@@ -194,11 +192,12 @@ class _Stages:
 
         size = extent(inner)
         ragged = not isinstance(size, int) or size % self._kernel.width > 0
-        chunk = _CHUNK if totals else _STRIP if column else 1 << 20
+        chunk = self._kernel.chunk  # with nothing to add up, the order closest to memory's is best
+        chunk = chunk if totals else chunk // 2 if column else 1 << 20
         # The processor's own prefetcher loses track between passes, and down a column.
         fresh = [a for a in accesses(walk) if column or a not in self._touched]
         self._touched.update(fresh)
-        for access in fresh if self._kernel.prefetches else ():
+        for access in fresh if column or self._kernel.large else ():
             if access.axes == roles.domain and is_dense(access, lanes[0]):
                 ahead = chunk * access.stride(inner[-1]) if column else _AHEAD
                 address = self._address(access, *indices, lanes)
@@ -221,29 +220,23 @@ class _Stages:
 
     def _folds(self, passes: int) -> None:
         """Those that come after this many passes."""
-        every, size = self._work.folds, extent(self._roles.fold)
+        every, roles, tables = self._work.folds, self._roles, self._table
+        order = tuple(sorted(roles.unit, key=lambda axis: axis in roles.fold))
+        shape, unit = f"{extent(roles.fold)}, {str(order == roles.unit).lower()}", extent(order)
+        inside = self._signature.offset(self._dense(roles.unit), order, f"first % {unit} + k")
+        member = "first + k" if order == roles.unit else f"first - first % {unit} + {inside}"
         for terms in (every[level] for level in sorted(every) if level[0] == passes):
-            given = {
-                t: (t.pool.const(1, t.type), *t.args, t.pool.const(0, t.type))
-                if t.op == "moments"
-                else t.args
-                for t in terms
-            }
-            self._tabulate([arg for args in given.values() for arg in args])
-            lines = []
-            for term, args in given.items():
-                tables = ", ".join([*self._results(term).values(), *map(self._table, args)])
-                lines.append(f"fold_{'merge' if args[1:] else term.op}<{size}>(member, {tables});")
+            self._tabulate([arg for term in terms for arg in term.args])
+            lines = [f"const auto member = [&](int k) {{ return {member}; }};"]
+            for term in terms:
+                name, given = (
+                    self._names.new(term.name or term.op),
+                    ", ".join(map(tables, term.args)),
+                )
+                lines.append(f"const auto {name} = fold<{_total(term)}, {shape}>(member, {given});")
+                for field, table in self._results(term).items():
+                    lines.append(f"spread<{shape}>(member, {table}, {name}.{field});")
             self.stages.append(_Stage("fold", lines))
-
-    def member(self) -> str:
-        """The slot of row `first + k`, were each fold's rows consecutive."""
-        unit = self._roles.unit
-        order = tuple(sorted(unit, key=lambda axis: axis in self._roles.fold))
-        if order == unit:
-            return "first + k"
-        inside = self._signature.offset(self._dense(unit), order, f"first % {extent(unit)} + k")
-        return f"first / {extent(unit)} * {extent(unit)} + {inside}"
 
     def _dense(self, order: Sequence[Axis]) -> Access:
         strides = tuple(sorted((axis, extent(order[i + 1 :])) for i, axis in enumerate(order)))
@@ -294,7 +287,6 @@ def kernel_source(
         "spare_rows": not isinstance(rows, int) or rows % kernel.tile > 0,
         "ragged_tile": not whole,
         "fold_size": extent(roles.fold),
-        "member": stages.member(),
         "sweeps": stages.sweeps,
         "tables": [(_VECTORS[term.type], table) for term, table in stages.tables.items()],
         "stages": stages.stages,

@@ -16,10 +16,9 @@ from normc.errors import BadValue
 from normc.runtime import hostcc
 from normc.runtime.launch import Binary, Code, Launch, Pointer, Runner, Scalar
 
-_FLAGS = ("-w", "-fno-exceptions", "-fno-strict-aliasing", "-fno-stack-protector")
-# The source is vector code already, so -O2 would mostly add build time. Nothing is linked, for the
-# same reason: the few C functions that a kernel calls are in the process.
-_KERNEL_FLAGS = ("-O1", "-fexpensive-optimizations", "-fno-math-errno", "-fno-trapping-math")
+_FLAGS = ("-O2", "-w", "-fno-exceptions", "-fno-strict-aliasing", "-fno-stack-protector")
+_KERNEL_FLAGS = ("-fno-math-errno", "-fno-trapping-math")
+# Linking nothing saves much build time. The few C functions that a kernel calls are in the process.
 _LINKING = ("-nostdlib",) if sys.platform == "linux" else ()
 
 _ENTRY = """
@@ -125,7 +124,7 @@ def _threads() -> int:
 @functools.cache
 def _launcher() -> Callable[[bytes, bytes], object]:
     source = Path(__file__).with_name("cpu.cpp").read_text(encoding="utf-8")
-    image = hostcc.build(source, [*_FLAGS, "-O1", "-pthread", "-ldl"], counted=False)
+    image = hostcc.build(source, [*_FLAGS, "-pthread", "-ldl"], counted=False)
     function = hostcc.load(image).normc_run  # ctypes releases the GIL for the call
     function.restype = None
     return function

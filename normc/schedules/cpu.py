@@ -21,9 +21,10 @@ _LARGEST_JOB = 1 << 20  # past this nothing stays in a core's cache, so a split 
 _SHARE = 1 << 15  # the least that is worth a thread
 
 _MAX_TILE_ROWS = 1024  # their tables are on the stack
+_INVARIANT_TILE = 128  # stands in for a column's tile, where that must not decide bits
 _FEWEST_JOBS = 8
 # In vector operations.
-_MEMORY_COST, _LANE_COST, _LINE_COST, _ROW_COST, _LAUNCH_COST = 4, 3, 16, 60, 4000
+_MEMORY_COST, _LANE_COST, _LINE_COST, _TOTAL_COST, _LAUNCH_COST = 4, 4, 16, 40, 4000
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Kernel:
     band: int
     span: Dim
     parts: Dim
-    prefetches: bool
+    chunk: int  # the values that a lane adds up before it settles them into its total
+    large: bool  # worth prefetches and unrolling
 
     @property
     def shares(self) -> Expr:
@@ -76,8 +78,12 @@ class Chooser:
         parts = self.facts.define("parts", ceil_div(length, span)) if span else 1
         bands = self.facts.define("bands", ceil_div(extent(roles.rows), band))
         work = carve(staged, roles, bands if roles.sweep else parts)
+        # A column's chunk and the prefetched next one share the L1. The chunk decides bits.
+        across = _INVARIANT_TILE if self.batch_invariant else tile
+        chunk = min(max(_power_below(_ROW_TILE // 2 // across), 8), 32)
+        chunk = chunk if roles.template == "column" else 32
         large = not self.facts.at_most(extent(roles.domain), _LARGEST_JOB)
-        return Kernel(work, self.width, tile, band, span or length, parts, prefetches=large)
+        return Kernel(work, self.width, tile, band, span or length, parts, chunk, large)
 
     def _count(self, axes: Iterable[Axis]) -> int:
         """Symbolic sizes are rounded up coarsely, so that few variants serve them all."""
@@ -104,7 +110,7 @@ class Chooser:
         band = math.ceil(band / tile) * tile
         if not roles.split and _reduces(work.task):
             return tile, band, 0
-        across = 1 if roles.template == "row" else 64 if self.batch_invariant else tile
+        across = 1 if roles.template == "row" else _INVARIANT_TILE if self.batch_invariant else tile
         span = max(_power_below(_PART // across), 256)
         return tile, band, span if roles.split or length > span else 0
 
@@ -118,7 +124,7 @@ class Chooser:
         step = sum(column or not term.axes.isdisjoint(space) for term in walk.terms)
         step += _MEMORY_COST * len(moved) + _LANE_COST * strided * min(run, self.width)
         runs, vectors = self._count(roles.along) / run, math.ceil(run / self.width)
-        return runs * vectors * step + (0 if column else runs * _LINE_COST + _ROW_COST)
+        return runs * (vectors * step + _LINE_COST * (not column))
 
     def _cost(self, work: Work) -> float:
         roles, width = work.roles, self.width
@@ -128,6 +134,10 @@ class Chooser:
         if roles.split and parts == 1:
             return math.inf
         cost = outer * rows * sum(self._row_cost(walk, roles, tile) for walk in work.passes)
+        reductions = sum(len(walk.reductions) for walk in work.passes)
+        folds = sum(map(len, work.folds.values())) * (1 + width / self._count(roles.fold))
+        reductions *= width if roles.template == "row" else 1
+        cost += outer * rows * parts * (reductions + folds) * _TOTAL_COST / width
         elements = outer * rows * length
         wanted = max(min(elements / _PART, _FEWEST_JOBS), elements / _LARGEST_JOB)
         cost *= max(wanted / (outer * bands * parts), 1)
@@ -137,7 +147,7 @@ class Chooser:
             count *= (bands if roles.sweep else parts) if work.part in term.axes else 1
             sent = term.op == "load" and term.attr.buffer.slot is None and not roles.sweep
             cost += count * (
-                _LANE_COST if sent else (1 + 2 * _MEMORY_COST * (term.op == "load")) / width
+                _LANE_COST if sent else (1 + 3 * _MEMORY_COST * (term.op == "load")) / width
             )
         for store in work.rest.stores:
             cost += self._count(store.access.axes) * _MEMORY_COST / width
@@ -148,7 +158,7 @@ class Chooser:
         roles = work.roles
         full = [access for access in work.task.loads if access.axes == roles.domain]
         dense = any(access.stride(axis) == 1 for access in full for axis in roles.vector[-1:])
-        longest = _LARGEST_JOB if roles.template == "row" else _LARGEST_JOB // 64
+        longest = _LARGEST_JOB if roles.template == "row" else _LARGEST_JOB // _INVARIANT_TILE
         split = not self.facts.at_most(extent(roles.along), longest)
         return not dense, roles.split != split
 

@@ -80,18 +80,22 @@ template <class V> V floor_divide(V a, V b) {
   return b == 0 ? a / b : rest != 0 && (rest < 0) != (b < 0) ? whole - 1 : whole;
 }
 
-//: small_expm1
-// For |x| <= ln(2) / 2.
-INLINE inline Floats small_expm1(Floats x) {
-  return x + x * x * polynomial(x, 0.49999994f, 0.16666521f, 0.04166839f, 0.00836871f, 0.0013814613f);
+//: exp_slope
+// (exp(x) - 1) / x, for |x| <= ln(2) / 2.
+INLINE inline Floats exp_slope(Floats x) {
+  return polynomial(x, 1.0f, 0.49999994f, 0.16666521f, 0.04166839f, 0.00836871f, 0.0013814613f);
 }
 
 //: exp
 inline Doubles exp(Doubles x) { return each_lane(libm::exp, x); }
 INLINE inline Floats exp(Floats x) {
-  x = x < -104 ? -104.0f : x, x = x > 89 ? 89.0f : x;
+#if __AVX__
+  asm("vmaxps %0, %1, %0; vminps %0, %2, %0" : "+&v"(x) : "v"(splat(-104.0f)), "v"(splat(89.0f)));
+#else
+  x = x < -104 ? -104.0f : x > 89 ? 89.0f : x;
+#endif
   const Floats biased = x * 1.44269504f + 0x1.8p23f, n = biased - 0x1.8p23f;
-  const Floats near = 1 + small_expm1(x - n * 0.693359375f + n * 2.12194440e-4f);
+  const Floats rest = x - n * 0.693359375f + n * 2.12194440e-4f, near = 1 + rest * exp_slope(rest);
 #if __AVX512F__ && WIDTH == 16
   asm("vscalefps %2, %1, %0" : "=v"(x) : "v"(near), "v"(n));
   return x;
@@ -104,7 +108,7 @@ INLINE inline Floats exp(Floats x) {
 
 //: expm1
 inline Doubles expm1(Doubles x) { return each_lane(libm::expm1, x); }
-INLINE inline Floats expm1(Floats x) { return fabs(x) < 0.34f ? small_expm1(x) : exp(x) - 1; }
+INLINE inline Floats expm1(Floats x) { return fabs(x) < 0.34f ? x * exp_slope(x) : exp(x) - 1; }
 
 //: log
 inline Doubles log(Doubles x) { return each_lane(libm::log, x); }

@@ -33,6 +33,7 @@ template <class V> struct Chains {
 template <class V> struct Sum {
   V value = {};
   Chains<V> chunk;
+  INLINE void seed(int, V) {}
   INLINE void add(int lanes, V x) { chunk.add(padded(x, lanes)); }
   INLINE void settle(int) { value += chunk.take(); }
   INLINE void finish() {}
@@ -42,6 +43,7 @@ template <class V> struct Sum {
 //: Max
 template <class V> struct Max {
   V value = V{} - infinity();
+  INLINE void seed(int, V) {}
   INLINE void add(int lanes, V x) { value = max_nan(padded(x, lanes, value), value); }
   INLINE void settle(int) {}
   INLINE void finish() {}
@@ -79,6 +81,7 @@ template <class V> struct Moments {
 //: Merged
 // The moments of groups, each given by its own.
 template <class V> struct Merged : Moments<V> {
+  INLINE void seed(int lanes, V, V mean, V) { Moments<V>::seed(lanes, mean); }
   INLINE void add(int lanes, V count, V mean, V m2) {
     const V difference = mean - this->mean;
     this->count += padded(count, lanes), this->sums.add(padded(count * difference, lanes));
@@ -87,28 +90,27 @@ template <class V> struct Merged : Moments<V> {
   INLINE void settle(int) { Moments<V>::settle(0); }
 };
 
-//: fold_sum
-// A fold reduces the SIZE rows member(0), member(1), ... of a table, and gives each the result.
-template <int SIZE, class F, class V> INLINE inline void fold_sum(F member, V* result, V* x) {
-  double sum = 0;
-  for (int k = 0; k < SIZE; ++k) sum += cell(x, member(k));
-  for (int k = 0; k < SIZE; ++k) cell(result, member(k)) = sum;
+//: fold
+// Reduces the SIZE rows member(0), member(1), ... of the tables. `CONSECUTIVE` rows are moved as
+// whole vectors, for which a table has one to spare.
+template <class Total, int SIZE, bool CONSECUTIVE, class F, class... V> INLINE inline Total fold(F member, V*... tables) {
+  Total total;
+  for (int k = 0; k < SIZE; k += WIDTH) {
+    const int count = min(WIDTH, SIZE - k);
+    const auto read = [&](auto* table) INLINE {
+      return CONSECUTIVE ? load(&cell(table, member(k)), WIDTH) : gather(&cell(table, 0), count, [&](int j) { return member(k + j); });
+    };
+    if (k == 0) total.seed(count, read(tables)...);
+    total.add(count, read(tables)...);
+  }
+  total.settle((SIZE + WIDTH - 1) / WIDTH), total.across(), total.finish();
+  return total;
 }
 
-//: fold_max
-template <int SIZE, class F, class V> INLINE inline void fold_max(F member, V* result, V* x) {
-  auto largest = cell(x, member(0));
-  for (int k = 1; k < SIZE; ++k) largest = max_nan(largest, cell(x, member(k)));
-  for (int k = 0; k < SIZE; ++k) cell(result, member(k)) = largest;
-}
-
-//: fold_merge
-template <int SIZE, class F, class V>
-INLINE inline void fold_merge(F member, V* all_count, V* all_mean, V* all_m2, V* count, V* mean, V* m2) {
-  double all = 0, sum = 0, squares = 0;
-  const double first = cell(mean, member(0));
-  for (int k = 0; k < SIZE; ++k) all += cell(count, member(k)), sum += cell(count, member(k)) * (cell(mean, member(k)) - first);
-  const double centre = first + sum / all;
-  for (int k = 0; k < SIZE; ++k) squares += cell(m2, member(k)) + cell(count, member(k)) * square(cell(mean, member(k)) - centre);
-  for (int k = 0; k < SIZE; ++k) cell(all_count, member(k)) = all, cell(all_mean, member(k)) = centre, cell(all_m2, member(k)) = squares;
+//: spread
+// Gives a fold's result to its rows. What spills over is overwritten by the folds that follow.
+template <int SIZE, bool CONSECUTIVE, class F, class V> INLINE inline void spread(F member, V* table, V result) {
+  for (int k = 0; k < SIZE; k += CONSECUTIVE ? WIDTH : 1)
+    if (CONSECUTIVE) store(&cell(table, member(k)), WIDTH, result);
+    else cell(table, member(k)) = result[0];
 }

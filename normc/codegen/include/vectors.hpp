@@ -77,7 +77,7 @@ struct BFloat16 { unsigned short bits; };
 template <> struct Format<BFloat16> {
   using Raw = unsigned short;
   INLINE static Floats decode(Vector<Raw> raw) {
-#if __AVX512BW__ && WIDTH == 16
+#if __AVX512BW__ && WIDTH == 16 && !__clang__
     Floats x;
     asm("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(x) : "v"(raw), "v"(lane_numbers() << 16), "Yk"(0xaaaaaaaa));
     return x;
