@@ -14,6 +14,7 @@ Wanted = Mapping[str, Any]  # a schedule's directives
 _LANES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
 _MULTIPLES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 64, 128, 256)
 _MAX_BLOCKS = 32  # on one processor
+_MAX_CLUSTERED = 8  # fewer if they are in clusters, as measured on Hopper
 _MAX_UNROLL = 16
 _SAMPLING = 5
 
@@ -167,7 +168,7 @@ def _sized(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
     if tables + held > device.shared_per_block:
         return f"a block would need {tables + held} bytes of shared memory, and {device.chip} gives {device.shared_per_block}"
     room = min(
-        _MAX_BLOCKS if device.threads_per_processor == 2048 else 16,
+        _MAX_CLUSTERED if g.meet == "cluster" else _MAX_BLOCKS if device.threads_per_processor == 2048 else 16,
         device.threads_per_processor // g.threads,
         device.shared_per_processor // (_ceil(tables + held, 128) * 128 + 1024),
     )

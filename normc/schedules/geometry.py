@@ -191,8 +191,10 @@ class Demand:
 
     def capacity(self, g: Geometry) -> int:
         """The blocks that the GPU runs at once. Large clusters do not tile its processors."""
-        usable = self.device.processors * (0.9 if g.meet == "cluster" and g.parts > 2 else 1)
-        return max(int(usable * g.resident), 1)
+        slots = self.device.processors * g.resident
+        if g.meet == "cluster" and g.parts > 2:
+            return max(int(0.92 * slots) - self.device.processors // 16, 1)
+        return slots
 
     def grid(self, g: Geometry, outer: Expr, rows: Expr, positions: Expr) -> tuple[Expr, Expr, Expr]:
         """The parts of a row, the workers that share a sweep, and the sets of parts launched."""

@@ -37,10 +37,17 @@ class Profile(NamedTuple):
     cached_trips: float
     barriers: float
     clusters: float  # meetings
-    cluster_size: float
+    cluster_size: float  # its logarithm
     gangs: float
+    gang_size: float  # its logarithm
     gathers: float  # rounds of loads at a gang's meetings
-    ahead: float  # the share of a tile that is fetched while an earlier one is finished
+    mail: float  # the bytes that a block reads at them
+    ring: float  # the next tile is on its way to shared memory all through a turn
+    prefetches: float  # the share of the next tile that is on its way to the L2
+    rolls: float  # the next tile is on its way during the last pass
+    shelved: float
+    transposes: float
+    columns: float  # reductions down a column
     load: float  # the bytes that a processor asks for at once
     spills: float
     later_bytes: float  # what the kernels after this one will move
@@ -50,42 +57,51 @@ class Profile(NamedTuple):
 
 
 class Machine(NamedTuple):
-    bandwidth: float = 33400  # bytes a microsecond from memory, for each processor
-    burst: float = 171000  # what one processor can draw when the others leave it room
-    reread: float = 0.0661  # the price of a byte that is still in the L2
-    side: float = 2.6
-    refetch: float = 0.271
-    piece: float = 8.41  # bytes of bus time that each piece wastes
-    straddle: float = 14
-    strip: float = 3.61
-    crowding: float = 0.0405  # memory is slower when requests are spread over more of it
-    issue: float = 0.000102  # one warp's instruction on a processor
-    special: float = 0.000866
-    access: float = 0.00101
-    line: float = 0.000637
-    stage: float = 0.00291
-    idle_warps: float = 1.26  # with this many resident warps, half the issue slots go unused
-    setup: float = 8.15  # a thread's instructions in a turn, besides its walks
-    merge: float = 8.52
-    step: float = 0.00056  # one instruction of a thread that runs alone
-    trip: float = 0.169
-    cached_trip: float = 0.0309
-    barrier: float = 0.0414
-    cluster: float = 0.381
-    gang: float = 1.5
-    gather: float = 0.3
-    hidden: float = 1.37  # how much of the waiting a fetch ahead hides
-    start: float = 0.0525  # a processor's time to start a block
-    cluster_start: float = 0.0622
-    cooperative: float = 1.5  # clearing the counters, and the slower launch
-    tail: float = 0.971  # the share of a turn in which the GPU fills or drains
-    exposed: float = 0.606  # the share of a lone block's work that overlaps with nothing
-    sharpness: float = 3.11  # how well memory, arithmetic and waiting overlap
-    spill: float = 0.797
-    launch: float = 1.2  # a further kernel
-    walk: float = 1.53  # and more if it walks the data
-    streaming: float = 1.01  # a later kernel's time over that of its bytes
-    later_reread: float = 0.307
+    bandwidth: float = 33700  # bytes a microsecond from memory, for each processor
+    burst: float = 290000  # what one processor can draw when the others leave it room
+    reread: float = 0.0674  # the price of a byte that is still in the L2
+    side: float = 2.06
+    refetch: float = 0.208
+    mail: float = 13.4
+    serial: float = 0.0617  # the share of a block's work that its own waits do not overlap
+    piece: float = 7.81  # bytes of bus time that each piece wastes
+    straddle: float = 37.1
+    strip: float = 2.97
+    crowding: float = 0.0321  # memory is slower when requests are spread over more of it
+    issue: float = 7.36e-05  # one warp's instruction on a processor
+    special: float = 0.000714
+    access: float = 0.00131
+    line: float = 0.000808
+    stage: float = 0.00105
+    idle_warps: float = 0.397  # with this many resident warps, half the issue slots go unused
+    setup: float = 48.7  # a thread's instructions in a turn, besides its walks
+    merge: float = 8.45
+    step: float = 0.000995  # one instruction of a thread that runs alone
+    trip: float = 0.304
+    cached_trip: float = 0.0525
+    barrier: float = 0.0146
+    cluster: float = 0.416
+    gang: float = 0.14
+    skew: float = 0.0691  # the wait for the slowest of twice as many blocks
+    column: float = 0.0397
+    gather: float = 2.85
+    ring: float = 0.836  # how much of the waiting a fetch ahead hides
+    prefetch: float = 0.242
+    roll: float = 0.146
+    start: float = 0.06  # a processor's time to start a block
+    cluster_start: float = 0.0163
+    cooperative: float = 0.473  # clearing the counters, and the slower launch
+    tail: float = 0.641  # the share of a turn in which the GPU fills or drains
+    exposed: float = 0.707  # the share of a lone block's work that overlaps with nothing
+    exposed_wait: float = 0.353
+    shelving: float = 0.0603
+    transposing: float = 0.0686
+    sharpness: float = 3.01  # how well memory, arithmetic and waiting overlap
+    spill: float = 0.724
+    launch: float = 1.19  # a further kernel
+    walk: float = 1.12  # and more if it walks the data
+    streaming: float = 0.997  # a later kernel's time over that of its bytes
+    later_reread: float = 0.417
 
 
 def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
@@ -100,16 +116,18 @@ def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
     issue = m.issue * instructions * (1 + m.idle_warps / p.resident_warps)
     units = (issue, m.special * p.special, m.access * p.accesses + m.line * p.lines + m.stage * p.staged)
     work = p.warps * sum(unit**2 for unit in units) ** 0.5
-    transfer = (p.turn_bytes + m.refetch * p.refetched) / m.burst
+    transfer = (p.turn_bytes + m.refetch * p.refetched + m.mail * p.mail) / m.burst
 
     waits = m.trip * p.trips + m.cached_trip * p.cached_trips + m.barrier * p.barriers
     waits += m.cluster * p.clusters + m.gang * p.gangs + m.gather * p.gathers
-    life = (waits + transfer) / (1 + m.hidden * p.ahead) + m.step * instructions
+    waits += m.skew * (p.cluster_size + p.gang_size) + m.column * p.columns
+    ahead = 1 + m.ring * p.ring + m.prefetch * p.prefetches + m.roll * p.rolls
+    life = (waits + transfer + m.serial * work) / ahead + m.step * instructions
     starting = p.starts * (m.start + m.cluster_start * p.cluster_size)
     limits = (memory, p.turns * work, p.turns * transfer, p.rounds * life, starting)
     time = sum(limit**m.sharpness for limit in limits) ** (1 / m.sharpness)
-    time += m.tail * life + m.exposed * p.rounds * (work + waits) / (1 + m.hidden * p.ahead)
+    time += m.tail * life + p.rounds * (m.exposed * work + m.exposed_wait * waits) / ahead
 
     later = p.later_bytes * (m.streaming - m.later_reread * p.later_cached) / bandwidth
     launches = m.launch * p.later_kernels + m.walk * p.later_walks + m.cooperative * (p.gangs > 0)
-    return time * (1 + m.spill * p.spills) + later + launches  # type: ignore[no-any-return]
+    return time * (1 + m.spill * p.spills + m.shelving * p.shelved + m.transposing * p.transposes) + later + launches  # type: ignore[no-any-return]
