@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import re
 import subprocess
 import sys
 import textwrap
@@ -150,6 +151,26 @@ def test_plans_follow_the_strides_and_split_only_to_find_work_for_threads(name, 
     norm = NORMS[name]
     kernels = norm.jit("cpu").compiled(*norm.operands(shape, "cpu")).kernels
     assert [kernel.name.rpartition("_")[2] for kernel in kernels] == roles
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_an_input_may_have_any_name_that_a_kernel_uses(layout):
+    def compiled(names):
+        g = nc.Graph()
+        x, weight = (
+            g.input("x", (2, 6, 30, 30), "float32", layout=layout),
+            g.input("w", (6,), "float32"),
+        )
+        extra = sum(g.scalar(name) for name in names)
+        g.output(nc.where(x > 0, nc.group_norm(x, 2, weight), extra))
+        return nc.compile(g, target="cpu")
+
+    kernel = compiled(["scalar"]).source.rpartition('extern "C"')[2]
+    names = sorted(set(re.findall(r"\b[a-z]+\b", kernel)) - {"x", "w", "out"})
+    x = randn(2, 6, 30, 30)
+    x = support.channels_last(x) if layout == "channels_last" else x
+    y = compiled(names)(x, torch.ones(6), *[1.0] * len(names))
+    assert_matches(y, support.group_norm(x, 2).where(x > 0, len(names)))
 
 
 def test_a_gpu_schedule_changes_nothing():

@@ -17,7 +17,8 @@ from normc.runtime import hostcc
 from normc.runtime.launch import Binary, Code, Launch, Pointer, Runner, Scalar
 
 _FLAGS = ("-O2", "-w", "-fno-exceptions", "-fno-strict-aliasing", "-fno-stack-protector")
-_KERNEL_FLAGS = ("-fno-math-errno", "-fno-trapping-math")
+# Kernels are vector code already, and Clang 23's loop vectorizer miscompiles their gathers.
+_KERNEL_FLAGS = ("-fno-tree-vectorize", "-fno-math-errno", "-fno-trapping-math")
 # Linking nothing saves much build time. The few C functions that a kernel calls are in the process.
 _LINKING = ("-nostdlib",) if sys.platform == "linux" else ()
 

@@ -14,8 +14,14 @@ using Words = Vector<unsigned>;
 using Bools = Vector<int>;  // a lane is all ones or all zeros
 
 INLINE inline Index min(Index a, Index b) { return a < b ? a : b; }
+
+//: convert
 template <class V, class U> INLINE inline V convert(U x) { return __builtin_convertvector(x, V); }
+
+//: splat
 template <class T> INLINE inline Vector<T> splat(T x) { return x - Vector<T>{}; }
+
+//: choose
 template <class V> INLINE inline V choose(Bools c, V a, V b) { return convert<decltype(a < b)>(c) ? a : b; }
 
 //: lane_numbers
