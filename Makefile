@@ -3,7 +3,7 @@ VENV := .venv
 # The demo has its own environment, so that trying normc does not download torch.
 DEMO_VENV := build/demo-venv
 
-.PHONY: demo test lint
+.PHONY: demo test lint wheel
 
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/python examples/demo.py
@@ -15,6 +15,9 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+wheel: $(VENV)/.installed
+	$(VENV)/bin/python tests/check_wheel.py
 
 $(DEMO_VENV)/.installed: pyproject.toml
 	test -x $(DEMO_VENV)/bin/pip || $(PYTHON) -m venv $(DEMO_VENV)
