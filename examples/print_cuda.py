@@ -1,4 +1,7 @@
-"""Print a layer norm's CUDA, which compiles alone: python print_cuda.py > k.cu && nvcc -c k.cu"""
+"""Print a layer norm's CUDA, which compiles alone.
+
+python examples/print_cuda.py > norm.cu && nvcc -arch=sm_90 -c norm.cu
+"""
 
 import normc as nc
 
