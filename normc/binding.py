@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from normc.errors import BadType, BadValue
 from normc.ir import sizes
 from normc.ir.program import Node, Program
 from normc.ir.sizes import Size, show
-from normc.ir.symbolic import as_int
+from normc.ir.symbolic import as_float, as_int
 
 Out = Mapping[int, tuple[str, Any]]  # the name and the array for each slot that `out=` fills
 
@@ -44,15 +43,6 @@ def bind_arguments(
         if node.op == "scalar" and type(arguments[i]) is not float:
             arguments[i] = as_float(arguments[i], node.name)
     return arguments, out
-
-
-def as_float(value: Any, name: str) -> float:
-    if not isinstance(value, numbers.Real):
-        raise BadType(f"{name}: got {type(value).__name__}, expected a float")
-    try:
-        return float(value)
-    except OverflowError:
-        raise BadValue(f"{name}: got a number too large for a float") from None
 
 
 def bind_out(program: Program, out: Any) -> Out:
@@ -144,8 +134,8 @@ def example_sizes(program: Program, given: object) -> dict[str, int]:
             symbols = ", ".join(program.symbols) or "it has none"
             raise BadValue(f"sizes: got {name!r}, expected one of the graph's symbols: {symbols}")
         values[name] = as_int(value, f"sizes[{name!r}]")
-        if values[name] < 0:
-            raise BadValue(f"sizes[{name!r}]: got {value}, expected 0 or more")
+        if not 0 <= values[name] <= sizes.MAX_ELEMENTS:
+            raise BadValue(f"sizes[{name!r}]: got {value}, expected 0 or more, and at most 2**56")
     try:
         program.check_sizes(values)
     except BadValue as error:

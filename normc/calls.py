@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from normc.ir.program import Program
 from normc.operands import Operand, read
 from normc.problem import Problem, shape_of
-from normc.runtime.arrays import HOST, LEGACY_STREAM, NUMPY, Blueprint, View, as_numpy
+from normc.runtime import interop
+from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, View, as_numpy
 from normc.runtime.launch import Runner
 
 SCRATCH_ALIGNMENT = 256
@@ -81,12 +82,8 @@ def execute(
     device: int,
 ) -> list[Any]:
     """Launch on the stream of `lead`, whose library also allocates what `operands` lacks."""
-    kind, like = (lead.kind, lead.array) if lead else (NUMPY, None)
+    kind, like = (lead.kind, lead.array) if lead else (interop.DEVICE, None)
     stream = lead.view.stream if lead else LEGACY_STREAM
-    if device != HOST:
-        from normc.runtime import interop
-
-        kind = kind if lead else interop.DEVICE
 
     def allocate(blueprint: Blueprint) -> Operand:
         return read(kind.empty(blueprint, like, device), "a result")

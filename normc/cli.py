@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import inspect
-import os
 import platform
 import runpy
 import sys
@@ -14,7 +14,7 @@ from typing import Any
 
 import normc
 from normc.aot.exporting import DEFAULT_SPREAD, DEFAULT_TARGETS
-from normc.errors import BackendError, BadType, BadValue, NormcError
+from normc.errors import BadType, BadValue, NormcError
 from normc.function import Function
 from normc.runtime import cache, driver, hostcc, nvrtc
 from normc.targets import TARGETS
@@ -44,21 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", _export, "write cubins, a C launcher and a manifest to a folder")
     for add in (emit, explain, export):
         add("graph", metavar="FILE:NAME", help="a Graph, or a function that returns one")
-        add(
-            "--sizes",
-            action="append",
-            default=[],
-            type=_sizes,
-            metavar="NAME=N,...",
-            help="the symbols' values",
-        )
-        add(
-            "--schedule",
-            action="append",
-            default=[],
-            metavar="JSON_FILE",
-            help="once, or once for each region",
-        )
+        repeated = functools.partial(add, action="append", default=[])
+        repeated("--sizes", type=_sizes, metavar="NAME=N,...", help="the symbols' values")
+        repeated("--schedule", metavar="JSON_FILE", help="once, or once for each region")
         add("--backward", action="store_true", help="take normc.vjp of the graph")
         add("--batch-invariant", action="store_true", help="keep each sample's bits fixed")
     for add in (emit, explain):
@@ -72,9 +60,8 @@ def _parser() -> argparse.ArgumentParser:
     export("--target", action="append", help=f"once for each chip; by default {chips}")
     export("--spread", type=int, default=DEFAULT_SPREAD, metavar="N", help="size classes to add")
     command("info", _info, "show the GPU, driver, NVRTC and cache, and what is wrong")
-    command("cache", _clear, "clear: forget compiled kernels and tuning")(
-        "action", choices=["clear"]
-    )
+    add = command("cache", _clear, "clear: forget compiled kernels and tuning")
+    add("action", choices=["clear"])
     return parser
 
 
@@ -150,8 +137,6 @@ def _export(options: Any) -> None:
 
 def _clear(options: Any) -> None:
     cache.clear()
-    if cache._our_files(cache.directory()):
-        raise BackendError(f"could not clear {cache.directory()}: check its permissions")
     print(f"cleared {cache.directory()}")
 
 
@@ -171,24 +156,16 @@ def _info(options: Any) -> int:
 
 
 def _gpus() -> str:
-    from normc.timing import card_name
-
     version, toolchain = driver.call("cuDriverGetVersion"), TARGETS["cuda"].toolchain
     assert toolchain
     lines = [f"driver for CUDA {version // 1000}.{version % 1000 // 10}"]
     for ordinal in range(driver.call("cuDeviceGetCount")):
         card = toolchain.limits(ordinal)
         limits = f"{card.chip}, {card.processors} multiprocessors, {card.l2_bytes >> 20} MiB of L2"
-        lines.append(f"cuda:{ordinal} is {card_name(ordinal)}: {limits}")
+        lines.append(f"cuda:{ordinal} is {driver.gpu(ordinal).name}: {limits}")
     return f"\n{'':<10}".join(lines)
 
 
 def _cache() -> str:
-    folder = cache._trusted_folder()
-    if folder is None or not os.access(folder, os.W_OK):
-        raise BackendError(
-            f"{cache.directory()} cannot be written, or others can write to it, so nothing is "
-            "kept: set NORMC_CACHE_DIR to a folder of your own, with mode 700"
-        )
-    files = cache._our_files(folder)
-    return f"{folder}: {len(files)} entries, {sum(s.st_size for _, s in files) / 1e6:.1f} MB"
+    sizes = cache.entry_sizes()
+    return f"{cache.directory()}: {len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB"

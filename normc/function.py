@@ -13,15 +13,17 @@ from normc.calls import Call, Scan, Warm, execute, keep, prepare
 from normc.errors import BadType, BadValue
 from normc.ir.graph import Graph, finish
 from normc.ir.program import Program
+from normc.ir.symbolic import as_float
 from normc.operands import Operand
 from normc.problem import Problem, from_hints, from_operands
+from normc.runtime import driver, nvrtc
 from normc.runtime.arrays import HOST
 from normc.runtime.launch import Code
 from normc.schedules.expr import evaluate
 from normc.schedules.layouts import VECTOR_BYTES
 from normc.schedules.schedule import Schedule
 from normc.targets import TARGETS, available, default_target
-from normc.variants import Built, Options, Variants, check_batch_invariant, check_options
+from normc.variants import Built, Options, Variants, check_options, check_program
 
 
 def compile(
@@ -65,8 +67,9 @@ class Kernel:
 
     @property
     def ptx(self) -> str:
-        from normc.runtime import nvrtc
-
+        """The kernel's PTX, for reading."""
+        if not self._chip.startswith("sm_"):
+            raise BadValue(f"ptx: got a kernel for the CPU ({self._chip}), expected one for a GPU")
         return nvrtc.ptx(self._code, self._chip)
 
 
@@ -79,9 +82,7 @@ class Function:
     def __init__(
         self, program: Program, options: Options, sizes: Mapping[str, int] | None = None
     ) -> None:
-        binding.check_determined(program)
-        if options.batch_invariant:
-            check_batch_invariant(program)
+        check_program(program, options)
         self.program = program
         self._options = replace(options, target=available(str(options.target)))
         self._sizes = binding.example_sizes(program, {} if sizes is None else sizes)
@@ -141,8 +142,6 @@ class Function:
             return f"{self.program}\nThe NumPy interpreter runs it op by op: nothing is fused."
         built, problem = self._shown()
         if measure and problem.ordinal is None:
-            from normc.runtime import driver
-
             problem = problem._replace(ordinal=driver.current_device())
             built = self._variant(problem)  # this card's, which a chip's name only guesses at
         text = explain(self.program, built.variant, built.binaries, problem.values)
@@ -213,7 +212,7 @@ class Function:
         """Run on arrays of any kind. The `Call` is returned if it used the operands in place."""
         program, first_output = self.program, len(self.program.arrays)
         pairs = zip(program.inputs, arguments, strict=True)
-        floats = [binding.as_float(x, node.name) for node, x in pairs if node.op == "scalar"]
+        floats = [as_float(x, node.name) for node, x in pairs if node.op == "scalar"]
         given, device = self._read(arguments, out)
         lead = operands.leader(given)
         aliases = operands.check_writes(given, self._updated, first_output)
@@ -252,8 +251,6 @@ class Function:
                 raise BadType(f"{what}: got dtype {view.dtype}, expected {dtype}")
         device = operands.common_device(given.values(), self.target, self._target.on_gpu)
         if device is None and self._target.on_gpu:
-            from normc.runtime import driver
-
             device = driver.current_device()
         return given, HOST if device is None else device
 

@@ -99,13 +99,16 @@ class Jit:
     """A function that is traced and compiled when it is called."""
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        if not callable(function):
-            raise BadType(f"jit: got {function!r}, expected a function; options go by keyword")
+        try:
+            parameters = inspect.signature(function).parameters.values()
+        except (TypeError, ValueError):
+            raise BadType(
+                f"jit: got {function!r}, expected a Python function; options go by keyword"
+            ) from None
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._handle = f"{name_of(function)}#{next(_serial)}"
         FUNCTIONS[self._handle] = self
-        parameters = inspect.signature(function).parameters.values()
         self._takes_out = not any(p.name == "out" or p.kind is p.VAR_KEYWORD for p in parameters)
         self._lock = threading.RLock()
         self._static: set[type] = set()  # the types that have been seen to specialize

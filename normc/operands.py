@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from normc.errors import BadType, BadValue
 from normc.ir.dtypes import as_dtype
+from normc.runtime import driver, interop
 from normc.runtime.arrays import HOST, NUMPY, Kind, View, as_numpy
+from normc.runtime.device_array import DeviceArray, upload
 from normc.runtime.overlap import identical, overlap, overlaps_itself
 
 if TYPE_CHECKING:
     from normc.calls import Scan
-    from normc.runtime.device_array import DeviceArray
 
 # Only torch tensors take the fast path. This becomes `tensors.scan` once one has been seen.
 scan: Callable[[Sequence[Any], Container[type]], Scan | None] = lambda *_: None  # noqa: E731
@@ -38,8 +39,6 @@ def kind_of(value: object) -> Kind | None:
         return NUMPY
     if value is None or isinstance(value, int | float | str | type):
         return None
-    from normc.runtime import interop
-
     if _is(value, "cupy", "ndarray"):
         return interop.CUPY
     return interop.JAX if _is(value, "jax", "Array") else interop.by_protocol(value)
@@ -129,8 +128,6 @@ def stand_in(operand: Operand, device: int) -> Operand:
     if not view.plain or (moves and view.span[1] > 2 * array.nbytes):
         operand = read(kind.copy(array, what), what)
     if moves:
-        from normc.runtime.device_array import upload
-
         operand = read(upload(operand.view, device), what)
     return operand
 
@@ -140,9 +137,6 @@ def to_device(array: object) -> DeviceArray:
 
     The result has `.numpy()`, DLPack and the CUDA Array Interface.
     """
-    from normc.runtime import driver
-    from normc.runtime.device_array import DeviceArray
-
     if isinstance(array, DeviceArray):
         return array
     operand = read(array, "array")

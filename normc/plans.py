@@ -9,9 +9,15 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-from normc.ir.program import Program
+from normc.ir.program import Node, Program
 from normc.runtime import cache
 from normc.variant import Variant
+
+# The files that decide a plan, or define what it is pickled as.
+_PLANNERS = (
+    *("*.py", "ir/*.py", "passes/*.py", "schedules/*.py", "runtime/launch.py"),
+    *("codegen/*.py", "codegen/include/*.*", "codegen/templates/*.j2"),
+)
 
 
 def planned(compiler: str, program: Program, *request: Any) -> Variant:
@@ -29,18 +35,24 @@ def fingerprint(program: Program) -> str:
     """Text that is the same for two programs only if they give the same kernels."""
     number = {node: i for i, node in enumerate(dict.fromkeys((*program.inputs, *program.nodes)))}
     nodes = [
-        (n.op, [number[a] for a in n.args], n.shape, n.dtype, n.op != "float" and n.attr, n.name, n.weak)
+        (n.op, [number[a] for a in n.args], n.shape, n.dtype, n.weak, n.name, _fixed(n))
         for n in number
     ]
-    results = [number[o.node] for o in program.outputs], [(number[s], number[n]) for s, n in program.updates]
-    return repr((program.name, nodes, [number[n] for n in program.nodes], results))
+    outputs = [number[output.node] for output in program.outputs]
+    updates = [(number[state], number[new]) for state, new in program.updates]
+    return repr((program.name, nodes, [number[n] for n in program.nodes], outputs, updates))
+
+
+def _fixed(node: Node) -> object:
+    """What the source may hold of the node's `attr`. A float's value is a kernel argument."""
+    return None if node.op == "float" else node.attr
 
 
 @functools.cache
 def _release() -> str:
     """A digest of the package itself, so that neither an upgrade nor an edit meets an old plan."""
     root, digest = Path(__file__).parent, hashlib.sha256()
-    for folder in ("", "ir", "passes", "schedules", "codegen", "codegen/include", "codegen/templates"):
-        for path in sorted((root / folder).glob("*.*")):
-            digest.update(path.read_bytes() if path.is_file() else b"")
+    for pattern in _PLANNERS:
+        for path in sorted(root.glob(pattern)):
+            digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -47,11 +47,6 @@ Timer = Callable[[int], float]
 """Takes a number of replays, and gives the median microseconds of one call."""
 
 
-def card_name(ordinal: int) -> str:
-    device = driver.call("cuDeviceGet", ordinal)
-    return driver.call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
-
-
 @contextmanager
 def bench(program: Program, problem: Problem, device: Device) -> Iterator[Bench]:
     """It has a stream of its own, so it leaves the caller's work and any capture alone."""

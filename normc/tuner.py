@@ -45,7 +45,7 @@ def best_schedule(variants: Variants, problem: Problem, schedule: Schedules) -> 
         return schedule
     # The variant stands for the graph, its layouts, the size class and this release's kernels.
     asked = (default.device, default.variant, schedule, variants.batch_invariant)
-    key = ["tuned", timing.card_name(ordinal), *map(repr, asked)]
+    key = ["tuned", driver.gpu(ordinal).name, *map(repr, asked)]
     if (record := cache.recall(key)) is None:
         winner = _search(variants, problem, schedule, default)
         # If another process has finished first, its choice stands, so that both get the same bits.

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from normc.binding import check_determined
 from normc.errors import BadType, BadValue
 from normc.ir.program import Program
+from normc.ir.symbolic import as_bool
 from normc.problem import Problem
 from normc.runtime.launch import Backend, Binary, Code
 from normc.schedules.device import Device
@@ -36,9 +39,7 @@ def check_options(
 ) -> Options:
     if target is not None:
         check_target(target)
-    for name, flag in (("tune", tune), ("batch_invariant", batch_invariant)):
-        if not isinstance(flag, bool):
-            raise BadType(f"{name}: got {flag!r}, expected True or False")
+    tune, batch_invariant = as_bool(tune, "tune"), as_bool(batch_invariant, "batch_invariant")
     if isinstance(schedule, list | tuple) and all(isinstance(s, Schedule) for s in schedule):
         return Options(target, tuple(schedule), tune, batch_invariant)
     if schedule is None or isinstance(schedule, Schedule):
@@ -91,16 +92,15 @@ Tuner = Callable[[Variants, Problem, Schedules], Schedules]
 
 
 def build_all(backend: Backend, codes: Sequence[Code]) -> tuple[Binary, ...]:
-    from concurrent.futures import ThreadPoolExecutor
-
     if len(codes) <= 1:
         return tuple(map(backend.build, codes))
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # the compilers run without the GIL
         return tuple(pool.map(backend.build, codes))
 
 
-def check_batch_invariant(program: Program) -> None:
-    for node in program.nodes:
+def check_program(program: Program, options: Options) -> None:
+    check_determined(program)
+    for node in program.nodes if options.batch_invariant else ():
         if node.op == "normalize" and 0 in node.attr and len(node.attr) < len(node.shape):
             raise BadValue(
                 f"batch_invariant: got a norm over the axes {node.attr}, whose batch statistics "

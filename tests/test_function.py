@@ -100,6 +100,7 @@ def test_bad_arguments_are_named_after_a_warm_call(args, kwargs, error, message)
         ({"tune": "yes"}, "tune: got 'yes'"),
         ({"sizes": {"m": 3}}, "sizes: got 'm', expected one of the graph's symbols: n"),
         ({"sizes": {"n": -1}}, "0 or more"),
+        ({"sizes": {"n": 2**70}}, r"at most 2\*\*56"),
         ({"sizes": {"n": 1}}, "sizes: .*more than 1 value"),
         ({"sizes": [2]}, "sizes: got list"),
         ({"batch_invariant": True}, "batch_invariant: .*batch statistics"),
@@ -293,3 +294,12 @@ def test_a_list_of_schedules_is_for_the_forward_program_alone():
     assert single._derive(backward)._options.schedule == one
     assert listed._derive(backward)._options.schedule == nc.Schedule()
     assert listed._derive(listed.program)._options.schedule == (one,)
+
+
+def test_a_python_bool_is_a_condition(target, device):
+    def masked(x, flag):
+        return nc.where(flag, x, -x), nc.where(flag & (x > 0), x, 0)
+
+    fn, x = nc.jit(masked, target=target), randn(5, 8, device=device)
+    support.assert_matches(torch.stack(fn(x, True)), torch.stack([x, x.relu()]))
+    support.assert_matches(torch.stack(fn(x, False)), torch.stack([-x, 0 * x]))

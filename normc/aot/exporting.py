@@ -19,7 +19,7 @@ from normc.problem import from_hints, shape_of
 from normc.schedules.device import Device
 from normc.schedules.schedule import Schedule
 from normc.targets import TARGETS, Toolchain
-from normc.variants import build_all, check_batch_invariant, check_options
+from normc.variants import build_all, check_options, check_program
 
 DEFAULT_TARGETS = ("sm_80", "sm_90")
 DEFAULT_SPREAD = 32
@@ -45,9 +45,7 @@ def export(
 
     program, folder = finish(graph), as_folder(path)
     options = check_options(None, schedule, False, batch_invariant)
-    binding.check_determined(program)
-    if batch_invariant:
-        check_batch_invariant(program)
+    check_program(program, options)
     listed = sizes if isinstance(sizes, list | tuple) else [sizes]
     given = [binding.example_sizes(program, values) for values in listed]
     if (spread := as_int(spread, "spread")) < 0:

@@ -16,6 +16,7 @@ from normc.ir.layout import dense_strides
 from normc.ir.program import Program
 from normc.ir.sizes import show
 from normc.problem import Problem, shape_of
+from normc.runtime import driver
 from normc.schedules.device import chip
 from normc.schedules.layouts import VECTOR_BYTES
 from normc.schedules.schedule import Schedule
@@ -52,8 +53,6 @@ class Loaded(Function):
         )
 
     def _variant(self, problem: Problem) -> Built:
-        from normc.runtime import driver
-
         self._check_layouts(problem)
         builds = {build.chip: build for build in self._bundle.builds}
         if problem.ordinal is None and not driver.has_gpu():  # only to be looked at

@@ -9,6 +9,7 @@ from normc.errors import BadType, BadValue
 from normc.ir import shapes, sizes
 from normc.ir.dtypes import ARITHMETIC, BOOL, FLOAT32
 from normc.ir.graph import Graph, Value
+from normc.ir.symbolic import as_bool
 
 Operand: TypeAlias = Value | float
 Axes: TypeAlias = int | Sequence[int]
@@ -57,8 +58,9 @@ def clip(x: Value, min: Operand | None = None, max: Operand | None = None) -> Va
     """`x` held between the bounds that are given."""
     if min is None and max is None:
         raise BadValue("clip: got no bounds, expected min, max or both")
-    x = x if min is None else _apply("at_least", x, min)
-    return x if max is None else _apply("at_most", x, max)
+    graph = graph_of("clip", x, min, max)
+    x = x if min is None else _apply("at_least", x, graph._operand(min, "clip: min"))
+    return x if max is None else _apply("at_most", x, graph._operand(max, "clip: max"))
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
@@ -81,7 +83,7 @@ def elu(x: Value, alpha: Operand = 1.0) -> Value:
 
 def gelu(x: Value, approximate: str = "none") -> Value:
     """`x` times the normal distribution's CDF, or its tanh approximation."""
-    if approximate not in ("none", "tanh"):
+    if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
         raise BadValue(f"gelu: got approximate={approximate!r}, expected 'none' or 'tanh'")
     return _apply("gelu" if approximate == "none" else "gelu_tanh", x)
 
@@ -96,7 +98,9 @@ def reduce(op: str, x: Value, axes: Axes | None, keepdims: bool, name: str = "")
     dtype = x.node.dtype if x.node.dtype in ARITHMETIC and not x.node.weak else FLOAT32
     kept = tuple(1 if i in over else d for i, d in enumerate(shape))
     result = x.derive(op, kept, tuple(over), dtype, name)
-    return result if keepdims else result.reshape([d for i, d in enumerate(shape) if i not in over])
+    if as_bool(keepdims, f"{op}: keepdims"):
+        return result
+    return result.reshape([d for i, d in enumerate(shape) if i not in over])
 
 
 def sum(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:

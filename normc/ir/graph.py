@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NoReturn
 
 from normc.errors import BadType, BadValue
@@ -12,8 +13,8 @@ from normc.ir import shapes
 from normc.ir.dtypes import ARITHMETIC, BOOL, FLOAT32, FLOAT64, DType, as_dtype, promote
 from normc.ir.ops import OPS, Exact
 from normc.ir.program import Check, Node, Output, Program, is_exact, live, round_results, verify
-from normc.ir.sizes import Dim, Shape, Size
-from normc.ir.symbolic import Symbolic, as_dim, public
+from normc.ir.sizes import MAX_ELEMENTS, Dim, Shape, Size, show
+from normc.ir.symbolic import Symbolic, as_dim, as_float, public
 
 MAX_NODES = 20_000
 MAX_RANK = 16
@@ -71,6 +72,8 @@ class Graph:
             raise BadValue(f"the graph has over {MAX_NODES} operations: compile it in parts")
         if len(node.shape) > MAX_RANK:
             raise BadValue(f"shape: got {len(node.shape)} dimensions, expected at most {MAX_RANK}")
+        if math.prod(d for d in node.shape if isinstance(d, int) and d) > MAX_ELEMENTS:
+            raise BadValue(f"shape: got {show(node.shape)}, expected at most 2**56 elements")
         self._nodes.append(node)
         return Value(self, node)
 
@@ -80,11 +83,13 @@ class Graph:
             if value.graph is not self:
                 raise BadValue(f"{what}: got a value from another graph")
             return value
+        number: Dim | float
         if isinstance(value, Symbolic | Size):
             op, number = "constant", as_dim(value, what)
         elif isinstance(value, numbers.Real):
             op = "constant" if isinstance(value, Exact | numbers.Integral) else "float"
-            number = int(value) if isinstance(value, numbers.Integral) else float(value)  # type: ignore[assignment]
+            real = as_float(value, what)
+            number = int(value) if isinstance(value, numbers.Integral) else real
         else:
             raise BadType(
                 f"{what}: got {type(value).__name__}, expected a traced value or a number "
@@ -94,7 +99,11 @@ class Graph:
 
     def _apply(self, name: str, *operands: object) -> Value:
         op = OPS[name]
-        args = tuple(self._operand(x, name).node for x in operands)
+        args = tuple(
+            # A Python bool is a number, except where a condition is wanted.
+            (self._apply("ne", x, 0) if flag and type(x) is bool else self._operand(x, name)).node
+            for x, flag in zip_longest(operands, [True] * op.conditions)
+        )
         for node in args[: op.conditions]:
             if node.dtype is not BOOL:
                 raise BadType(f"{name}: got a condition of dtype {node.dtype}, expected bool")
@@ -195,6 +204,14 @@ class Value:
     def __float__(self) -> NoReturn:
         raise BadType("a traced value is not a Python number: use normc's functions on it")
 
+    __int__ = __float__
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise BadType("a traced value has no elements yet: use normc's functions, not NumPy's")
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise BadType("a traced value cannot be written to: use normc.where(condition, a, b)")
+
     def __iter__(self) -> Any:
         if not self.ndim:
             raise BadType("a value of shape () has no axes to iterate over")
@@ -261,8 +278,9 @@ class Value:
             return self.apply("pow", exponent)
         if exponent == 3:
             return self.apply("square") * self
-        cheaper = {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}.get(exponent)
-        return self.apply(cheaper) if cheaper else self.apply("pow", Exact(exponent))
+        if cheaper := {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}.get(exponent):
+            return self.apply(cheaper)
+        return self.apply("pow", Exact(as_float(exponent, "pow")))
 
     def __neg__(self) -> Value:
         return self.apply("neg")
@@ -284,6 +302,7 @@ class Value:
     __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
     __rpow__ = _operator("pow", True)
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("ne")
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 
 from normc.errors import BadType, BadValue
@@ -11,13 +12,13 @@ from normc.ir.functions import Axes, Operand, graph_of, reduce, where
 from normc.ir.graph import Value
 from normc.ir.program import Node
 from normc.ir.sizes import Dim, Size, show
-from normc.ir.symbolic import as_int
+from normc.ir.symbolic import as_bool, as_float, as_int
 
 
 def normalize(x: Value, axes: Axes, *, eps: Operand = 1e-5, center: bool = True) -> Value:
     """`(x - mean) / sqrt(var + eps)` over `axes`; without `center`, `x / sqrt(mean(x²) + eps)`."""
     over = _axes(_data(x, "normalize"), axes, "normalize")
-    return _standardize(x, over, eps, center)[0].retype(x.node.dtype)
+    return _standardize(x, over, eps, as_bool(center, "normalize: center"))[0].retype(x.node.dtype)
 
 
 def layer_norm(
@@ -116,9 +117,11 @@ def _tracked(
     per_sample = what == "instance_norm"
     axis = _channel(_data(x, what), channel_axis, what, batch_first=per_sample)
     graph, shape = x.graph, x.node.shape
-    if (running[0] is None) != (running[1] is None) or (running[0] is None and not training):
+    given = sum(state is not None for state in running)
+    if given not in ((0, 2) if as_bool(training, f"{what}: training") else (2,)):
         raise BadValue(
-            f"{what}: expected both running_mean and running_var, or in training neither"
+            f"{what}: got {given} running statistics with training={training}, expected both "
+            "running_mean and running_var, or in training neither"
         )
     # A statistic that an earlier norm has updated is read as updated.
     states = [graph._operand(s, f"{what}: running statistics") for s in running if s is not None]
@@ -222,13 +225,13 @@ def _channel(x: Value, axis: int, what: str, batch_first: bool = True) -> int:
 
 def _number(x: Value, given: Operand, name: str) -> Value:
     # An int here still becomes a kernel argument: eps=0 must not cost a compile.
-    value = x.graph._operand(float(given) if isinstance(given, int) else given, name, name)
+    value = x.graph._operand(as_float(given, name) if isinstance(given, int) else given, name, name)
     if value.ndim:
         raise BadValue(f"{name}: got the shape {show(value.shape)}, expected a single number")
     return value
 
 
 def _eps(x: Value, eps: Operand) -> Value:
-    if isinstance(eps, int | float) and not eps >= 0:
+    if isinstance(eps, numbers.Real) and not as_float(eps, "eps") >= 0:
         raise BadValue(f"eps: got {eps}, expected a number that is 0 or more")
     return _number(x, eps, "eps")

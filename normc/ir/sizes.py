@@ -11,6 +11,8 @@ from typing import TypeAlias
 
 from normc.errors import BadValue
 
+MAX_ELEMENTS = 2**56  # in an array, so that every count of bytes fits a 64-bit integer
+
 
 @dataclass(frozen=True)
 class Size:

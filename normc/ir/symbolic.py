@@ -1,7 +1,8 @@
-"""A symbolic size as users see it in `x.shape`."""
+"""Sizes and numbers as users give them, and a symbolic size as they see it in `x.shape`."""
 
 from __future__ import annotations
 
+import numbers
 import operator
 from typing import Any, NoReturn
 
@@ -13,13 +14,13 @@ from normc.ir.sizes import Dim, Size
 class Symbolic(str):
     """It multiplies and divides. Whatever needs its value raises, so no branch is taken blindly."""
 
-    size: Size
+    _size: Size
 
     def _refuse(self, other: object = None, *_: object) -> NoReturn:
         raise NeedsStaticSize(
             f"the symbolic size {self} has no value while the graph is built: it can be "
             "multiplied, divided exactly, used in a shape or combined with a traced value",
-            self.size.symbols + (other.size.symbols if isinstance(other, Symbolic) else ()),
+            self._size.symbols + (other._size.symbols if isinstance(other, Symbolic) else ()),
         )
 
     def _arithmetic(self, other: object) -> Any:
@@ -29,17 +30,17 @@ class Symbolic(str):
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, int | Symbolic):
             return self._arithmetic(other)
-        return public(self.size * as_dim(other, "size", least=-1))
+        return public(self._size * as_dim(other, "size", least=-1))
 
     def __floordiv__(self, other: Any) -> Any:
         if not isinstance(other, int | Symbolic):
             return self._arithmetic(other)
-        quotient = sizes.divide(self.size, as_dim(other, "size", least=-1))
+        quotient = sizes.divide(self._size, as_dim(other, "size", least=-1))
         return self._refuse(other) if quotient is None else public(quotient)
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, Symbolic):
-            return self.size == other.size or self._refuse(other)
+            return self._size == other._size or self._refuse(other)
         if isinstance(other, int | float):
             self._refuse()
         return str.__eq__(self, other)
@@ -62,7 +63,7 @@ def public(dim: Dim) -> int | Symbolic:
     if isinstance(dim, int):
         return dim
     shown = Symbolic(dim)
-    shown.size = dim
+    shown._size = dim
     return shown
 
 
@@ -75,10 +76,25 @@ def as_int(value: Any, what: str) -> int:
     raise BadType(f"{what}: got {value!r}, expected an int")
 
 
+def as_float(value: Any, what: str) -> float:
+    if not isinstance(value, numbers.Real):
+        raise BadType(f"{what}: got {type(value).__name__}, expected a float")
+    try:
+        return float(value)
+    except OverflowError:
+        raise BadValue(f"{what}: got a number too large for a float") from None
+
+
+def as_bool(value: object, what: str) -> bool:
+    if type(value).__name__ not in ("bool", "bool_"):  # Python's or NumPy's
+        raise BadType(f"{what}: got {value!r}, expected True or False")
+    return bool(value)
+
+
 def as_dim(value: object, what: str, least: int = 0) -> Dim:
     """Read a size that a user gave: an int, a symbol's name, or an entry of a shape."""
     if isinstance(value, Symbolic):
-        return value.size
+        return value._size
     if isinstance(value, Size):
         return value
     if isinstance(value, str) and value:

@@ -19,7 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from normc.errors import BadValue
+from normc.errors import BackendError, BadValue
 
 _DEFAULT_SIZE_MB = 256
 _ABANDONED_SECONDS = 600  # a temporary file of this age has lost its writer
@@ -84,6 +84,19 @@ def clear() -> None:
     _memory.clear()
     for path, _ in _our_files(directory()):
         _remove(path)
+    if _our_files(directory()):
+        raise BackendError(f"could not clear {directory()}: check its permissions")
+
+
+def entry_sizes() -> list[int]:
+    """The bytes of each entry on disk. Raises if nothing can be kept there."""
+    folder = _trusted_folder()
+    if folder is None or not os.access(folder, os.W_OK):
+        raise BackendError(
+            f"{directory()} cannot be written, or others can write to it, so nothing is kept: "
+            "set NORMC_CACHE_DIR to a folder of your own, with mode 700"
+        )
+    return [status.st_size for _, status in _our_files(folder)]
 
 
 def _name(key_parts: Sequence[str], kind: str) -> str:

@@ -117,6 +117,10 @@ class Gpu:
         attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(call("cuDeviceGetAttribute", attribute, self._device))
 
+    @property
+    def name(self) -> str:
+        return call("cuDeviceGetName", 256, self._device).partition(b"\0")[0].decode()
+
     @functools.cached_property
     def limits(self) -> dict[str, Any]:
         ask = self._attribute

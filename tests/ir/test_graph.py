@@ -137,6 +137,10 @@ BAD_VALUES = {
         x, running_mean=x[0, :, 0], running_var=x[1, :, 0]
     ),
     "it has no outputs": lambda x: finish(x.graph),
+    r"at most 2\*\*56 elements": lambda x: new(x, (2**30, 1)) + new(x, (2**30,)),
+    "add: got a number too large": lambda x: x + 10**400,
+    "pow: got a number too large": lambda x: x**10**400,
+    "eps: got -2": lambda x: nc.rms_norm(x, eps=np.float32(-2)),
     f"at most {MAX_RANK}": lambda x: new(x, (1,) * (MAX_RANK + 1)),
 }
 BAD_TYPES = {
@@ -154,6 +158,12 @@ BAD_TYPES = {
     "has no arithmetic": lambda x: x.astype("float8_e5m2") + 1,
     "index: got list": lambda x: x[[0, 1]],
     "layer_norm: x: got dtype int8": lambda x: nc.layer_norm(x.astype("int8")),
+    "clip: max: got str": lambda x: nc.clip(x, 0, "1"),
+    "center: got 'no'": lambda x: nc.normalize(x, -1, center="no"),
+    "sum: keepdims: got 2": lambda x: nc.sum(x, 1, 2),
+    "training: got None": lambda x: nc.batch_norm(x, training=None),
+    "not NumPy's": np.asarray,
+    "cannot be written to": lambda x: x.__setitem__(0, 1),
     "graph: got Value": finish,
 }
 
