@@ -1,6 +1,7 @@
 """Fixtures for the cases that need much of the GPU."""
 
 import fcntl
+import gc
 
 import pytest
 import torch
@@ -14,4 +15,5 @@ def much_gpu_memory(tmp_path_factory):
     with open(tmp_path_factory.getbasetemp().parent / "normc-gpu-memory.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+        gc.collect()
         torch.cuda.empty_cache()

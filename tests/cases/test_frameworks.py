@@ -53,6 +53,20 @@ def test_cupy_arrays_run_in_order_on_cupys_current_stream(norm, shape, cupy):
         assert_matches(y.get(), norm.reference(*operands))
 
 
+def test_a_call_can_be_captured_on_a_cupy_stream(cupy):
+    norm = NORMS["layer"]
+    fn, (x, *parameters) = norm.jit(None), norm.operands(SHAPE, "cpu")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        arrays = [cupy.asarray(operand.numpy()) for operand in (x, *parameters)]
+        y = fn(*arrays)
+        stream.begin_capture()
+        fn(*arrays, out=y)
+        graph = stream.end_capture()
+        arrays[0].set((-x).numpy(), stream)
+        graph.launch(stream)
+        assert_matches(y.get(), norm.reference(-x, *parameters))
+
+
 def test_a_cupy_view_keeps_its_layout(cupy):
     norm = NORMS["group-last"]
     operands = x, weight, bias = norm.operands(SHAPE, "cpu")
@@ -111,3 +125,18 @@ def test_device_arrays_need_no_framework_and_can_be_handed_to_one(norm, shape):
     assert type(y) is type(arrays[0])
     assert_matches(torch.from_dlpack(y), norm.reference(*operands))
     assert_matches(y.numpy(), norm.reference(*operands))
+
+
+def test_a_device_array_is_ready_on_the_stream_that_takes_it():
+    x = support.randn(9, 40)
+    fn, array, side = (
+        nc.jit(lambda x: nc.layer_norm(x)),
+        nc.to_device(x.numpy()),
+        torch.cuda.Stream(),
+    )
+    earlier = fn(nc.to_device(-x.numpy()))  # held, so that no new memory has the right values
+    stall()  # torch's default stream is the one that device arrays use
+    y = fn(array)
+    with torch.cuda.stream(side):
+        assert_matches(torch.from_dlpack(y).cpu(), support.layer_norm(x))
+    assert_matches(earlier.numpy(), support.layer_norm(-x))

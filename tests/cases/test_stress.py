@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import normc as nc
+from normc.runtime import driver
 from tests import support
 from tests.cases.norms import NORMS, SHAPE, SPLIT_SHAPE, assert_trains, for_norms, train
 from tests.support import assert_matches, assert_same_bits
@@ -90,6 +91,21 @@ def test_memory_stays_flat_over_many_calls(mode, calls):
     host_after, gpu_after = run(calls)
     assert gpu_after <= gpu_before
     assert host_after - host_before < 2 * 2**20
+
+
+def test_device_arrays_give_their_memory_back():
+    fn, x = nc.jit(lambda x: nc.layer_norm(x)), nc.to_device(support.randn(9, 40).numpy())
+    pool = driver.call("cuDeviceGetMemPool", driver.call("cuDeviceGet", 0))
+    in_use = driver.api().CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
+
+    def run(count):
+        for _ in range(count):
+            fn(x)
+        _memory()
+        return int(driver.call("cuMemPoolGetAttribute", pool, in_use))
+
+    before = run(1)
+    assert run(1000) <= before
 
 
 @for_norms()

@@ -269,6 +269,8 @@ def test_cupy():
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_jax(platform):
     jax = pytest.importorskip("jax")
+    if platform == "gpu" and jax.default_backend() != "gpu":
+        pytest.skip("needs JAX with CUDA")
     x = jax.device_put(X, jax.devices(platform)[0])
     y = nc.jit(lambda x: nc.layer_norm(x).permute(1, 0).astype("bfloat16"))(x + 1)
     assert isinstance(y, jax.Array) and y.device == x.device

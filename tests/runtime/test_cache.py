@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import normc as nc
+from normc import compiler
 from normc.errors import BadValue
 from normc.runtime import cache
 
@@ -81,6 +83,19 @@ for i in range(40):
         assert process.returncode == 0
     assert [path.suffix for path in folder.iterdir()] == [".code"] * 40
     assert fetch("7") == b"\7" * 50_000
+
+
+def test_eight_processes_compile_one_graph_and_a_ninth_needs_no_compiler():
+    code = """
+import sys, normc as nc
+g = nc.Graph()
+g.output(nc.rms_norm(g.input("x", (4, 64), "float32")))
+(kernel,) = nc.compile(g, target="sm_90").kernels
+print(kernel.registers, nc.cache_info().compiles, *{"cuda", "jinja2", "networkx"} & {*sys.modules})
+"""
+    outputs = [process.communicate()[0].split() for process in [start(code) for _ in range(8)]]
+    (registers,) = {output[0] for output in outputs}
+    assert start(code).communicate()[0].split() == [registers, "0"]
 
 
 @pytest.mark.parametrize(
@@ -203,3 +218,17 @@ def test_clear_removes_only_our_files(folder):
     assert [path.name for path in folder.iterdir()] == ["thesis.code"]
     assert cache.cached(["k"], lambda: b"new") == b"new"
     assert cache.recall(["k"]) is None
+
+
+def test_a_plan_is_not_unpickled_from_a_shared_folder(folder, monkeypatch):
+    g = nc.Graph()
+    g.output(nc.rms_norm(g.input("x", (4, 64), "float32")))
+    nc.compile(g, target="sm_90")
+    cache._memory.clear()
+    folder.chmod(0o777)
+    before = cache.cache_info().compiles
+    planned, make_variant = [], compiler.make_variant
+    monkeypatch.setattr(compiler, "make_variant", lambda *a: planned.append(a) or make_variant(*a))
+    with pytest.warns(RuntimeWarning, match="other users can write"):
+        nc.compile(g, target="sm_90")
+    assert planned and cache.cache_info().compiles > before
