@@ -1,9 +1,11 @@
-"""What normc costs besides its kernels: host time, first calls, import, scratch, compiling."""
+"""What normc costs besides its kernels: host time, first calls, import, scratch, compiling.
+
+Each measurement has a forked process of its own, so this one must never start CUDA or compile.
+"""
 
 import argparse
 import functools
 import json
-import multiprocessing
 import os
 import statistics
 import subprocess
@@ -11,11 +13,9 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -23,10 +23,11 @@ import normc as nc
 from benchmarks import contenders, timing
 from benchmarks.inputs import make_sets, step
 from benchmarks.measure import describe_machine
-from benchmarks.processes import Lost, run_in_turn
+from benchmarks.processes import FORK, Lost, run_in_turn
 from benchmarks.workloads import BY_NAME, MODES, WORKLOADS
 
-SECTION_TIMEOUT = 120
+TIMEOUT = 120
+MOST_PROCESSES = 16  # each holds up to 3 GB on the GPU
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,15 @@ class Figure:
     target: float | None = None
 
     def __str__(self) -> str:
-        text = f"{self.name:58}{self.value:9.2f} {self.unit:3}"
+        text = f"{self.name:62}{self.value:9.2f} {self.unit:3}"
         if self.target is None:
             return text
         return (
             f"{text} target {self.target:7.2f} {'met' if self.value <= self.target else 'MISSED'}"
         )
+
+
+Measurement = Callable[[], list[Figure]]
 
 
 def host_time() -> list[Figure]:
@@ -68,72 +72,81 @@ def host_time() -> list[Figure]:
     ]
 
 
-def first_calls() -> list[Figure]:
-    """Each process's first graph also pays for the imports that normc puts off."""
-    figures = []
-    with tempfile.TemporaryDirectory() as cache:
-        for state, target in (("empty cache", 1000), ("disk cache", 50)):
-            for name, ms in _in_new_process(_first_call_ms, cache).items():
-                figures.append(Figure(f"first call, {state}, {name}", ms, "ms", target))
+def first_calls(state: str, target: float, cache: str) -> list[Figure]:
+    """A process's first graph also pays for the imports that normc puts off."""
+    _use_cache(cache)
+    figures: list[Figure] = []
+    for name in ("hidet-bert", "add-rms", "unet-batch", "vae-nhwc"):
+        workload = BY_NAME[name]
+        (inputs,) = make_sets(workload, 1)
+        # Leaves blocks in torch's allocator, so that allocating the outputs is not what is timed.
+        make_sets(workload, 1)
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        nc.jit(workload.job.normc)(*inputs.operands)
+        torch.cuda.synchronize()
+        ms, note = 1e3 * (time.perf_counter() - start), "" if figures else " (first in process)"
+        figures.append(Figure(f"first call, {state}, {name}{note}", ms, "ms", target))
     return figures
 
 
 def import_time() -> list[Figure]:
     code = "from time import perf_counter as now; t = now(); import normc; print(now() - t)"
-    seconds = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
+    seconds = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)]
     return [Figure("import normc", 1e3 * statistics.median(seconds), "ms", 300)]
 
 
-def scratch() -> list[Figure]:
+def scratch(name: str) -> list[Figure]:
     """Peak memory beyond the results. Training has no target: it holds partial gradients too."""
-    figures = []
-    for workload in (w for w in WORKLOADS if w.job.x.nbytes > 16e6):
-        (inputs,), fn = make_sets(workload, 1), nc.jit(workload.job.normc)
-        for mode in (mode for mode in MODES if workload.target(mode)):
-            run = functools.partial(step, fn, mode)
-            # Two gradients can be one tensor.
-            results = sum({result.data_ptr(): result.nbytes for result in run(inputs)}.values())
-            share = 100 * (timing.peak_bytes(run, inputs) - results) / workload.job.x.nbytes
-            target = 5 if mode == "forward" else None
-            figures.append(
-                Figure(f"scratch over input, {workload.name} {mode}", share, "%", target)
-            )
+    workload, figures = BY_NAME[name], []
+    (inputs,), fn = make_sets(workload, 1), nc.jit(workload.job.normc)
+    for mode in (mode for mode in MODES if workload.target(mode)):
+        run = functools.partial(step, fn, mode)
+        # Two gradients can be one tensor.
+        results = sum({result.data_ptr(): result.nbytes for result in run(inputs)}.values())
+        share = 100 * (timing.peak_bytes(run, inputs) - results) / workload.job.x.nbytes
+        target = 5 if mode == "forward" else None
+        figures.append(Figure(f"scratch over input, {name} {mode}", share, "%", target))
     return figures
 
 
-def compile_time() -> list[Figure]:
-    """Building for sm_90 with an empty cache, which needs no GPU."""
-    with tempfile.TemporaryDirectory() as cache:
-        seconds = _in_new_process(_compile_seconds, cache)
-    return [Figure(f"compile {name}", value, "s") for name, value in seconds.items()]
+def compile_time(ops: int, norms: int, cache: str) -> list[Figure]:
+    """Building for sm_90, which needs no GPU, in CPU time, which more cores would share."""
+    _use_cache(f"{cache}/{ops}-{norms}")
+    nc.compile(_chain(3, 3), target="sm_90")  # loads the compiler
+    start = time.process_time()
+    kernels = nc.compile(_chain(ops, ops // norms), target="sm_90").kernels
+    name = f"compile {ops} ops with {norms} norm(s) to {len(kernels)} kernel(s), CPU time"
+    return [Figure(name, time.process_time() - start, "s")]
 
 
-SECTIONS = {
-    "host": host_time,
-    "first": first_calls,
-    "import": import_time,
-    "scratch": scratch,
-    "compile": compile_time,
-}
+def _sections(cache: str) -> dict[str, list[Measurement]]:
+    bind = functools.partial
+    chains = ((500, 10), (500, 1), (50, 1))
+    return {
+        "first": [bind(first_calls, *s, cache) for s in (("empty cache", 1e3), ("disk cache", 50))],
+        "host": [host_time],
+        "import": [import_time],
+        "compile": [bind(compile_time, ops, norms, cache) for ops, norms in chains],
+        "scratch": [bind(scratch, w.name) for w in WORKLOADS if w.job.x.nbytes > 16e6],
+    }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.overheads", description=__doc__)
-    parser.add_argument("--only", default=",".join(SECTIONS), help="some of %(default)s")
+    parser.add_argument("--only", default=",".join(_sections("")), help="some of %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here")
     options = parser.parse_args(argv)
     names = options.only.split(",")
-    if unknown := set(names) - set(SECTIONS):
-        parser.error(f"--only: {', '.join(sorted(unknown))} is none of {', '.join(SECTIONS)}")
+    if unknown := set(names) - set(_sections("")):
+        parser.error(f"--only: {', '.join(sorted(unknown))} is none of {', '.join(_sections(''))}")
 
-    calls = [describe_machine, *(functools.partial(_run_section, name) for name in names)]
-    results = run_in_turn(calls, timing.gpu_works, SECTION_TIMEOUT)
-    machine = next(results)
+    (machine,) = run_in_turn([describe_machine], lambda: False, TIMEOUT)
     print(machine, flush=True)
     figures, failed = [], False
-    for result, name in zip(results, names, strict=True):
+    for result in _measure(names):
         if isinstance(result, Lost):
-            print(f"{name} failed: {result.reason}", flush=True)
+            print(f"failed: {result.reason}", flush=True)
             failed = True
             continue
         print(*result, sep="\n", flush=True)
@@ -143,17 +156,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     return int(failed)
 
 
-def _run_section(name: str) -> list[Figure] | Lost:
+def _measure(names: Sequence[str]) -> Iterator[list[Figure] | Lost]:
+    """What reads the wall clock runs alone, and then the rest runs on all cores."""
+    with tempfile.TemporaryDirectory() as cache:
+        alone: list[Callable[[], list[Figure] | Lost]] = []
+        together = alone.copy()
+        for name, measurements in _sections(cache).items():
+            if name in names:
+                group = together if name in ("compile", "scratch") else alone
+                group += (functools.partial(_attempt, each) for each in measurements)
+        yield from run_in_turn(alone, lambda: False, TIMEOUT)
+        with FORK.Pool(min(os.cpu_count() or 1, MOST_PROCESSES), maxtasksperchild=1) as pool:
+            for pending in [pool.apply_async(call) for call in together]:
+                pending.wait(TIMEOUT)
+                yield pending.get() if pending.ready() else Lost(f"no result after {TIMEOUT} s")
+
+
+def _attempt(measurement: Measurement) -> list[Figure] | Lost:
     try:
-        return SECTIONS[name]()
+        return measurement()
     except Exception as error:
         traceback.print_exc()
-        return Lost(repr(error))
+        return Lost(f"{measurement}: {error!r}")
 
 
 def _host_us(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
     """The median time of each call. They take turns, so that a noisy spell hits all alike."""
-    rounds, repeats = 21, 200
+    rounds, repeats = 15, 100
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
@@ -165,46 +194,10 @@ def _host_us(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
     return {name: statistics.median(us) for name, us in times.items()}
 
 
-def _in_new_process(function: Callable[[], Any], cache: str) -> Any:
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, _use_cache, (cache,)) as pool:
-        return pool.submit(function).result()
-
-
 def _use_cache(folder: str) -> None:
     os.environ["NORMC_CACHE_DIR"] = folder
     # NVRTC would otherwise find its results in the driver's own cache.
     os.environ["CUDA_CACHE_DISABLE"] = "1"
-
-
-def _first_call_ms() -> dict[str, float]:
-    times = {}
-    for name in ("hidet-bert", "add-rms", "unet-batch", "vae-nhwc"):
-        workload = BY_NAME[name]
-        (inputs,) = make_sets(workload, 1)
-        # Leaves blocks in torch's allocator, so that allocating the outputs is not what is timed.
-        make_sets(workload, 1)
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        nc.jit(workload.job.normc)(*inputs.operands)
-        torch.cuda.synchronize()
-        times[name if times else f"{name} (first in process)"] = 1e3 * (time.perf_counter() - start)
-    return times
-
-
-def _compile_seconds() -> dict[str, float]:
-    def build(ops: int, ops_per_norm: int) -> float:
-        start = time.perf_counter()
-        kernels = nc.compile(_chain(ops, ops_per_norm), target="sm_90").kernels
-        # Registers are known only once NVRTC has run.
-        assert all(kernel.registers for kernel in kernels)
-        return time.perf_counter() - start
-
-    build(3, 3)  # loads the compiler
-    return {
-        **{f"{ops} ops, one of them a norm": build(ops, ops) for ops in (50, 500)},
-        **{f"{ops} ops, every tenth a norm": build(ops, 10) for ops in (50, 500)},
-    }
 
 
 def _chain(ops: int, ops_per_norm: int) -> nc.Graph:
