@@ -20,7 +20,10 @@ import torch.nn.functional as F
 import normc as nc
 
 CONTENDERS = ("normc", "eager", "compile", "copy")
+ROUNDS = 20
 CALLS_PER_TURN = 4  # after one more, which brings the contender's own data back into the caches
+
+Calls = dict[str, Callable[[], object]]
 
 
 def group(ops: ModuleType, x: Any, weight: Any, bias: Any) -> Any:
@@ -81,8 +84,8 @@ def rows() -> Iterator[Row]:
             yield Row(function, shape, "contiguous", *rest)
 
 
-def steps(row: Row, names: Sequence[str]) -> dict[str, Callable[[], object]]:
-    """A call of each contender, whose results have been checked against float64."""
+def steps(row: Row, names: Sequence[str]) -> Calls:
+    """A call of each contender. normc's results are first checked against float64."""
     operands = row.operands()
     gradients = [torch.randn_like(operands[0]) for _ in range(1 + (row.function is add_rms))]
 
@@ -94,7 +97,7 @@ def steps(row: Row, names: Sequence[str]) -> dict[str, Callable[[], object]]:
     def eager(a: Any, b: Any, c: Any) -> Any:
         return row.function(F, a, b, c)
 
-    torch.compiler.reset()  # rows share code objects, and Dynamo gives up on one after eight shapes
+    eager.__code__ = eager.__code__.replace()  # Dynamo keeps its guards with the code object
     functions = {
         "normc": nc.jit(lambda a, b, c: row.function(nc, a, b, c), target="cpu"),
         "eager": eager,
@@ -102,27 +105,31 @@ def steps(row: Row, names: Sequence[str]) -> dict[str, Callable[[], object]]:
     }
     found = {name: step(functions[name], operands) for name in names if name != "copy"}
     exact = step(eager, [x.double() for x in operands])()
-    for name, call in found.items():
-        for got, wanted in zip(call(), exact, strict=True):
-            if (got - wanted).norm() > (1e-4 if row.dtype == "float32" else 5e-2) * wanted.norm():
-                print(f"{row}: {name} is inaccurate", file=sys.stderr)
+    for got, wanted in zip(found["normc"](), exact, strict=True):
+        if (got - wanted).norm() > (1e-5 if row.dtype == "float32" else 1e-2) * wanted.norm():
+            sys.exit(f"{row}: normc's result is wrong")
     return found | {"copy": operands[0].detach().clone}
 
 
-def measure(calls: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    """Each one's first decile in microseconds: other work on the machine only ever adds time."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    deadline = time.perf_counter() + seconds
-    for turn in itertools.count():
-        if turn >= 10 and time.perf_counter() > deadline:
-            break
-        for name, call in calls.items():
-            call()
-            for _ in range(CALLS_PER_TURN):
-                start = time.perf_counter()
+def measure(table: dict[Row, Calls], seconds: float) -> dict[Row, dict[str, float]]:
+    """Microseconds: the first decile, since other work on the machine only ever adds time.
+
+    Each row's seconds are spread over the whole run, so that no busy spell has one to itself.
+    """
+    times = {row: {name: list[float]() for name in calls} for row, calls in table.items()}
+    for _, (row, calls) in itertools.product(range(ROUNDS), table.items()):
+        deadline = time.perf_counter() + seconds / ROUNDS
+        while time.perf_counter() < deadline:
+            for name, call in calls.items():
                 call()
-                times[name].append(time.perf_counter() - start)
-    return {name: 1e6 * statistics.quantiles(found, n=10)[0] for name, found in times.items()}
+                for _ in range(CALLS_PER_TURN):
+                    start = time.perf_counter()
+                    call()
+                    times[row][name].append(1e6 * (time.perf_counter() - start))
+    return {
+        row: {name: statistics.quantiles(found, n=10)[0] for name, found in own.items()}
+        for row, own in times.items()
+    }
 
 
 def keep_freed_memory() -> None:
@@ -143,7 +150,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the rows' names")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, torch.get_num_threads()])
-    parser.add_argument("--seconds", type=float, default=2.0, help="for each row")
+    parser.add_argument("--seconds", type=float, default=3.0, help="for each row")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     options = parser.parse_args()
     names = [name for name in CONTENDERS if name != "compile" or not options.no_compile]
@@ -154,8 +161,8 @@ def main() -> None:
         print(f"| row | {' | '.join(names)} | eager ÷ normc | normc ÷ copy |")
         print("|---" + "|--:" * (len(names) + 2) + "|")
         ratios = []
-        for row in (row for row in rows() if re.search(options.only, str(row))):
-            times = measure(steps(row, names), options.seconds)
+        table = {row: steps(row, names) for row in rows() if re.search(options.only, str(row))}
+        for row, times in measure(table, options.seconds).items():
             times["copy"] *= row.copies
             ours, figures = times["normc"], " | ".join(f"{times[name]:.0f}" for name in names)
             gain, floor = times["eager"] / ours, ours / times["copy"]

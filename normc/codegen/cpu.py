@@ -194,14 +194,7 @@ class _Stages:
         ragged = not isinstance(size, int) or size % self._kernel.width > 0
         chunk = self._kernel.chunk  # with nothing to add up, the order closest to memory's is best
         chunk = chunk if totals else chunk // 2 if column else 1 << 20
-        # The processor's own prefetcher loses track between passes, and down a column.
-        fresh = [a for a in accesses(walk) if column or a not in self._touched]
-        self._touched.update(fresh)
-        for access in fresh if column or self._kernel.large else ():
-            if access.axes == roles.domain and is_dense(access, lanes[0]):
-                ahead = chunk * access.stride(inner[-1]) if column else _AHEAD
-                address = self._address(access, *indices, lanes)
-                effects.append(f"prefetch({address}, {signature.size(ahead)});")
+        effects += self._prefetches(walk, lanes, indices, chunk)
         text = grouped(signature.size(size))
         self.stages.append(
             _Walk(
@@ -217,6 +210,22 @@ class _Stages:
                 chunk,
             )
         )
+
+    def _prefetches(self, walk: Pass, lanes: _Index, others: list[_Index], chunk: int) -> list[str]:
+        """The processor's own prefetcher loses track between passes, and down a column."""
+        roles, column, found = self._roles, self._roles.template == "column", []
+        for access in accesses(walk):
+            wanted = column or (self._kernel.large and access not in self._touched)
+            if not (wanted and access.axes == roles.domain and is_dense(access, lanes[0])):
+                continue
+            self._touched.add(access)
+            stride, address = access.stride(roles.along[-1]), self._address(access, *others, lanes)
+            ahead = self._signature.size(chunk * stride if column else _AHEAD)
+            if column and stride == self._kernel.tile:  # the next chunk can come in memory's order
+                address = self._address(access, (roles.along, "to"))
+                ahead = f"slot * {chunk} + (at - from) * WIDTH"
+            found.append(f"prefetch({address}, {ahead});")
+        return found
 
     def _folds(self, passes: int) -> None:
         """Those that come after this many passes."""
