@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import os
+from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 from normc.assembly import Assembly, Values, may_contract, regions
 from normc.codegen.cuda import COUNTER_WORDS, Setting, gang_words, kernel_source, with_helpers
@@ -10,6 +15,7 @@ from normc.errors import BadValue
 from normc.ir.dtypes import FLOAT32
 from normc.ir.program import Program
 from normc.passes.task import REDUCTIONS, Buffer, Task
+from normc.runtime import nvrtc
 from normc.runtime.launch import Code
 from normc.schedules import planner
 from normc.schedules.choice import Chooser, Kernel
@@ -22,6 +28,7 @@ from normc.variant import Variant
 
 Schedules = Schedule | tuple[Schedule, ...]
 OVERLAP_CAPABILITY = 90  # programmatic dependent launch came with Hopper
+_SPARE_REGISTERS = (8, 16, 32, 64)  # what each further attempt adds
 
 
 def make_variant(
@@ -32,16 +39,34 @@ def make_variant(
     schedule: Schedules,
     batch_invariant: bool,
 ) -> Variant:
-    """Without `values`, the variant takes any sizes that are at least 1."""
-    facts = Facts(values)
-    buffers, tasks = regions(program, layouts, facts, reorder=not batch_invariant)
-    chooser, schedules = Chooser(facts, device, batch_invariant), _each(schedule, tasks)
+    """Without `values`, the variant takes any sizes that are at least 1.
 
-    def choose(task: Task, turn: planner.Turn) -> Kernel:
-        return chooser.choose(task, schedules[turn.region], binding=turn.position == 0)
+    Registers are only estimated, so a kernel that spills is planned again with more to spare.
+    """
+    spare: Counter[planner.Turn] = Counter()
 
-    planned = list(planner.plan(tasks, buffers[: len(program.arrays)], choose))
-    return _generate(program, layouts, buffers, planned, chooser)
+    def draft() -> tuple[Variant, list[planner.Turn]]:
+        facts = Facts(values)
+        buffers, tasks = regions(program, layouts, facts, reorder=not batch_invariant)
+        chooser, schedules = Chooser(facts, device, batch_invariant), _each(schedule, tasks)
+
+        def choose(task: Task, turn: planner.Turn) -> Kernel:
+            wary = replace(chooser, spare_registers=spare[turn])
+            return wary.choose(task, schedules[turn.region], binding=turn.position == 0)
+
+        planned = list(planner.plan(tasks, buffers[: len(program.arrays)], choose))
+        return _generate(program, layouts, buffers, planned, chooser), [turn for turn, _ in planned]
+
+    variant, turns = draft()
+    for more in _SPARE_REGISTERS if device.checks_spills else ():
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            built = pool.map(partial(nvrtc.build, chip=device.chip), (s.code for s in variant.steps))
+        spilled = {turn: more for turn, binary in zip(turns, built, strict=True) if binary.spills}
+        if not spilled:
+            break
+        spare.update(spilled)
+        variant, turns = draft()
+    return variant
 
 
 def _generate(
@@ -111,7 +136,8 @@ def alternatives(
     _, tasks = regions(program, layouts, facts, reorder=not batch_invariant)
     chooser = Chooser(facts, device, batch_invariant)
     pairs = zip(tasks, _each(schedule, tasks), strict=True)
-    return [[own] if batch_invariant else chooser.alternatives(task, own, count) for task, own in pairs]
+    others = 0 if batch_invariant else count - 1
+    return [[own, *chooser.alternatives(task, own, others + 1)[1:]] for task, own in pairs]
 
 
 def _each(schedule: Schedules, tasks: Sequence[Task]) -> Sequence[Schedule]:

@@ -1,5 +1,6 @@
 """Fixtures and settings that every test shares."""
 
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -8,9 +9,14 @@ import hypothesis
 import pytest
 import torch
 
+from normc import targets
+
 HAS_GPU = torch.cuda.is_available()
 DEFAULT_TARGETS = "cuda" if HAS_GPU else "emulator,cpu,numpy"
 TARGETS = (os.environ.get("NORMC_TEST_TARGETS") or DEFAULT_TARGETS).replace(",", " ").split()
+
+# Asking NVRTC about spills would take longer than emulating. test_chips.py holds plans to that.
+targets.EMULATED_DEVICE = dataclasses.replace(targets.EMULATED_DEVICE, checks_spills=False)
 
 hypothesis.settings.register_profile(
     "normc",

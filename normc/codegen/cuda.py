@@ -14,6 +14,7 @@ from normc.codegen.slots import Slots
 from normc.ir.sizes import Dim
 from normc.passes.task import Buffer, extent
 from normc.schedules.choice import Kernel
+from normc.schedules.cost import stagger
 from normc.schedules.expr import Expr, mul
 
 _HEADERS = ("ptx.cuh", "math.cuh", "formats.cuh", "memory.cuh", "reduce.cuh")
@@ -85,6 +86,8 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "loops": roles.sweep or g.persistent,
         "rolls": g.persistent and hold == "shared",
         "mailbox_chunks": [g.parts * -(-g.rows * size // 16) for size in kernel.demand.totals],
+        "gathers": kernel.demand.gathers(g),
+        "stagger": stagger(kernel.demand, g),
         "borrows": g.borrows,
         "many_outer": bool(roles.outer),
         "tiles_first": column and g.meet in ("never", "split") and kernel.parts != 1,

@@ -149,9 +149,9 @@ class Slots:
         self.totals = [w.totals for w in self.walks if w.totals] + [fold.totals for fold in folds]
 
     def _scalar(self, term: Term) -> str:
-        fetch = f"fetch({self.addresses.scalar(term.attr)})"
         if not self.ring:
-            return fetch
+            return f"fetch({self.addresses.scalar(term.attr)})"
+        fetch = f"load({self.addresses.scalar(term.attr)})"
         name, coming = (self._names.new(f"{when}_{term.name}") for when in ("this", "next"))
         self.carried.append(Carried(stored_type(term.attr.buffer.dtype), name, coming, fetch, False))
         return name

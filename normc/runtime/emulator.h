@@ -144,6 +144,7 @@ inline float fast_rcp(float x) { return normc_emulator::flush(1 / normc_emulator
 inline float max_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_nan(float a, float b) { return a < b || a != a ? a : b; }
 
+inline void linger(int) {}
 inline void prefetch(const void*) {}
 inline unsigned disguised(unsigned word) { return word; }
 template <int BYTES> void load_in_order(unsigned* words, const void* global) {

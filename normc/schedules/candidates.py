@@ -13,8 +13,8 @@ Wanted = Mapping[str, Any]  # a schedule's directives
 
 _LANES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
 _MULTIPLES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 64, 128, 256)
-_MAX_BLOCKS = 32  # on one processor
-_MAX_CLUSTERED = 8  # fewer if they are in clusters, as measured on Hopper
+# As measured on Hopper: no more clustered blocks share a processor, and larger gangs meet slowly.
+_MAX_RESIDENT = {"cluster": 8, "gang": 4}
 _MAX_UNROLL = 16
 _SAMPLING = 5
 
@@ -71,7 +71,7 @@ def _sensible(demand: Demand, threads: int, stacked: bool, lanes: int, fewest: i
     if lanes > fewest and lanes >= 2 * demand.positions:
         return False
     if not demand.static and demand.positions > 256:  # few choices, so that sizes share kernels
-        return not stacked if threads > 512 else 160 <= threads <= 320 or lanes == fewest and not stacked
+        return not stacked if threads > 512 else 128 <= threads <= 320 or (lanes == fewest and not stacked)
     if stacked and not demand.column:
         return 64 <= threads <= (512 if demand.sweep else 256)
     return threads >= 64 or not stacked
@@ -94,11 +94,13 @@ def _walks(
             few = demand.static or demand.positions <= 256
             unroll = 4 if not few else items if items <= 6 else next(fitting, 4)
         assert unroll is not None
+        loops = not demand.bounded and not demand.static and any(demand.totals)
+        batches = max(_ceil(items, unroll), 1 + loops)
         boundary = vectors.width if vectors.anchor else 1
-        return Geometry(threads, rows, lanes, unroll, _ceil(items, unroll), hold, meet, parts, fixed, persistent=meet == "gang" and not roles.sweep, prefetch=_ceil(unroll, 2) * roles.sweep, boundary=boundary)
+        return Geometry(threads, rows, lanes, unroll, batches, hold, meet, parts, fixed, persistent=meet == "gang" and not roles.sweep, prefetch=_ceil(unroll, 2) * roles.sweep, boundary=boundary)
 
     if not any(demand.totals) and not roles.sweep:
-        for items in (2, 4, 8, 16, 32) if demand.static else (16 if demand.column else 4,):
+        for items in (2, 4, 8, 16, 32) if demand.static else (8 if demand.column else 4,):
             yield shaped("memory", "never", _ceil(needed, items), False, None if demand.static else 4)
         return
     hold, cluster, gang, split = (wanted.get(k) for k in ("hold", "cluster", "gang", "split"))
@@ -113,11 +115,12 @@ def _walks(
     elif (split or 1) == 1:
         meetings = [("never", 1, True)] if (cluster or 1) == 1 == (gang or 1) else []
         if (gang or 1) == 1:
-            sizes = [cluster] if cluster else [n for n in (2, 3, 4, 6, 8) if n <= min(needed, device.max_cluster)]
+            sizes = [cluster] if cluster else [n for n in ((2, 3, 4, 6, 8) if demand.static and not roles.sweep else (2, 4, 8)) if n <= min(needed, device.max_cluster)]
             meetings += [("cluster", n, True) for n in sizes if n > 1]
         if gang:
             meetings += [("gang", gang, True)] * (gang > 1)
-        elif not cluster and passes > 1 and threads >= 128 and device.cooperative:
+        elif not cluster and passes > 1 and threads >= 128 and device.cooperative and not demand.column:
+            # A column's gang would take too few channels at a time to use the bus well.
             counts = (1, 2, 3, 4) if roles.sweep else (4, 8, 12, 16, 24, 32)
             meetings += [("gang", _ceil(needed, n), False) for n in counts if n < needed <= 1024 * n]
         for meeting in meetings:
@@ -168,7 +171,7 @@ def _sized(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
     if tables + held > device.shared_per_block:
         return f"a block would need {tables + held} bytes of shared memory, and {device.chip} gives {device.shared_per_block}"
     room = min(
-        _MAX_CLUSTERED if g.meet == "cluster" else _MAX_BLOCKS if device.threads_per_processor == 2048 else 16,
+        _MAX_RESIDENT.get(g.meet, 32 if device.threads_per_processor == 2048 else 16),
         device.threads_per_processor // g.threads,
         device.shared_per_processor // (_ceil(tables + held, 128) * 128 + 1024),
     )

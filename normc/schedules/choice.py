@@ -24,6 +24,8 @@ from normc.schedules.schedule import Schedule, choices, scheduled
 from normc.schedules.vectors import Vectors, vectorize, widths
 from normc.schedules.work import Work, carve
 
+_SHARING_COST, _SHARING_DELAY = 1.2, 3.0  # a factor, and microseconds
+
 
 class Option(NamedTuple):
     time: float
@@ -32,12 +34,18 @@ class Option(NamedTuple):
     geometry: Geometry
 
     @property
+    def walk(self) -> tuple[object, ...]:
+        roles = self.estimate.demand.vectors.work.roles
+        return extent(roles.rows), extent(roles.along), extent(roles.fold), roles.split
+
+    @property
     def schedule(self) -> Schedule:
         """The directives that give this option. Numbers that follow the sizes are left unset."""
         demand, g = self.estimate.demand, self.geometry
         fields: dict[str, Any] = {"template": demand.vectors.work.roles.template, "hold": g.hold}
         fields |= {"threads": g.threads, "rows": g.rows, "vectorize": demand.vectors.width}
-        fields |= {"resident": g.resident} | ({"unroll": g.unroll} if g.unroll <= 16 else {})
+        fields |= {"resident": g.resident} if demand.static else {}
+        fields |= ({"unroll": g.unroll} if g.unroll <= 16 else {})
         fields |= {"persistent": g.persistent} if g.hold == "shared" and g.meet != "gang" and not demand.sweep else {}
         symbolic = not isinstance(extent(demand.vectors.work.roles.domain), int)
         if g.meet != "never" and (g.fixed or not symbolic):
@@ -71,6 +79,8 @@ class Chooser:
     facts: Facts
     device: Device
     batch_invariant: bool
+    spare_registers: int = 0
+    typical: bool = False  # consider only kernels that stream, and shape them for a typical size
 
     def _models(self, task: Task, wanted: Wanted) -> Iterator[tuple[Task, Estimate] | str]:
         """Each way to walk the task, with each vector width."""
@@ -86,8 +96,12 @@ class Chooser:
                 if vectors is None:
                     yield f"the {extent(roles.rows)} channels are not a multiple of {width}"
                     continue
-                model = estimate(Demand.of(vectors, self.facts, self.device))
-                yield staged, model
+                if self.typical and not isinstance(extent(roles.domain), int):
+                    demand = Demand.typical(vectors, self.device, self.spare_registers)
+                else:
+                    demand = Demand.of(vectors, self.facts, self.device, self.spare_registers)
+                if demand.streams or not self.typical:
+                    yield staged, estimate(demand)
 
     def options(self, task: Task, wanted: Wanted, margin: float = math.inf) -> list[Option | str]:
         """The options, and for what was turned down, the limit that it broke.
@@ -124,7 +138,7 @@ class Chooser:
                 kind = (roles.template, g.hold, g.meet, g.persistent)
                 scores[option.schedule] = option.time * (1 + 0.04 * seen[kind])
                 seen[kind] += 1
-        return sorted(scores, key=scores.__getitem__)[:count] or [schedule]
+        return sorted(scores, key=scores.__getitem__)[:count]
 
     def choose(self, task: Task, schedule: Schedule, binding: bool) -> Kernel:
         """Unless it is `binding`, only a schedule's threads and vector width are kept, if legal."""
@@ -136,7 +150,18 @@ class Chooser:
         found = self.ranked(task, wanted) or ([] if binding else self.ranked(task, {}))
         if not found:
             raise self._refusal(task, wanted)
+        demand = found[0].estimate.demand
+        if demand.streams and not isinstance(extent(demand.vectors.work.roles.domain), int):
+            return self.kernel(self._for_all_sizes(task, wanted, found[0]))
         return self.kernel(found[0])
+
+    def _for_all_sizes(self, task: Task, wanted: Wanted, best: Option) -> Option:
+        """The option for a typical size, which saves compiles, unless it is much slower here."""
+        for option in replace(self, typical=True).ranked(task, wanted)[:1]:
+            for here in self.ranked(task, choices(option.schedule), math.inf):
+                if here.walk == option.walk and here.time < _SHARING_COST * best.time + _SHARING_DELAY:
+                    return option
+        return best
 
     def kernel(self, option: Option) -> Kernel:
         """Fill in the numbers that follow the sizes."""

@@ -14,7 +14,10 @@ from normc.schedules.roles import feeds_back, operand_axes
 
 SECTOR, LINE = 32, 128  # bytes
 _L1_EXTRA = 28 << 10  # the L1 has this much, and whatever shared memory leaves
+_CACHED_INSTRUCTIONS = 800  # longer stretches of code begin to miss the instruction cache
 _L2_SHARE = 0.4  # what is cached in one half of the L2 is often copied to the other
+
+_STAGGER_CYCLES = 0.095  # for a byte at one processor's share of the bandwidth, with some to spare
 
 _INSTRUCTIONS = {
     "load": 1, "cast": 2, "quotient": 5, "div": 9, "square": 1, "relu": 1, "abs": 0, "neg": 0,
@@ -185,12 +188,12 @@ class Estimate:
             turns=each * starts,
             rounds=each * (math.ceil(waves) + max(waves, 1)) / 2,
             starts=starts,
-            warps=g.threads / WARP,
+            warps=math.ceil(resident * g.threads / WARP / 4) * 4 / resident,
             resident_warps=resident * g.threads / WARP,
             bytes=elements * self.element_bytes,
             reread=elements * held * (fetches - 1),
             cached=cached,
-            side=2 * once + 2 * by_each * (workers if demand.sweep else g.parts),
+            side=2 * once + 2 * by_each * (workers * (1 + vectors.ragged) if demand.sweep else g.parts),
             turn_bytes=share * (self.element_bytes + held * (fetches - 1)),
             refetched=0 if g.early and demand.sweep else weights * min(2 * weights * g.parts / l1, 1),
             pieces=pieces,
@@ -206,6 +209,10 @@ class Estimate:
             cached_trips=batches * (fetches - 1) * cached
             + (bool(demand.spread) and batches > 1)
             + (bool(weights) and not g.early) * g.batches,
+            weight_trips=(not g.early) * len(vectors.shared_by_rows) * items * (1 + vectors.ragged),
+            staggered=stagger(demand, g) is not None,
+            fragile=demand.sweep and g.meet == "cluster",
+            code=max(g.unroll * (arithmetic + fetch) / _CACHED_INSTRUCTIONS - 1, 0),
             barriers=barriers,
             clusters=meetings * (g.meet == "cluster"),
             cluster_size=math.log2(g.parts) * (g.meet == "cluster"),
@@ -229,6 +236,20 @@ class Estimate:
 
     def _cached(self, size: float) -> float:
         return 1 / (1 + (size / (_L2_SHARE * self.demand.device.l2_bytes)) ** 2)
+
+
+def stagger(demand: Demand, g: Geometry) -> tuple[int, int] | None:
+    """The sets of blocks in the first wave, and the cycles by which each trails the one before.
+
+    It pays when large tiles take a few waves. A set waits about as long as those before it need
+    the memory for.
+    """
+    sets, jobs = demand.capacity(g) // g.parts, demand.outer * math.ceil(demand.rows / g.rows)
+    holds = g.hold != "memory" and not demand.streams and not demand.sweep and demand.static
+    if not holds or not (demand.column or g.meet == "gang") or jobs < 1.5 * sets:
+        return None
+    size = g.rows * demand.length * demand.held_bytes / demand.vectors.width
+    return sets, int(size * _STAGGER_CYCLES / demand.device.processors)
 
 
 def estimate(demand: Demand) -> Estimate:

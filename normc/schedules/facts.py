@@ -66,6 +66,8 @@ class Facts:
     def multiple_of(self, expr: Expr, number: int) -> bool:
         if number == 1 or (isinstance(expr, Size) and sizes.divide(expr, number) is not None):
             return True
+        if isinstance(expr, Size) and not self._meanings.keys().isdisjoint(expr.symbols):
+            return False  # a count of blocks is not worth a kernel for each remainder
         return self._ask("multiple_of", expr, number)
 
     def bound(self, expr: Expr, base: int = 2) -> int:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from normc.ir import sizes
 from normc.ir.dtypes import FLOAT64
 from normc.passes.task import Term, extent
 from normc.schedules.device import Device
@@ -16,6 +18,7 @@ from normc.schedules.vectors import Vectors
 
 WARP = 32
 MAX_REGISTERS = 255
+_TYPICAL_ELEMENTS, _TYPICAL_PARTS = 1 << 24, 256
 
 
 class Geometry(NamedTuple):
@@ -62,12 +65,27 @@ class Demand:
     outer: int
     rows: int
     length: int  # of a row, in elements
+    spare_registers: int
+    bounded: bool = True  # no call's sizes are larger than these
 
     @staticmethod
-    def of(vectors: Vectors, facts: Facts, device: Device) -> Demand:
+    def of(vectors: Vectors, facts: Facts, device: Device, spare_registers: int = 0) -> Demand:
         roles = vectors.work.roles
         outer, rows = (facts.bound(extent(axes), 4) for axes in (roles.outer, roles.rows))
-        return Demand(vectors, device, outer, rows, facts.bound(extent(roles.along)))
+        length = extent(roles.along)
+        base = 2 if len(sizes.symbols(length)) < 2 else 4  # an area grows faster than a width
+        return Demand(vectors, device, outer, rows, facts.bound(length, base), spare_registers)
+
+    @staticmethod
+    def typical(vectors: Vectors, device: Device, spare_registers: int) -> Demand:
+        """For a kernel that serves every size. Its innermost symbolic space is taken to be large."""
+        roles = vectors.work.roles
+        spaces = [extent(axes) for axes in (roles.outer, roles.rows, roles.along)]
+        counts = [math.ceil(sizes.factor(space)) for space in spaces]
+        inner = max(i for i, space in enumerate(spaces) if not isinstance(space, int))
+        merging = any(axis.partial for axis in roles.domain)
+        counts[inner] *= _TYPICAL_PARTS if merging else max(_TYPICAL_ELEMENTS // math.prod(counts), 1)
+        return Demand(vectors, device, counts[0], counts[1], counts[2], spare_registers, False)
 
     @cached_property
     def column(self) -> bool:
@@ -76,6 +94,11 @@ class Demand:
     @cached_property
     def sweep(self) -> bool:
         return self.vectors.work.roles.sweep
+
+    @cached_property
+    def streams(self) -> bool:
+        """Whether it keeps nothing from one vector to the next but totals."""
+        return len(self.totals) == 1 and not self.sweep
 
     @cached_property
     def static(self) -> bool:
@@ -152,7 +175,7 @@ class Demand:
         words += g.unroll * (sum(self.swept) // 4 * vectors.width + g.early * self.weight_words)
         if self.column and any(self.flush_period(g, i) for i in range(len(self.totals))):
             words += max(self.totals) // 4 * vectors.width
-        return words + 8 * g.persistent + 4 * (not self.static)
+        return words + 8 * g.persistent + 4 * (not self.static) + self.spare_registers
 
     def _exchange(self, g: Geometry) -> int:
         return self.vectors.width * (g.threads + 4) * max(self.totals)
@@ -178,13 +201,17 @@ class Demand:
         sizes.update((f"spread{i}", g.rows * size) for i, size in enumerate(self.spread))
         return {name: -(-size // 16) * 16 for name, size in sizes.items() if size}
 
+    def gathers(self, g: Geometry) -> bool:
+        """Whether a sweep's sums leave through shared memory, where the data was held."""
+        return self.sweep and (g.rows > 1 or (self.vectors.ragged and g.meet == "never"))
+
     def batch_bytes(self, g: Geometry) -> int:
         return self.held_bytes * g.unroll * g.threads if g.hold == "shared" else 0
 
     def shared(self, g: Geometry, batches: Expr | None = None) -> tuple[int, Expr]:
         """The bytes of the tables, and of what follows them."""
         held = mul(self.batch_bytes(g), 2 if self.sweep else batches or g.batches)
-        if self.sweep and g.rows > 1:  # the rows' sums meet where the data was held
+        if self.gathers(g):
             span = (g.lanes * g.unroll + 2 * self.vectors.ragged) * self.vectors.width
             held = maximum(held, g.rows * span * max(self.swept))
         return sum(self.tables(g).values()), held

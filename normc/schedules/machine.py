@@ -16,7 +16,7 @@ class Profile(NamedTuple):
     turns: float  # on the busiest processor
     rounds: float  # of all the resident blocks
     starts: float  # blocks started on one processor
-    warps: float  # in a block
+    warps: float  # in a block, rounded as a processor's four schedulers share them
     resident_warps: float
     bytes: float  # that must pass to and from memory
     reread: float  # bytes that are read again
@@ -35,6 +35,10 @@ class Profile(NamedTuple):
     staged: float  # a thread's vectors that pass through shared memory
     trips: float  # waits for memory
     cached_trips: float
+    weight_trips: float  # for weights, which are mostly in the L1
+    staggered: float
+    fragile: float  # one wave of clusters, which may not fit on every card
+    code: float  # how far its unrolled code overflows the instruction cache
     barriers: float
     clusters: float  # meetings
     cluster_size: float  # its logarithm
@@ -57,51 +61,55 @@ class Profile(NamedTuple):
 
 
 class Machine(NamedTuple):
-    bandwidth: float = 33700  # bytes a microsecond from memory, for each processor
-    burst: float = 290000  # what one processor can draw when the others leave it room
-    reread: float = 0.0674  # the price of a byte that is still in the L2
-    side: float = 2.06
-    refetch: float = 0.208
-    mail: float = 13.4
-    serial: float = 0.0617  # the share of a block's work that its own waits do not overlap
-    piece: float = 7.81  # bytes of bus time that each piece wastes
-    straddle: float = 37.1
-    strip: float = 2.97
-    crowding: float = 0.0321  # memory is slower when requests are spread over more of it
-    issue: float = 7.36e-05  # one warp's instruction on a processor
-    special: float = 0.000714
-    access: float = 0.00131
-    line: float = 0.000808
-    stage: float = 0.00105
-    idle_warps: float = 0.397  # with this many resident warps, half the issue slots go unused
-    setup: float = 48.7  # a thread's instructions in a turn, besides its walks
-    merge: float = 8.45
-    step: float = 0.000995  # one instruction of a thread that runs alone
-    trip: float = 0.304
-    cached_trip: float = 0.0525
-    barrier: float = 0.0146
-    cluster: float = 0.416
-    gang: float = 0.14
-    skew: float = 0.0691  # the wait for the slowest of twice as many blocks
-    column: float = 0.0397
-    gather: float = 2.85
-    ring: float = 0.836  # how much of the waiting a fetch ahead hides
-    prefetch: float = 0.242
-    roll: float = 0.146
-    start: float = 0.06  # a processor's time to start a block
-    cluster_start: float = 0.0163
-    cooperative: float = 0.473  # clearing the counters, and the slower launch
-    tail: float = 0.641  # the share of a turn in which the GPU fills or drains
-    exposed: float = 0.707  # the share of a lone block's work that overlaps with nothing
-    exposed_wait: float = 0.353
-    shelving: float = 0.0603
-    transposing: float = 0.0686
-    sharpness: float = 3.01  # how well memory, arithmetic and waiting overlap
-    spill: float = 0.724
+    bandwidth: float = 35000  # bytes a microsecond from memory, for each processor
+    burst: float = 330000  # what one processor can draw when the others leave it room
+    reread: float = 0.0843  # the price of a byte that is still in the L2
+    side: float = 2.73
+    refetch: float = 0.157
+    mail: float = 7.19
+    serial: float = 0.096  # the share of a block's work that its own waits do not overlap
+    piece: float = 6.8  # bytes of bus time that each piece wastes
+    straddle: float = 3.13
+    strip: float = 5.56
+    crowding: float = 0.0259  # memory is slower when requests are spread over more of it
+    issue: float = 5.04e-05  # one warp's instruction on a processor
+    special: float = 0.000961
+    access: float = 0.0018
+    line: float = 0.000706
+    stage: float = 0.0019
+    idle_warps: float = 0.424  # with this many resident warps, half the issue slots go unused
+    setup: float = 101  # a thread's instructions in a turn, besides its walks
+    merge: float = 11.9
+    step: float = 0.000536  # one instruction of a thread that runs alone
+    trip: float = 0.0932
+    cached_trip: float = 0.0318
+    weight_trip: float = 0.00154
+    stagger: float = 0.34
+    code: float = 0.0174
+    fragility: float = 0.0968
+    barrier: float = 0.00502
+    cluster: float = 0.137
+    gang: float = 0.152
+    skew: float = 0.0383  # the wait for the slowest of twice as many blocks
+    column: float = 0.0172
+    gather: float = 1.01
+    ring: float = 1.15  # how much of the waiting a fetch ahead hides
+    prefetch: float = 0.0722
+    roll: float = 0.0822
+    start: float = 0.0669  # a processor's time to start a block
+    cluster_start: float = 0.0209
+    cooperative: float = 0.409  # clearing the counters, and the slower launch
+    tail: float = 1.33  # the share of a turn in which the GPU fills or drains
+    exposed: float = 0.681  # the share of a lone block's work that overlaps with nothing
+    exposed_wait: float = 2.54
+    shelving: float = 0.0415
+    transposing: float = 0.0841
+    sharpness: float = 3.45  # how well memory, arithmetic and waiting overlap
+    spill: float = 0.52
     launch: float = 1.19  # a further kernel
-    walk: float = 1.12  # and more if it walks the data
-    streaming: float = 0.997  # a later kernel's time over that of its bytes
-    later_reread: float = 0.417
+    walk: float = 0.991  # and more if it walks the data
+    streaming: float = 1.07  # a later kernel's time over that of its bytes
+    later_reread: float = 0.465
 
 
 def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
@@ -121,7 +129,9 @@ def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
     waits = m.trip * p.trips + m.cached_trip * p.cached_trips + m.barrier * p.barriers
     waits += m.cluster * p.clusters + m.gang * p.gangs + m.gather * p.gathers
     waits += m.skew * (p.cluster_size + p.gang_size) + m.column * p.columns
+    waits += m.weight_trip * p.weight_trips
     ahead = 1 + m.ring * p.ring + m.prefetch * p.prefetches + m.roll * p.rolls
+    ahead += m.stagger * p.staggered
     life = (waits + transfer + m.serial * work) / ahead + m.step * instructions
     starting = p.starts * (m.start + m.cluster_start * p.cluster_size)
     limits = (memory, p.turns * work, p.turns * transfer, p.rounds * life, starting)
@@ -130,4 +140,4 @@ def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
 
     later = p.later_bytes * (m.streaming - m.later_reread * p.later_cached) / bandwidth
     launches = m.launch * p.later_kernels + m.walk * p.later_walks + m.cooperative * (p.gangs > 0)
-    return time * (1 + m.spill * p.spills + m.shelving * p.shelved + m.transposing * p.transposes) + later + launches  # type: ignore[no-any-return]
+    return time * (1 + m.spill * p.spills + m.shelving * p.shelved + m.transposing * p.transposes + m.fragility * p.fragile + m.code * p.code) + later + launches  # type: ignore[no-any-return]

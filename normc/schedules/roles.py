@@ -13,6 +13,7 @@ from normc.schedules.facts import Facts
 from normc.schedules.layouts import VECTOR_BYTES, nominal
 
 Axes = tuple[Axis, ...]  # outermost first
+SHORT_STAGE = 256
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,15 @@ def options(task: Task, facts: Facts) -> Iterator[tuple[Task, Roles]]:
             for rewritten, widened in _widenings(task, roles, leads[0], facts):
                 staged = stage(rewritten, frozenset(widened.along))
                 for final in _reducing(staged, widened) if primary else [widened]:
-                    yield staged, final
+                    if not primary or not _barely_reduces(final, primary):
+                        yield staged, final
+
+
+def _barely_reduces(roles: Roles, primary: Term) -> bool:
+    """Whether the kernel would stop after a short first stage, and leave a large tensor behind."""
+    length = extent(roles.along)
+    staged = frozenset(roles.along) < primary.attr and not roles.fold and not roles.sweep
+    return roles.template == "row" and staged and isinstance(length, int) and length < SHORT_STAGE
 
 
 def _row(order: Axes, along: Axes) -> Roles:

@@ -101,6 +101,11 @@ template <int PENDING> __device__ __forceinline__ void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+//: linger
+__device__ __forceinline__ void linger(int cycles) {
+  for (const long long start = clock64(); clock64() - start < cycles;) __nanosleep(50);
+}
+
 //: prefetch
 __device__ __forceinline__ void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 

@@ -60,7 +60,7 @@ template <int WIDTH, class T> __device__ __forceinline__ T across_lanes(T totals
   for (int distance = 1; distance < WIDTH; distance *= 2)
     totals.merge(by_words(totals, [=](unsigned word, int) { return __shfl_xor_sync(~0u, word, distance); }));
   if (WIDTH == 1 || T::COMMUTES) return totals;
-  return by_words(totals, [](unsigned word, int) { return __shfl_sync(~0u, word, threadIdx.x & -WIDTH & 31); });
+  return by_words(totals, [](unsigned word, int) { return __shfl_sync(~0u, word, threadIdx.x % 32 / WIDTH * WIDTH); });
 }
 
 //: merge_all
