@@ -80,8 +80,8 @@ def rows() -> Iterator[Row]:
     for rest in itertools.product(images[1:], layouts, dtypes, modes):
         yield Row(group_silu, *rest)
     for function, shape in ((layer, (4096, 768)), (add_rms, (512, 4096))):
-        for rest in itertools.product(dtypes, modes):
-            yield Row(function, shape, "contiguous", *rest)
+        for dtype, mode in itertools.product(dtypes, modes):
+            yield Row(function, shape, "contiguous", dtype, mode)
 
 
 def steps(row: Row, names: Sequence[str]) -> Calls:
@@ -98,7 +98,7 @@ def steps(row: Row, names: Sequence[str]) -> Calls:
         return row.function(F, a, b, c)
 
     eager.__code__ = eager.__code__.replace()  # Dynamo keeps its guards with the code object
-    functions = {
+    functions: dict[str, Callable[..., Any]] = {
         "normc": nc.jit(lambda a, b, c: row.function(nc, a, b, c), target="cpu"),
         "eager": eager,
         "compile": torch.compile(eager, dynamic=False, fullgraph=True),
