@@ -35,7 +35,9 @@ def regions(
 ) -> tuple[list[Buffer], list[Task]]:
     """The call's buffers, and the fused regions. `reorder` lets products be regrouped."""
     count = len(program.outputs)
-    names = [n.name for n in program.arrays] + [f"out{i}" if count > 1 else "out" for i in range(count)]
+    names = [n.name for n in program.arrays] + [
+        f"out{i}" if count > 1 else "out" for i in range(count)
+    ]
     buffers: list[Buffer] = []
     for slot, (name, node, layout) in enumerate(zip(names, program.buffers, layouts, strict=True)):
         alias = None if layout.alias is None else buffers[layout.alias]
@@ -60,16 +62,24 @@ class Assembly:
     """Makes a variant of planned kernels. Its methods take a kernel's number."""
 
     def __init__(
-        self, program: Program, facts: Facts, buffers: Sequence[Buffer], plan: Sequence[tuple[Turn, Work]]
+        self,
+        program: Program,
+        facts: Facts,
+        buffers: Sequence[Buffer],
+        plan: Sequence[tuple[Turn, Work]],
     ) -> None:
         self._program, self._facts, self._plan = program, facts, plan
         self._works = works = [work for _, work in plan]
         read = {access.buffer for work in works for access in work.task.loads}
         written = {store.access.buffer for work in works for store in work.task.stores}
-        self.unstable = (read & written) | {b for out in buffers if out.alias for b in (out, out.alias)}
+        self.unstable = (read & written) | {
+            b for out in buffers if out.alias for b in (out, out.alias)
+        }
         self._last_use = {a.buffer: i for i, work in enumerate(works) for a in _accesses(work)}
         self._offsets: dict[Buffer, Expr] = {}
-        self._blocks: list[tuple[Expr, Expr, int]] = []  # offset, size, and the last kernel to use it
+        self._blocks: list[
+            tuple[Expr, Expr, int]
+        ] = []  # offset, size, and the last kernel to use it
         self._covers = self._covered()
 
     def role(self, number: int) -> str:
@@ -88,9 +98,13 @@ class Assembly:
         task, nodes = self._works[number].task, self._program.nodes
 
         def listed(accesses: Sequence[Access]) -> str:
-            return ", ".join(f"{plain(b.name)}: {b.dtype}" for b in dict.fromkeys(a.buffer for a in accesses))
+            return ", ".join(
+                f"{plain(b.name)}: {b.dtype}" for b in dict.fromkeys(a.buffer for a in accesses)
+            )
 
-        ops = [nodes[i].op for i in self._covers[number] if nodes[i].op not in ("reshape", "retype")]
+        ops = [
+            nodes[i].op for i in self._covers[number] if nodes[i].op not in ("reshape", "retype")
+        ]
         stores = listed([store.access for store in task.stores])
         return f"({listed(task.loads)}) -> ({stores})\n{', '.join(ops) or 'copy'}"
 
@@ -129,15 +143,28 @@ class Assembly:
         return add(*(mul(size, count) for size, count in counts.items()))
 
     def step(
-        self, number: int, code: Code, arguments: Sequence[Argument], clear: Buffer | None = None, **launch: Any
+        self,
+        number: int,
+        code: Code,
+        arguments: Sequence[Argument],
+        clear: Buffer | None = None,
+        rereads: Sequence[Access] = (),
+        **launch: Any,
     ) -> Step:
         """`launch` holds further fields of the step. Call it for the kernels in order."""
         expanded = self._facts.expanded
         args = tuple(
-            self._address(a, number) if isinstance(a, Buffer) else a if isinstance(a, Scalar) else expanded(a)
+            self._address(a, number)
+            if isinstance(a, Buffer)
+            else a
+            if isinstance(a, Scalar)
+            else expanded(a)
             for a in arguments
         )
-        moved = (mul(extent(a.axes), a.buffer.dtype.itemsize) for a in _accesses(self._works[number]))
+        moved = (
+            mul(extent(a.axes), a.buffer.dtype.itemsize)
+            for a in (*_accesses(self._works[number]), *rereads)
+        )
         step = Step(
             code,
             args,
@@ -148,7 +175,12 @@ class Assembly:
             covers=self._covers[number],
             **launch,
         )
-        return replace(step, blocks=expanded(step.blocks), shared=expanded(step.shared), gang=expanded(step.gang))
+        return replace(
+            step,
+            blocks=expanded(step.blocks),
+            shared=expanded(step.shared),
+            gang=expanded(step.gang),
+        )
 
     def variant(self, layouts: Sequence[Layout], steps: Sequence[Step], source: str) -> Variant:
         guards = tuple(self._facts.guards)
@@ -162,8 +194,12 @@ class Assembly:
             elif work.roles.sweep:
                 why = "its blocks leave partial sums over the rows, which a later kernel merges"
             elif work.rest.stores:
-                why = "what remains runs over other axes, or needs results from several of its blocks"
-            elif number and turn.position == 0 and not any(a.buffer.reason for a in work.task.loads):
+                why = (
+                    "what remains runs over other axes, or needs results from several of its blocks"
+                )
+            elif (
+                number and turn.position == 0 and not any(a.buffer.reason for a in work.task.loads)
+            ):
                 why = "it shares no reduction or full-size value with the kernels before it"
             else:
                 continue
@@ -173,7 +209,9 @@ class Assembly:
     def _covered(self) -> list[tuple[int, ...]]:
         """Each kernel's nodes. One that left no term of its own goes where its users went."""
         program, where = self._program, dict[Node, set[int]]()
-        results = dict(enumerate(program.buffers)) | {program.arrays.index(s): new for s, new in program.updates}
+        results = dict(enumerate(program.buffers)) | {
+            program.arrays.index(s): new for s, new in program.updates
+        }
         for number, work in enumerate(self._works):
             origins = (term.pool.origins.get(term) for term in work.task.terms)
             stored = (results.get(store.access.buffer.slot) for store in work.task.stores)  # type: ignore[arg-type]

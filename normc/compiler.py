@@ -14,7 +14,7 @@ from normc.codegen.cuda import COUNTER_WORDS, Setting, gang_words, kernel_source
 from normc.errors import BadValue
 from normc.ir.dtypes import FLOAT32
 from normc.ir.program import Program
-from normc.passes.task import REDUCTIONS, Buffer, Task
+from normc.passes.task import REDUCTIONS, Access, Buffer, Task
 from normc.runtime import nvrtc
 from normc.runtime.launch import Code
 from normc.schedules import planner
@@ -60,7 +60,9 @@ def make_variant(
     variant, turns = draft()
     for more in _SPARE_REGISTERS if device.checks_spills else ():
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            built = pool.map(partial(nvrtc.build, chip=device.chip), (s.code for s in variant.steps))
+            built = pool.map(
+                partial(nvrtc.build, chip=device.chip, ahead=True), (s.code for s in variant.steps)
+            )
         spilled = {turn: more for turn, binary in zip(turns, built, strict=True) if binary.spills}
         if not spilled:
             break
@@ -116,6 +118,7 @@ def _generate(
                 gang=kernel.parts if gang else 1,
                 overlap=overlaps[i],
                 clear=gang[0] if gang else None,
+                rereads=_rereads(kernel),
                 schedule=kernel.schedule,
             )
         )
@@ -157,9 +160,20 @@ def _gang_buffers(kernel: Kernel, facts: Facts) -> tuple[Buffer, Buffer]:
     return Buffer("counters", FLOAT32, count=counters), Buffer("mailboxes", FLOAT32, count=mail)
 
 
+def _rereads(kernel: Kernel) -> list[Access]:
+    """The full-size loads that a later pass makes again."""
+    heavy = kernel.vectors.heavy if kernel.geometry.hold == "memory" else []
+    walks = kernel.work.passes
+    return [t.attr for t in heavy for _ in range(sum(t in walk.terms for walk in walks) - 1)]
+
+
 def _launch_shape(kernel: Kernel, batches: Expr) -> str:
     g, blocks = kernel.geometry, mul(kernel.sets, kernel.parts)
     shared = add(*kernel.demand.shared(g, batches))
     text = f"{blocks if isinstance(blocks, int) else 'Any number of'} blocks of {g.threads} threads"
-    text += {"cluster": f" in clusters of {g.parts}", "gang": " in a cooperative launch"}.get(g.meet, "")
-    return text + f", {shared} bytes of shared memory each" * (isinstance(shared, int) and shared > 0)
+    text += {"cluster": f" in clusters of {g.parts}", "gang": " in a cooperative launch"}.get(
+        g.meet, ""
+    )
+    return text + f", {shared} bytes of shared memory each" * (
+        isinstance(shared, int) and shared > 0
+    )

@@ -60,7 +60,9 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
     spare_rows = g.rows > 1 and not (isinstance(rows, int) and rows % g.rows == 0)
     spare_threads = spare_rows or g.threads * (vectors.width if column else 1) > g.rows * g.lanes
     covered = mul(kernel.parts, setting.batches, g.lanes * g.unroll, 1 if column else vectors.width)
-    along = "at + VECTOR <= length" if vectors.ragged else "" if covered == length else "at < length"
+    along = (
+        "at + VECTOR <= length" if vectors.ragged else "" if covered == length else "at < length"
+    )
     steady = all(term.attr.buffer not in setting.unstable for term in work.streamed)
     gang = ""
     if setting.gang:
@@ -105,7 +107,8 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "grouping": slots.grouping() if work.folds else None,
         "gang": gang,
         "releases": setting.releases,
-        "waits": setting.overlaps and ("fetched" if steady and not (roles.sweep or g.persistent) else "first"),
+        "waits": setting.overlaps
+        and ("fetched" if steady and not (roles.sweep or g.persistent) else "first"),
         "backwards": setting.backwards,
     }
     declarations, codes, arguments = zip(*signature.parameters(), strict=True)
@@ -118,4 +121,9 @@ def with_helpers(kernels: Sequence[str]) -> str:
     found = helpers.needed("".join(kernels), _HEADERS)
     ptx = "\n\n".join(helper.text for helper in found if helper.header == "ptx.cuh")
     rest = [helper.text + "\n" for helper in found if helper.header != "ptx.cuh"]
-    return "\n".join([f"#ifndef NORMC_EMULATOR\n{ptx}\n#endif\n"] * bool(ptx) + [*rest, *kernels])
+    quiet = (
+        "#pragma nv_diag_suppress 177, 550  // not every kernel uses every name that it declares\n"
+    )
+    return "\n".join(
+        [quiet, *[f"#ifndef NORMC_EMULATOR\n{ptx}\n#endif\n"] * bool(ptx), *rest, *kernels]
+    )

@@ -23,7 +23,9 @@ def literal(number: float, type: str) -> str:
     if type == "bool":
         return str(bool(number)).lower()
     if math.isnan(number) or abs(number) >= (_FLOAT32_OVERFLOW if type == "float" else math.inf):
-        return f"{type}({'not_a_number' if math.isnan(number) else '-' * (number < 0) + 'infinity'}())"
+        return (
+            f"{type}({'not_a_number' if math.isnan(number) else '-' * (number < 0) + 'infinity'}())"
+        )
     if type == "double":
         return repr(float(number))
     exact = struct.pack("f", number)

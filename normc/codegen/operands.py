@@ -57,7 +57,11 @@ class Addresses:
         if access not in self._starts:
             signature, roles = self._signature, self._roles
             name = signature.pointer(access.buffer)
-            offset = signature.place(access, (roles.outer, "outer")) if self._column else self.of_row(access)
+            offset = (
+                signature.place(access, (roles.outer, "outer"))
+                if self._column
+                else self.of_row(access)
+            )
             own = name if offset == "0" else signature.names.new(f"{name}_start")
             line = f"{signature.pointer_type(access.buffer)} {own} = {_past(name, offset)};"
             self._starts[access] = own, line if own != name else ""
@@ -65,7 +69,9 @@ class Addresses:
 
     def starts(self, accesses: Sequence[Access]) -> list[str]:
         """The statements that define these accesses' `start`."""
-        return [line for a in dict.fromkeys(accesses) if self.start(a) and (line := self._starts[a][1])]
+        return [
+            line for a in dict.fromkeys(accesses) if self.start(a) and (line := self._starts[a][1])
+        ]
 
     def _offset(self, access: Access, step: str = "", at: str = "at") -> str:
         """From `start` to the element `step` places into the vector."""
@@ -79,7 +85,11 @@ class Addresses:
 
     def operand(self, term: Term, ahead: int) -> Operand:
         access, vectors, names = term.attr, self._kernel.vectors, self._signature.names
-        kind, heavy, name = self._kinds[access], term in vectors.heavy, self._signature.pointer(access.buffer)
+        kind, heavy, name = (
+            self._kinds[access],
+            term in vectors.heavy,
+            self._signature.pointer(access.buffer),
+        )
         early = self._kernel.geometry.early and term in vectors.shared_by_rows
         each = f"[&](int j) {{ return {self._offset(access, ' + j')}; }}"
         load = "fetch" if heavy or early else "load"

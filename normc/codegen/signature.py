@@ -72,7 +72,9 @@ class Signature:
         if isinstance(dim, int):
             return str(dim) + "LL" * (abs(dim) >= 2**31)
         factors = [
-            self._add(name, name.partition("\0")[0], self.index_type, self._index_code, sizes.symbol(name))
+            self._add(
+                name, name.partition("\0")[0], self.index_type, self._index_code, sizes.symbol(name)
+            )
             for name in dim.symbols
         ]
         top, bottom = dim.factor.numerator, dim.factor.denominator

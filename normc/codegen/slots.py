@@ -121,11 +121,15 @@ class Slots:
             ahead = [other for other in vectors.heavy if other in self._operands]
             self._operands[term] = addresses.operand(term, vectors.bytes_of(ahead))
         self.operands = list(self._operands.values())
-        self.starts = addresses.starts([*(t.attr for t in work.streamed), *(s.access for s in work.passes[-1].stores)])
+        self.starts = addresses.starts(
+            [*(t.attr for t in work.streamed), *(s.access for s in work.passes[-1].stores)]
+        )
         self.heavy_starts = addresses.starts([term.attr for term in vectors.heavy])
         self.early_starts = addresses.starts([t.attr for t, o in self._operands.items() if o.early])
         self._sweeps = {
-            store.term: Sweep(held_type(store.term.type), self._names.new("sums"), addresses.scalar(store.access))
+            store.term: Sweep(
+                held_type(store.term.type), self._names.new("sums"), addresses.scalar(store.access)
+            )
             for store in work.task.stores
             if work.is_sweep(store.term)
         }
@@ -153,7 +157,9 @@ class Slots:
             return f"fetch({self.addresses.scalar(term.attr)})"
         fetch = f"load({self.addresses.scalar(term.attr)})"
         name, coming = (self._names.new(f"{when}_{term.name}") for when in ("this", "next"))
-        self.carried.append(Carried(stored_type(term.attr.buffer.dtype), name, coming, fetch, False))
+        self.carried.append(
+            Carried(stored_type(term.attr.buffer.dtype), name, coming, fetch, False)
+        )
         return name
 
     def _totals(self, terms: Sequence[Term], name: str) -> Totals:
@@ -168,7 +174,9 @@ class Slots:
             members.append(Member(member, total, "Shifted" + type if shifted else total, take))
             self._rows.known[term] = f"{name}.{member}" + ".value" * (term.op in ("sum", "max"))
         commutes = all(term.op in ("sum", "max") for term in terms)
-        return Totals(name, name.title().replace("_", ""), self._names.new(f"{name}_each"), members, commutes)
+        return Totals(
+            name, name.title().replace("_", ""), self._names.new(f"{name}_each"), members, commutes
+        )
 
     def _walk(self, number: int, walk: Pass) -> Walk:
         kernel, rows = self._kernel, self._rows
@@ -177,7 +185,9 @@ class Slots:
         for term in kernel.vectors.spread[number]:
             name = self._names.new(f"{term.name or 'value'}_of")
             table = self.tables[f"spread{len(self._spread)}"]
-            spread.append(Spread(held_type(term.type), stored_type(term.type), name, rows[term], table))
+            spread.append(
+                Spread(held_type(term.type), stored_type(term.type), name, rows[term], table)
+            )
             self._spread[term] = f"{name}[j]"
         known = {term: self._spread.get(term) or rows[term] for term in walk.constants}
         totals = self._totals(walk.reductions, "totals") if walk.reductions else None
@@ -189,7 +199,9 @@ class Slots:
             declaration = f"{held_type(store.term.type)} {name}{'[VECTOR]' * (1 + turned)};"
             results.append(Result(declaration, self.addresses.store(store.access, name), turned))
             targets.append(f"{name}[j]{'[i]' * turned} = {{}};")
-        edges = [f"store_one({self.addresses.address(s.access, at='edge')}, {{}});" for s in walk.stores]
+        edges = [
+            f"store_one({self.addresses.address(s.access, at='edge')}, {{}});" for s in walk.stores
+        ]
         return Walk(
             before,
             spread,
@@ -199,38 +211,68 @@ class Slots:
             self._body(walk, known, totals, edges, edge=True) if kernel.vectors.ragged else [],
             totals,
             any(term.op == "moments" for term in walk.reductions),
-            any(t in earlier and not self._operands[t].early for t in kernel.vectors.shared_by_rows if t in walk.terms),
+            any(
+                t in earlier and not self._operands[t].early
+                for t in kernel.vectors.shared_by_rows
+                if t in walk.terms
+            ),
             kernel.demand.flush_period(kernel.geometry, number),
             self._folds(number + 1),
         )
 
     def _body(
-        self, walk: Pass, known: Mapping[Term, str], totals: Totals | None, targets: list[str], edge: bool
+        self,
+        walk: Pass,
+        known: Mapping[Term, str],
+        totals: Totals | None,
+        targets: list[str],
+        edge: bool,
     ) -> list[str]:
         operands, column = self._operands, self._kernel.demand.column
-        scope = Scope(self._signature, lambda t: f"{operands[t].edge}[0]" if edge else operands[t].element, known)
+        scope = Scope(
+            self._signature,
+            lambda t: f"{operands[t].edge}[0]" if edge else operands[t].element,
+            known,
+        )
         stored = [store.term if store.term in known else unrounded(store) for store in walk.stores]
-        lines = scope.define([arg for t in (*walk.reductions, *walk.sweeps) for arg in t.args] + stored)
+        lines = scope.define(
+            [arg for t in (*walk.reductions, *walk.sweeps) for arg in t.args] + stored
+        )
         first = "" if edge else "i == 0 && " if column else "i == 0 && j == 0 && "
         for term, member in zip(walk.reductions, totals.members if totals else (), strict=True):
             values = ", ".join(scope[arg] for arg in term.args)
             call = {"merge": f"merge({{{values}}})", "moments": f"add({values}, {first}count == 0)"}
             lines.append(f"{member.name}{'[j]' * column}.{call.get(term.op, f'add({values})')};")
         for term in walk.sweeps:
-            lines.append(f"{self._sweeps[term].name}{'[UNROLL][0]' if edge else '[i][j]'} += {scope[term.args[0]]};")
-        return lines + [target.format(scope[term]) for target, term in zip(targets, stored, strict=True)]
+            place = "[UNROLL][0]" if edge else "[i][j]"
+            lines.append(f"{self._sweeps[term].name}{place} += {scope[term.args[0]]};")
+        return lines + [
+            target.format(scope[term]) for target, term in zip(targets, stored, strict=True)
+        ]
 
     def _folds(self, passes: int) -> list[Fold]:
         """Those that come after this many passes."""
         every = self._kernel.work.folds
-        return [self._fold(level, list(every).index(level)) for level in sorted(every) if level[0] == passes]
+        return [
+            self._fold(level, list(every).index(level))
+            for level in sorted(every)
+            if level[0] == passes
+        ]
 
     def _fold(self, level: Level, number: int) -> Fold:
         terms, rows = self._kernel.work.folds[level], self._rows
         before = rows.define([arg for term in terms for arg in term.args], keep=self._lasting)
         values = [", ".join(rows[arg] for arg in term.args) for term in terms]
-        own = [f"{{1, {v}, 0}}" if t.op == "moments" else f"{{{v}}}" for t, v in zip(terms, values, strict=True)]
-        return Fold(before, self._totals(terms, "group_totals"), ", ".join(own), self.tables[f"fold{number}"])
+        own = [
+            f"{{1, {v}, 0}}" if t.op == "moments" else f"{{{v}}}"
+            for t, v in zip(terms, values, strict=True)
+        ]
+        return Fold(
+            before,
+            self._totals(terms, "group_totals"),
+            ", ".join(own),
+            self.tables[f"fold{number}"],
+        )
 
     def grouping(self) -> tuple[str, int, int]:
         """A row's place in a table where each group is consecutive, their size, and their team."""
@@ -246,24 +288,29 @@ class Slots:
         return replace(self._kernel.work.task.stores[0].access, strides=strides, offset=())
 
     def _small_stores(self) -> list[tuple[str, list[str]]]:
-        """Stores of one value a row, by the further conditions that leave one thread to make each."""
+        """Stores of one value a row, by the conditions that leave each to one thread."""
         kernel, work, roles = self._kernel, self._kernel.work, self._kernel.work.roles
         groups: dict[str, list[Store]] = {}
         for store in work.task.stores:
             axes = store.access.axes
             if axes == roles.domain or store.term in self._sweeps:
                 continue
-            missing = self.addresses.of_row(self._dense([a for a in (*roles.outer, *roles.rows) if a not in axes]))
+            missing = self.addresses.of_row(
+                self._dense([a for a in (*roles.outer, *roles.rows) if a not in axes])
+            )
             tests = ["part == 0"] * (kernel.parts != 1 and work.part not in axes)
             tests += [f"{missing} == 0"] * (missing != "0")
             groups.setdefault("".join(f" && {test}" for test in tests), []).append(store)
+        loads = [term for term in work.task.terms if term.op == "load"]
         found = []
-        for tests, stores in groups.items():
-            scope, values = self._rows.inner(), list(map(unrounded, stores))
+        for condition, stores in groups.items():
+            scope = self._rows.inner()
             # Every load is made before the first store, which may be to the same place.
-            lines = scope.define(values, keep=[term for term in work.task.terms if term.op == "load"])
-            pairs = zip(stores, values, strict=True)
-            found.append((tests, lines + [f"store_one({self.addresses.scalar(s.access)}, {scope[v]});" for s, v in pairs]))
+            lines = scope.define(list(map(unrounded, stores)), keep=loads)
+            for store in stores:
+                address = self.addresses.scalar(store.access)
+                lines.append(f"store_one({address}, {scope[unrounded(store)]});")
+            found.append((condition, lines))
         return found
 
 

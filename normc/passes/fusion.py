@@ -73,7 +73,9 @@ def _share_reductions(regions: list[Task], order: Callable[[Term], Sequence[Axis
 
     def shared(number: int, region: Task) -> Task:
         return region.rewrite(
-            lambda term, args: loads[term] if term in loads and owners[term] < number else rebuilt(term, args)
+            lambda term, args: (
+                loads[term] if term in loads and owners[term] < number else rebuilt(term, args)
+            )
         )
 
     return [shared(number, region) for number, region in enumerate(regions)]

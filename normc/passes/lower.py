@@ -84,7 +84,9 @@ class _Lowering:
     ) -> None:
         self.program, self.zeros = program, set(zeros)
         self.memory = list(zip(buffers, strides, strict=True))
-        self.slots = {node: i for nodes in (program.arrays, program.floats) for i, node in enumerate(nodes)}
+        self.slots = {
+            node: i for nodes in (program.arrays, program.floats) for i, node in enumerate(nodes)
+        }
         self.solver, self.pool = Solver(program.symbolic), Pool()
         self.axis: Callable[[Var], Axis] = cache(lambda var: self.pool.axis(var.size))
         self.values: dict[Node, _Value] = {}
@@ -98,7 +100,11 @@ class _Lowering:
         for node in program.nodes:
             if not self.is_empty(node):
                 args = tuple(self.values.get(arg) for arg in node.args)
-                key = node if node in self.slots else (node.op, args, node.shape, node.dtype, repr(node.attr))
+                key = (
+                    node
+                    if node in self.slots
+                    else (node.op, args, node.shape, node.dtype, repr(node.attr))
+                )
                 self.values[node] = seen[key] = seen.get(key) or self.lower(node)
         results = [(len(program.arrays) + i, o.node) for i, o in enumerate(program.outputs)]
         for slot, node in results + [(self.slots[state], new) for state, new in program.updates]:
@@ -127,7 +133,9 @@ class _Lowering:
         self.solver.own(dims)
         return _Value(len(self.recipes) - 1, dims, place)
 
-    def load(self, buffer: Buffer, runs: Sequence[Sequence[tuple[Dim, Dim]]], *offset: Dim) -> _Value:
+    def load(
+        self, buffer: Buffer, runs: Sequence[Sequence[tuple[Dim, Dim]]], *offset: Dim
+    ) -> _Value:
         """A value with new axes, given each dimension's (size, stride) runs."""
         steps = [[(Var(size), stride) for size, stride in dim if size != 1] for dim in runs]
         place = _Place(buffer, tuple(step for dim in steps for step in dim), offset)
@@ -175,7 +183,9 @@ class _Lowering:
             return self.constant(attr, node)
         if not node.args:
             name = node.name or "number"
-            return self.value((), lambda: self.pool.make("param", (), node.dtype, self.slots[node], name))
+            return self.value(
+                (), lambda: self.pool.make("param", (), node.dtype, self.slots[node], name)
+            )
         arg = node.args[0]
         if self.is_empty(arg):
             return self.constant(0 if op in ("sum", "pad") else math.nan, node)
@@ -189,7 +199,9 @@ class _Lowering:
             self.solver.own(dims)
             return replace(value, dims=dims)
         if op == "reshape":
-            return self.attempt(arg, lambda v: self.reshape(v, node.shape), "is reshaped across its axes")
+            return self.attempt(
+                arg, lambda v: self.reshape(v, node.shape), "is reshaped across its axes"
+            )
         if op == "slice":
             return self.attempt(arg, lambda v: self.slice(v, node), "is sliced")
         if op == "pad":
@@ -275,13 +287,19 @@ class _Lowering:
                 moments = apply("moments", x, attr=axes, name="moments")
                 if node.op == "mean":
                     return apply("field", moments, attr="mean", name="mean")
-                return apply("div", apply("field", moments, attr="m2", name="m2"), count, name="var")
+                return apply(
+                    "div", apply("field", moments, attr="m2", name="m2"), count, name="var"
+                )
             op = "max" if node.op == "max" else "sum"
-            total = apply(op, x, attr=axes, name="largest" if op == "max" else "total") if axes else x
+            total = (
+                apply(op, x, attr=axes, name="largest" if op == "max" else "total") if axes else x
+            )
             if node.op == "mean" and axes:
                 return apply("div", total, count, name=node.name or "mean")
             if node.op == "sum" and axes != every:
                 return apply("mul", total, self.pool.const(extent(every - axes), x.type))
             return total
 
-        return self.value(tuple(() if i in node.attr else d for i, d in enumerate(value.dims)), recipe)
+        return self.value(
+            tuple(() if i in node.attr else d for i, d in enumerate(value.dims)), recipe
+        )

@@ -15,10 +15,17 @@ def hoist(task: Task) -> Task:
 
     def rule(term: Term, args: list[Term]) -> Term:
         for wide, factor in (args, args[::-1]) if term.op == "mul" else ():
-            if product := factor.axes < wide.axes and _absorbed(wide, factor, wide.axes, MAX_DISTRIBUTED):
+            if product := factor.axes < wide.axes and _absorbed(
+                wide, factor, wide.axes, MAX_DISTRIBUTED
+            ):
                 return product
         if term.op == "div" and args[1].axes < args[0].axes:
-            inverse = apply("div", term.pool.const(1, term.type), args[1], name="inverse" if args[1].axes else "")
+            inverse = apply(
+                "div",
+                term.pool.const(1, term.type),
+                args[1],
+                name="inverse" if args[1].axes else "",
+            )
             return apply("quotient", *args, inverse, name=term.name)
         return rebuilt(term, args)
 

@@ -29,6 +29,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _lock = threading.Lock()  # guards the counts and the folders' state
 _building: dict[str, threading.Lock] = {}
 _memory: dict[str, bytes] = {}
+_asked_ahead: set[str] = set()
 _counts: Counter[str] = Counter()
 _refused: set[Path] = set()
 _room: dict[Path, float] = {}  # bytes that may be written before a folder is measured again
@@ -53,10 +54,17 @@ def directory() -> Path:
     return Path(os.path.expanduser(os.environ.get("NORMC_CACHE_DIR") or f"{base}/normc"))
 
 
-def cached(key_parts: Sequence[str], build: Callable[[], bytes], *, counted: bool = True) -> bytes:
+def cached(
+    key_parts: Sequence[str],
+    build: Callable[[], bytes],
+    *,
+    counted: bool = True,
+    ahead: bool = False,
+) -> bytes:
     """The result of `build`, which must depend on nothing but `key_parts`.
 
-    What is not a kernel passes `counted=False` to stay out of `cache_info`.
+    What is not a kernel passes `counted=False` to stay out of `cache_info`. A request that is
+    made `ahead` of another for the same thing counts as one with it.
     """
     name = _name(key_parts, "code")
     with _building.setdefault(name, threading.Lock()):
@@ -65,7 +73,8 @@ def cached(key_parts: Sequence[str], build: Callable[[], bytes], *, counted: boo
             data, outcome = build(), "compiles"
             _store(name, data)
     with _lock:
-        _counts[outcome] += counted
+        _counts[outcome] += counted and (outcome == "compiles" or name not in _asked_ahead)
+        (_asked_ahead.add if ahead else _asked_ahead.discard)(name)
     return data
 
 

@@ -18,7 +18,7 @@ _OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--no-cache")
 _USAGE = struct.Struct("<II")  # registers and spilled bytes, ahead of the cubin in a cache entry
 
 
-def build(code: Code, chip: str) -> Binary:
+def build(code: Code, chip: str, ahead: bool = False) -> Binary:
     """The cubin of `code` for a chip such as "sm_90"."""
 
     def compile_entry() -> bytes:
@@ -29,7 +29,7 @@ def build(code: Code, chip: str) -> Binary:
         spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
         return _USAGE.pack(int(registers[1]), spills) + cubin
 
-    entry = cache.cached(_key("cubin", code, chip), compile_entry)
+    entry = cache.cached(_key("cubin", code, chip), compile_entry, ahead=ahead)
     return Binary(code, entry[_USAGE.size :], *_USAGE.unpack_from(entry))
 
 

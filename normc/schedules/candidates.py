@@ -24,7 +24,7 @@ def _ceil(top: int, bottom: int) -> int:
 
 
 def candidates(demand: Demand, wanted: Wanted, first: bool) -> Iterator[Geometry | str]:
-    """Legal geometries, and for the others the limit that they break: a `first` sample, or the rest."""
+    """A `first` sample of the geometries, or the rest. For an illegal one, the limit it breaks."""
     for number, block in enumerate(dict.fromkeys(_blocks(demand, wanted))):
         if (number % _SAMPLING == 0) != first:
             continue
@@ -50,11 +50,17 @@ def _blocks(demand: Demand, wanted: Wanted) -> Iterator[tuple[int, int, int] | s
         return
     for rows in [asked] if asked else [unit * m for m in _MULTIPLES]:
         waste = _ceil(demand.rows, rows) * rows / demand.rows
-        if not asked and rows > unit and (waste > 1.3 or (not demand.column and rows // unit & rows // unit - 1)):
+        if (
+            not asked
+            and rows > unit
+            and (waste > 1.3 or (not demand.column and rows // unit & rows // unit - 1))
+        ):
             continue
         across = rows // width
         choices = [n for n in _LANES if fewest <= n and n * across <= (threads or limit)]
-        choices = [n for n in choices if (n % 5 if demand.column else n % WARP == 0 or WARP % n == 0)]
+        choices = [
+            n for n in choices if (n % 5 if demand.column else n % WARP == 0 or WARP % n == 0)
+        ]
         if demand.column:
             choices = [threads // across] if threads and choices else choices
         elif threads:
@@ -63,7 +69,12 @@ def _blocks(demand: Demand, wanted: Wanted) -> Iterator[tuple[int, int, int] | s
             yield f"{rows} rows need {across * fewest} threads, and a block has {threads or limit}"
         for lanes in choices:
             total = threads or _ceil(lanes * across, WARP) * WARP
-            if threads or asked or lanes == choices[0] == choices[-1] or _sensible(demand, total, rows > unit, lanes, choices[0]):
+            if (
+                threads
+                or asked
+                or lanes == choices[0] == choices[-1]
+                or _sensible(demand, total, rows > unit, lanes, choices[0])
+            ):
                 yield total, rows, lanes
 
 
@@ -71,7 +82,11 @@ def _sensible(demand: Demand, threads: int, stacked: bool, lanes: int, fewest: i
     if lanes > fewest and lanes >= 2 * demand.positions:
         return False
     if not demand.static and demand.positions > 256:  # few choices, so that sizes share kernels
-        return not stacked if threads > 512 else 128 <= threads <= 320 or (lanes == fewest and not stacked)
+        return (
+            not stacked
+            if threads > 512
+            else 128 <= threads <= 320 or (lanes == fewest and not stacked)
+        )
     if stacked and not demand.column:
         return 64 <= threads <= (512 if demand.sweep else 256)
     return threads >= 64 or not stacked
@@ -85,7 +100,9 @@ def _walks(
     needed = _ceil(demand.positions, lanes)  # vectors for each thread, if one block takes the row
     forced = vectors.width if vectors.transposes else wanted.get("unroll")
 
-    def shaped(hold: str, meet: str, parts: int, fixed: bool, unroll: int | None = None) -> Geometry:
+    def shaped(
+        hold: str, meet: str, parts: int, fixed: bool, unroll: int | None = None
+    ) -> Geometry:
         items = _ceil(needed, parts)
         if hold == "registers" or roles.sweep:
             unroll = forced if vectors.transposes else max(items, forced or 1)
@@ -97,11 +114,26 @@ def _walks(
         loops = not demand.bounded and not demand.static and any(demand.totals)
         batches = max(_ceil(items, unroll), 1 + loops)
         boundary = vectors.width if vectors.anchor else 1
-        return Geometry(threads, rows, lanes, unroll, batches, hold, meet, parts, fixed, persistent=meet == "gang" and not roles.sweep, prefetch=_ceil(unroll, 2) * roles.sweep, boundary=boundary)
+        return Geometry(
+            threads,
+            rows,
+            lanes,
+            unroll,
+            batches,
+            hold,
+            meet,
+            parts,
+            fixed,
+            persistent=meet == "gang" and not roles.sweep,
+            prefetch=_ceil(unroll, 2) * roles.sweep,
+            boundary=boundary,
+        )
 
     if not any(demand.totals) and not roles.sweep:
         for items in (2, 4, 8, 16, 32) if demand.static else (8 if demand.column else 4,):
-            yield shaped("memory", "never", _ceil(needed, items), False, None if demand.static else 4)
+            yield shaped(
+                "memory", "never", _ceil(needed, items), False, None if demand.static else 4
+            )
         return
     hold, cluster, gang, split = (wanted.get(k) for k in ("hold", "cluster", "gang", "split"))
     if sum((n or 1) > 1 for n in (cluster, gang, split)) > 1:
@@ -115,23 +147,44 @@ def _walks(
     elif (split or 1) == 1:
         meetings = [("never", 1, True)] if (cluster or 1) == 1 == (gang or 1) else []
         if (gang or 1) == 1:
-            sizes = [cluster] if cluster else [n for n in ((2, 3, 4, 6, 8) if demand.static and not roles.sweep else (2, 4, 8)) if n <= min(needed, device.max_cluster)]
+            sizes = (
+                [cluster]
+                if cluster
+                else [
+                    n
+                    for n in ((2, 3, 4, 6, 8) if demand.static and not roles.sweep else (2, 4, 8))
+                    if n <= min(needed, device.max_cluster)
+                ]
+            )
             meetings += [("cluster", n, True) for n in sizes if n > 1]
         if gang:
             meetings += [("gang", gang, True)] * (gang > 1)
-        elif not cluster and passes > 1 and threads >= 128 and device.cooperative and not demand.column:
+        elif (
+            not cluster
+            and passes > 1
+            and threads >= 128
+            and device.cooperative
+            and not demand.column
+        ):
             # A column's gang would take too few channels at a time to use the bus well.
             counts = (1, 2, 3, 4) if roles.sweep else (4, 8, 12, 16, 24, 32)
-            meetings += [("gang", _ceil(needed, n), False) for n in counts if n < needed <= 1024 * n]
+            meetings += [
+                ("gang", _ceil(needed, n), False) for n in counts if n < needed <= 1024 * n
+            ]
         for meeting in meetings:
             for place in [hold] if hold else ("registers", "shared", "memory"):
                 if hold or _worth_holding(demand, place, meeting[0], passes):
                     g = shaped(place, *meeting)
                     if place != "shared" or roles.sweep or g.persistent:
-                        yield g
+                        refused = wanted.get("persistent") and not (roles.sweep or g.persistent)
+                        yield 'only hold("shared") can fetch the next tile ahead' if refused else g
                         continue
                     # Larger clusters do not tile the processors, so no grid is just one wave.
-                    ways = [wanted["persistent"]] if "persistent" in wanted else [False, True][: 1 + (g.parts <= 2)]
+                    ways = (
+                        [wanted["persistent"]]
+                        if "persistent" in wanted
+                        else [False, True][: 1 + (g.parts <= 2)]
+                    )
                     yield from (g._replace(persistent=way) for way in ways)
 
 
@@ -139,7 +192,9 @@ def _worth_holding(demand: Demand, place: str, meet: str, passes: int) -> bool:
     if place == "memory":
         return not demand.sweep and meet != "gang"
     if place == "registers":
-        return (passes > 1 or demand.sweep) and (demand.static or demand.positions <= 256 or demand.sweep)
+        return (passes > 1 or demand.sweep) and (
+            demand.static or demand.positions <= 256 or demand.sweep
+        )
     return (passes > 1 or demand.sweep) and demand.held_bytes > 0
 
 
@@ -149,16 +204,27 @@ def _fitted(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
     if g.meet == "cluster" and g.parts > device.max_cluster:
         return f"{device.chip} has clusters of at most {device.max_cluster} block(s)"
     if g.hold == "registers" or demand.sweep:
-        data = g.unroll * g.batches * max(demand.held_words * (g.hold == "registers"), sum(demand.swept) // 4 * width)
+        data = (
+            g.unroll
+            * g.batches
+            * max(demand.held_words * (g.hold == "registers"), sum(demand.swept) // 4 * width)
+        )
         if data > device.held_words or g.batches > 1 or g.unroll > 4 * _MAX_UNROLL:
-            return f"each thread would keep {data} registers of data, and the limit is {device.held_words}"
+            return f"a thread would keep {data} registers of data; the limit is {device.held_words}"
     if demand.sweep and g.parts > 1 and g.rows > 1:
         return "a block that sums over rows takes either several rows or part of one"
-    if g.persistent and g.meet != "gang" and "persistent" not in wanted and demand.outer * demand.rows < g.rows * device.processors:
-        return "there are too few tiles for a block to take several"
+    if (
+        g.persistent
+        and g.meet != "gang"
+        and "persistent" not in wanted
+        and demand.outer * demand.rows < g.rows * device.processors
+    ):
+        return ""  # too few tiles for a block to take several
     if demand.can_borrow(g) and not g.borrows:
         plain, borrowing = (_sized(demand, wanted, x) for x in (g, g._replace(borrows=True)))
-        if isinstance(plain, str) or (isinstance(borrowing, Geometry) and borrowing.resident > plain.resident):
+        if isinstance(plain, str) or (
+            isinstance(borrowing, Geometry) and borrowing.resident > plain.resident
+        ):
             return borrowing
         return plain
     return _sized(demand, wanted, g)
@@ -169,7 +235,8 @@ def _sized(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
     tables, held = demand.shared(g)
     assert isinstance(held, int)
     if tables + held > device.shared_per_block:
-        return f"a block would need {tables + held} bytes of shared memory, and {device.chip} gives {device.shared_per_block}"
+        limit = f"{device.chip} gives {device.shared_per_block}"
+        return f"a block would need {tables + held} bytes of shared memory, and {limit}"
     room = min(
         _MAX_RESIDENT.get(g.meet, 32 if device.threads_per_processor == 2048 else 16),
         device.threads_per_processor // g.threads,
@@ -180,21 +247,26 @@ def _sized(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
 
     def resident(g: Geometry) -> int:
         registers = min(_ceil(demand.registers(g), 8) * 8, MAX_REGISTERS + 1)
-        return wanted.get("resident") or max(min(room, 512 // registers * 4 // (g.threads // WARP)), 1)
+        return wanted.get("resident") or max(
+            min(room, 512 // registers * 4 // (g.threads // WARP)), 1
+        )
 
     g = g._replace(resident=resident(g))
     if demand.weight_words and (g.hold == "registers" or demand.sweep):
         early = g._replace(early=True)
         early = early._replace(resident=resident(early))
         one_wave = demand.outer * _ceil(demand.rows, g.rows) * g.parts <= demand.capacity(early)
-        roomy = demand.registers(early) * g.threads * early.resident <= 65536 and demand.registers(early) < 200
+        roomy = (
+            demand.registers(early) * g.threads * early.resident <= 65536
+            and demand.registers(early) < 200
+        )
         g = early if roomy and (one_wave or demand.sweep) else g
     parts, _, sets = demand.grid(g, demand.outer, demand.rows, demand.positions)
     assert isinstance(parts, int) and isinstance(sets, int)
     if g.meet == "gang" and not 0 < sets * parts <= demand.capacity(g):
         return f"a gang must be resident all at once, and {demand.capacity(g)} such blocks are"
     if g.meet == "split" and parts == 1:
-        return "the rows are too short or too many to split"
+        return ""  # the rows are too short or too many to split
     if g.meet == "split":
         g = g._replace(batches=_ceil(demand.positions, g.lanes * g.unroll * parts))
     return g._replace(parts=parts)

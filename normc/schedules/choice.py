@@ -18,7 +18,7 @@ from normc.schedules.device import Device
 from normc.schedules.expr import Expr, ceil_div, floor_div, mul
 from normc.schedules.facts import Facts
 from normc.schedules.geometry import Demand, Geometry
-from normc.schedules.layouts import VECTOR_BYTES
+from normc.schedules.invariance import invariant_walk, unsuited
 from normc.schedules.machine import duration
 from normc.schedules.schedule import Schedule, choices, scheduled
 from normc.schedules.vectors import Vectors, vectorize, widths
@@ -45,8 +45,12 @@ class Option(NamedTuple):
         fields: dict[str, Any] = {"template": demand.vectors.work.roles.template, "hold": g.hold}
         fields |= {"threads": g.threads, "rows": g.rows, "vectorize": demand.vectors.width}
         fields |= {"resident": g.resident} if demand.static else {}
-        fields |= ({"unroll": g.unroll} if g.unroll <= 16 else {})
-        fields |= {"persistent": g.persistent} if g.hold == "shared" and g.meet != "gang" and not demand.sweep else {}
+        fields |= {"unroll": g.unroll} if g.unroll <= 16 else {}
+        fields |= (
+            {"persistent": g.persistent}
+            if g.hold == "shared" and g.meet != "gang" and not demand.sweep
+            else {}
+        )
         symbolic = not isinstance(extent(demand.vectors.work.roles.domain), int)
         if g.meet != "never" and (g.fixed or not symbolic):
             fields[g.meet] = g.parts
@@ -91,7 +95,9 @@ class Chooser:
             work = carve(staged, roles)
             if not work.passes or (roles.sweep and not any(walk.sweeps for walk in work.passes)):
                 continue
-            for width in [wanted["vectorize"]] if "vectorize" in wanted else widths(work, self.facts):
+            for width in (
+                [wanted["vectorize"]] if "vectorize" in wanted else widths(work, self.facts)
+            ):
                 vectors = vectorize(work, width, self.facts, not self.batch_invariant)
                 if vectors is None:
                     yield f"the {extent(roles.rows)} channels are not a multiple of {width}"
@@ -111,21 +117,30 @@ class Chooser:
 
         def tried(staged: Task, model: Estimate, first: bool) -> list[Option | str]:
             found = candidates(model.demand, wanted, first)
-            return [g if isinstance(g, str) else Option(duration(model.profile(g)), staged, model, g) for g in found]
+            return [
+                g if isinstance(g, str) else Option(duration(model.profile(g)), staged, model, g)
+                for g in found
+            ]
 
         def fastest(found: list[Option | str]) -> float:
-            return min((option.time for option in found if isinstance(option, Option)), default=math.inf)
+            return min(
+                (option.time for option in found if isinstance(option, Option)), default=math.inf
+            )
 
         models = list(self._models(task, wanted))
         samples = [(model, tried(*model, True)) for model in models if not isinstance(model, str)]
         limit = margin * min((fastest(sample) for _, sample in samples), default=0)
         found: list[Option | str] = [model for model in models if isinstance(model, str)]
         for model, sample in samples:
-            found += sample + (tried(*model, False) if not limit < fastest(sample) < math.inf else [])
+            found += sample + (
+                tried(*model, False) if not limit < fastest(sample) < math.inf else []
+            )
         return found
 
     def ranked(self, task: Task, wanted: Wanted, margin: float = 1.3) -> list[Option]:
-        found = [option for option in self.options(task, wanted, margin) if isinstance(option, Option)]
+        found = [
+            option for option in self.options(task, wanted, margin) if isinstance(option, Option)
+        ]
         return sorted(found, key=lambda option: option.time)
 
     def alternatives(self, task: Task, schedule: Schedule, count: int) -> list[Schedule]:
@@ -159,7 +174,10 @@ class Chooser:
         """The option for a typical size, which saves compiles, unless it is much slower here."""
         for option in replace(self, typical=True).ranked(task, wanted)[:1]:
             for here in self.ranked(task, choices(option.schedule), math.inf):
-                if here.walk == option.walk and here.time < _SHARING_COST * best.time + _SHARING_DELAY:
+                if (
+                    here.walk == option.walk
+                    and here.time < _SHARING_COST * best.time + _SHARING_DELAY
+                ):
                     return option
         return best
 
@@ -176,56 +194,29 @@ class Chooser:
         return Kernel(demand, g, option.schedule, parts, workers, sets, batches)
 
     def _invariant(self, task: Task, wanted: Wanted) -> Option:
-        """An option whose order of summation follows from one sample's shape alone."""
-        lead = max(task.loads, key=lambda access: len(access.axes))
-        staged, roles = min(walks.options(task, self.facts), key=lambda o: _awkwardness(*o, wanted))
-        vector = roles.vector
-        width = VECTOR_BYTES // max(lead.buffer.dtype.itemsize, 2)
-        width = wanted.get("vectorize", width)
-        while roles.template == "column" and not self.facts.multiple_of(extent(vector), width):
-            width //= 2
-        length = self.facts.bound(extent(roles.along))
-        length = 1 << (length - 1).bit_length()  # as for a symbolic size, so that the two agree
-        if roles.template == "column":
-            rows, threads, lanes = 4 * width, 256, 64
-        else:
-            length //= width
-            lanes = min(max(length // 4, 32), 256)
-            rows, threads = max(128 // lanes, 1), max(lanes, 128)
-        pinned = {"vectorize": width, "unroll": 4, "cluster": 1, "gang": 1, "persistent": False}
-        pinned |= {} if {"threads", "rows"} & wanted.keys() else {"threads": threads, "rows": rows}
-        pinned |= {"split": min(max(length // (lanes * 64), 1), 1024), **wanted}
-        found = [
-            option
-            for option in self.ranked(staged, {**pinned, "template": roles.template}, math.inf)
-            if (used := option.estimate.demand.vectors.work.roles).along == roles.along
-            and not used.fold
-            and option.geometry.unroll == pinned["unroll"]
-        ]
-        if not found or len({"threads", "rows"} & wanted.keys()) == 1:
-            raise BadValue(
-                f"schedule: {scheduled(Schedule(), **wanted)} does not suit batch_invariant, which "
-                "needs both threads and rows or neither, and a plan that is legal with unroll(4)"
-            )
-        return found[0]
+        staged, roles, pinned = invariant_walk(task, self.facts, wanted)
+        for option in self.ranked(staged, pinned, math.inf):
+            used = option.estimate.demand.vectors.work.roles
+            if (
+                used.along == roles.along
+                and not used.fold
+                and option.geometry.unroll == pinned["unroll"]
+            ):
+                return option
+        raise unsuited(wanted)
 
     def _refusal(self, task: Task, wanted: Wanted) -> BadValue:
         """Names a directive without which the rest would work."""
-        limits = [limit for limit in self.options(task, wanted) if isinstance(limit, str)]
+        limits = [limit for limit in self.options(task, wanted) if limit and isinstance(limit, str)]
         limit = limits[-1] if limits else "no template can follow it"
         for name in sorted(wanted, key=lambda k: k not in ("cluster", "resident", "hold")):
             others = {k: v for k, v in wanted.items() if k != name}
             if found := self.ranked(task, others):
                 better = choices(found[0].schedule).get(name, 1)
-                given, works = (str(scheduled(Schedule(), **{name: v}))[11:] for v in (wanted[name], better))
+                given, works = (
+                    str(scheduled(Schedule(), **{name: v})).removeprefix("Schedule().")
+                    for v in (wanted[name], better)
+                )
                 return BadValue(f"schedule: {given} cannot work here: {limit}; {works} would")
-        given, works = scheduled(Schedule(), **wanted), self.ranked(task, {})[0].schedule  # type: ignore[assignment]
-        return BadValue(f"schedule: {given} cannot work here: {limit}; {works} would")
-
-
-def _awkwardness(task: Task, roles: walks.Roles, wanted: Wanted) -> tuple[bool, ...]:
-    """Orders roles by what does not change with the batch. Earlier ones win a tie."""
-    lead = max(task.loads, key=lambda access: len(access.axes))
-    runs = lead.runs(roles.vector)
-    whole = len(runs) == 1 and runs[0][1] == 1
-    return wanted.get("template", roles.template) != roles.template, not whole
+        whole, default = scheduled(Schedule(), **wanted), self.ranked(task, {})[0].schedule
+        return BadValue(f"schedule: {whole} cannot work here: {limit}; {default} would")

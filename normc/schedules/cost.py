@@ -40,6 +40,7 @@ def _special(term: Term) -> int:
 class Estimate:
     demand: Demand
     later_bytes: float  # what the kernels after this one will move
+    later_instructions: float
     later_kernels: int
     later_walks: int  # those of them that walk as much as this one
 
@@ -47,10 +48,20 @@ class Estimate:
         """The elements over some of the kernel's axes."""
         demand, roles = self.demand, self.demand.vectors.work.roles
         total = 1.0
-        spaces = (roles.outer, demand.outer), (roles.rows, demand.rows), (roles.along, demand.length)
+        spaces = (
+            (roles.outer, demand.outer),
+            (roles.rows, demand.rows),
+            (roles.along, demand.length),
+        )
         for space, size in spaces:
             have, lack = (extent(a for a in space if (a in axes) is side) for side in (True, False))
-            total *= have if isinstance(have, int) else size / lack if isinstance(lack, int) else size**0.5
+            total *= (
+                have
+                if isinstance(have, int)
+                else size / lack
+                if isinstance(lack, int)
+                else size**0.5
+            )
         return total
 
     @cached_property
@@ -74,7 +85,7 @@ class Estimate:
 
     @cached_property
     def per_vector(self) -> tuple[float, float, float]:
-        """In all passes: instructions, those of one fetch of the held operands, special functions."""
+        """The instructions of all passes, those of one fetch, and the special functions."""
         vectors = self.demand.vectors
         width, roles = vectors.width, vectors.work.roles
         divide = 5 if self.demand.static else 25
@@ -90,14 +101,16 @@ class Estimate:
         for walk in vectors.work.passes:
             terms = (*walk.terms, *walk.reductions, *walk.sweeps)
             total += 2 + width * (sum(map(_instructions, terms)) + len(walk.stores))
-            total += sum(fetch(t.attr) for t in walk.terms if t.op == "load" and t not in vectors.heavy)
+            total += sum(
+                fetch(t.attr) for t in walk.terms if t.op == "load" and t not in vectors.heavy
+            )
             total += sum(fetch(store.access, True) for store in walk.stores)
             special += width * sum(map(_special, terms))
         return total, sum(fetch(term.attr) for term in vectors.heavy), special
 
     @cached_property
     def stretches(self) -> list[tuple[int, str, int, bool]]:
-        """Each full-size operand's itemsize, contiguous space and length, and if vectors follow it."""
+        """For each full-size operand: itemsize, contiguous space, its length, and if vectored."""
         vectors, roles = self.demand.vectors, self.demand.vectors.work.roles
         found = []
         for access in self.full:
@@ -106,7 +119,9 @@ class Estimate:
                 size, stride = (access.runs(space) or [(1, 0)])[-1]
                 if stride == 1:
                     way, run = name, size if isinstance(size, int) else 1024
-            found.append((access.buffer.dtype.itemsize, way, run, vectors.kinds[access] != "strided"))
+            found.append(
+                (access.buffer.dtype.itemsize, way, run, vectors.kinds[access] != "strided")
+            )
         return found
 
     @cached_property
@@ -115,10 +130,12 @@ class Estimate:
         vectors = self.demand.vectors
         stored = {store.access for store in vectors.work.task.stores}
         kinds = ((vectors.kinds[access], access in stored) for access in self.full)
-        return sum(vectors.width if kind in ("strided", "shifted" * store) else 1 for kind, store in kinds)
+        return sum(
+            vectors.width if kind in ("strided", "shifted" * store) else 1 for kind, store in kinds
+        )
 
     def _contiguity(self, g: Geometry, together: float) -> tuple[float, float, float, float]:
-        """The profile's pieces, straddles and strips, and the lines of one vector of each operand."""
+        """The profile's pieces, straddles and strips, and the lines for a vector of each."""
         demand, width = self.demand, self.demand.vectors.width
         across = g.rows // width if demand.column else g.rows
         walkers = max(WARP // across, 1) if demand.column else min(g.lanes, WARP)
@@ -131,23 +148,34 @@ class Estimate:
                 warp = min(tile, WARP * width if demand.column else WARP // walkers)
             elif way == "along":
                 whole = run == demand.length and g.parts == 1
-                tile = 4096 if whole else min(run, g.lanes * g.unroll * (1 if demand.column else width))
+                tile = (
+                    4096
+                    if whole
+                    else min(run, g.lanes * g.unroll * (1 if demand.column else width))
+                )
                 warp = min(walkers * (width if vectored or not demand.column else 1), run)
             # Where a row is made of short runs, the next row's often lie beside them.
             beside = g.rows if way == "along" and run < demand.length else 1
             size = tile * itemsize
             pieces += itemsize / size
             straddles += itemsize / size * bool(size % SECTOR)
-            strips += itemsize / min(size * beside * (1 if way == "neither" else together), 4096) * 64 / min(size * beside * together, 64)
-            lines += max(WARP * width / warp, WARP * width * itemsize / LINE) * (1 if vectored or demand.column else width)
+            strips += (
+                itemsize
+                / min(size * beside * (1 if way == "neither" else together), 4096)
+                * 64
+                / min(size * beside * together, 64)
+            )
+            lines += max(WARP * width / warp, WARP * width * itemsize / LINE) * (
+                1 if vectored or demand.column else width
+            )
         total = max(self.element_bytes, 1)
         return pieces / total, straddles / total, strips / total, lines
 
-    def _meetings(self, g: Geometry) -> tuple[float, int]:
-        """The words of totals that a thread merges in a turn, and the barriers that it passes."""
+    def _merges(self, g: Geometry) -> float:
+        """The words of totals that a thread merges in a turn."""
         demand, width = self.demand, self.demand.vectors.width
         team = g.team if demand.column else min(g.lanes, WARP)
-        words, barriers = float(len(demand.spread)), sum(map(bool, demand.vectors.spread))
+        words = float(len(demand.spread) + sum(demand.folds))
         for size in filter(None, demand.totals):
             merges = math.log2(team) + (g.lanes / team + width if demand.column else 0)
             if not demand.column and g.lanes > WARP:
@@ -155,8 +183,7 @@ class Estimate:
             if g.meet in ("cluster", "gang"):
                 merges += math.ceil(g.parts / team) + math.log2(min(team, g.parts))
             words += merges * size / 4
-            barriers += demand.column or g.lanes > WARP
-        return words + sum(demand.folds), barriers + 2 * (len(demand.folds) + g.borrows) + (g.meet == "cluster")
+        return words
 
     def profile(self, g: Geometry) -> Profile:
         demand, vectors = self.demand, self.demand.vectors
@@ -172,15 +199,18 @@ class Estimate:
         items = min(g.unroll * g.batches, math.ceil(demand.positions / g.lanes))
         arithmetic, fetch, special = self.per_vector
         fetches = passes if g.hold == "memory" else 1
-        pieces, straddles, strips, lines = self._contiguity(g, max(min(blocks, capacity) / g.parts, 1))
-        merges, barriers = self._meetings(g)
+        pieces, straddles, strips, lines = self._contiguity(
+            g, max(min(blocks, capacity) / g.parts, 1)
+        )
         share, held = elements / (jobs * g.parts), demand.held_bytes / width
         once, by_each = self.side_bytes
         weights = vectors.bytes_of(vectors.shared_by_rows) * g.lanes * items
         l1 = _L1_EXTRA + device.shared_per_processor - resident * sum(demand.shared(g))  # type: ignore[arg-type]
         meetings = sum(map(bool, demand.totals))
         cached = self._cached(min(blocks, capacity) * share * held)
-        direct = all(vectors.kinds[t.attr] == "aligned" and vectors.bytes_of([t]) >= 4 for t in vectors.heavy)
+        direct = all(
+            vectors.kinds[t.attr] == "aligned" and vectors.bytes_of([t]) >= 4 for t in vectors.heavy
+        )
         batches = g.batches if g.hold == "memory" or not direct else 1
         ring = demand.sweep and g.hold == "shared"
         return Profile(
@@ -193,14 +223,18 @@ class Estimate:
             bytes=elements * self.element_bytes,
             reread=elements * held * (fetches - 1),
             cached=cached,
-            side=2 * once + 2 * by_each * (workers * (1 + vectors.ragged) if demand.sweep else g.parts),
+            side=2 * once
+            + 2 * by_each * (workers * (1 + vectors.ragged) if demand.sweep else g.parts),
             turn_bytes=share * (self.element_bytes + held * (fetches - 1)),
-            refetched=0 if g.early and demand.sweep else weights * min(2 * weights * g.parts / l1, 1),
+            refetched=0
+            if g.early and demand.sweep
+            else weights * min(2 * weights * g.parts / l1, 1),
             pieces=pieces,
             straddles=straddles,
             strips=strips,
-            instructions=items * (arithmetic + fetch * fetches) + vectors.ragged * (arithmetic / width + 40),
-            merges=merges,
+            instructions=items * (arithmetic + fetch * fetches)
+            + vectors.ragged * (arithmetic / width + 40),
+            merges=self._merges(g),
             special=items * special,
             accesses=items * self.accesses * (fetches + 1) / 2,
             lines=items * (lines * (fetches + 1) / 2 + weights / (g.lanes * items) / 4),
@@ -209,26 +243,25 @@ class Estimate:
             cached_trips=batches * (fetches - 1) * cached
             + (bool(demand.spread) and batches > 1)
             + (bool(weights) and not g.early) * g.batches,
-            weight_trips=(not g.early) * len(vectors.shared_by_rows) * items * (1 + vectors.ragged),
             staggered=stagger(demand, g) is not None,
             fragile=demand.sweep and g.meet == "cluster",
             code=max(g.unroll * (arithmetic + fetch) / _CACHED_INSTRUCTIONS - 1, 0),
-            barriers=barriers,
             clusters=meetings * (g.meet == "cluster"),
             cluster_size=math.log2(g.parts) * (g.meet == "cluster"),
             gangs=meetings * (g.meet == "gang"),
             gang_size=math.log2(g.parts) * (g.meet == "gang"),
-            gathers=(g.meet == "gang") * math.ceil(g.parts / 4 / (g.team if demand.column else min(g.lanes, WARP))),
+            gathers=(g.meet == "gang")
+            * math.ceil(g.parts / 4 / (g.team if demand.column else min(g.lanes, WARP))),
             mail=(g.meet == "gang") * g.rows * g.parts * sum(demand.totals),
             ring=ring,
             prefetches=demand.sweep * g.prefetch / items,
             rolls=g.persistent and g.hold == "shared" and each > 1,
             shelved=g.hold == "shared",
             transposes=vectors.transposes,
-            columns=demand.column * meetings,
             load=resident * share * held / batches * (1 + ring),
             spills=demand.registers(g) > min(65536 // (g.threads * g.resident), MAX_REGISTERS),
             later_bytes=self.later_bytes,
+            later_instructions=self.later_instructions / WARP / device.processors,
             later_cached=self._cached(elements * self.element_bytes),
             later_kernels=self.later_kernels,
             later_walks=self.later_walks,
@@ -254,7 +287,7 @@ def stagger(demand: Demand, g: Geometry) -> tuple[int, int] | None:
 
 def estimate(demand: Demand) -> Estimate:
     """Takes stock of what the kernel leaves: each further walk over its domain is another read."""
-    work, blank = demand.vectors.work, Estimate(demand, 0, 0, 0)
+    work, blank = demand.vectors.work, Estimate(demand, 0, 0, 0, 0)
     rest, domain = work.rest, work.roles.domain
     walks = {(operand_axes(t), t.attr) for t in rest.terms if t.op in REDUCTIONS}
     stores = [store.access for store in rest.stores if store.access.axes >= domain]
@@ -264,8 +297,13 @@ def estimate(demand: Demand) -> Estimate:
     moved = reads * sizes + sum(access.buffer.dtype.itemsize for access in stores)
     # A reduction within another's domain comes along with it, if it is of use to that kernel.
     domains = {axes for axes, _ in walks}
-    inner = [t for t in rest.terms if t.op in REDUCTIONS and any(operand_axes(t) < d for d in domains)]
+    inner = [
+        t for t in rest.terms if t.op in REDUCTIONS and any(operand_axes(t) < d for d in domains)
+    ]
     kernels = len(walks - {(operand_axes(term), term.attr) for term in inner}) + again
     kernels += any(not feeds_back(rest, term) for term in inner)
     kernels += any(not any(s.access.axes <= d for d in domains) for s in rest.stores)
-    return Estimate(demand, moved * blank.count(domain), kernels, reads)
+    arithmetic = reads * sum(_instructions(term) for term in rest.terms if term.axes >= domain)
+    return Estimate(
+        demand, moved * blank.count(domain), arithmetic * blank.count(domain), kernels, reads
+    )

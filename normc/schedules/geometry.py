@@ -78,13 +78,15 @@ class Demand:
 
     @staticmethod
     def typical(vectors: Vectors, device: Device, spare_registers: int) -> Demand:
-        """For a kernel that serves every size. Its innermost symbolic space is taken to be large."""
+        """For a kernel that serves every size, as if its innermost symbolic space were large."""
         roles = vectors.work.roles
         spaces = [extent(axes) for axes in (roles.outer, roles.rows, roles.along)]
         counts = [math.ceil(sizes.factor(space)) for space in spaces]
         inner = max(i for i, space in enumerate(spaces) if not isinstance(space, int))
         merging = any(axis.partial for axis in roles.domain)
-        counts[inner] *= _TYPICAL_PARTS if merging else max(_TYPICAL_ELEMENTS // math.prod(counts), 1)
+        counts[inner] *= (
+            _TYPICAL_PARTS if merging else max(_TYPICAL_ELEMENTS // math.prod(counts), 1)
+        )
         return Demand(vectors, device, counts[0], counts[1], counts[2], spare_registers, False)
 
     @cached_property
@@ -223,7 +225,9 @@ class Demand:
             return max(int(0.92 * slots) - self.device.processors // 16, 1)
         return slots
 
-    def grid(self, g: Geometry, outer: Expr, rows: Expr, positions: Expr) -> tuple[Expr, Expr, Expr]:
+    def grid(
+        self, g: Geometry, outer: Expr, rows: Expr, positions: Expr
+    ) -> tuple[Expr, Expr, Expr]:
         """The parts of a row, the workers that share a sweep, and the sets of parts launched."""
         tiles, capacity = ceil_div(rows, g.rows), self.capacity(g)
         jobs = mul(outer, tiles)
@@ -231,7 +235,9 @@ class Demand:
         if not g.fixed:
             step = g.lanes * g.unroll
             most = ceil_div(positions, step if g.meet == "split" else step * g.batches)
-            parts = maximum(minimum(most, floor_div(capacity, jobs)) if g.meet == "split" else most, 1)
+            parts = maximum(
+                minimum(most, floor_div(capacity, jobs)) if g.meet == "split" else most, 1
+            )
         if self.sweep:
             # A thread's ragged rows all start alike if they are a multiple of the boundary apart.
             unit = g.boundary // min(g.rows & -g.rows, g.boundary)

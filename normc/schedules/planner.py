@@ -48,7 +48,11 @@ def plan(
                 and (last_read.get(target, -1) > region or _races(kernel.work, store, target))
             }
             if early:
-                task = Task(tuple(_diverted(s, copies) if s.access.buffer in early else s for s in task.stores))
+                task = Task(
+                    tuple(
+                        _diverted(s, copies) if s.access.buffer in early else s for s in task.stores
+                    )
+                )
                 continue
             yield Turn(region, position), kernel
             task, position = kernel.work.rest, position + 1

@@ -83,7 +83,9 @@ def options(task: Task, facts: Facts) -> Iterator[tuple[Task, Roles]]:
         if primary:
             plain += _columns(order, walked)
         else:
-            plain += [Roles("column", order[:j], order[k:], order[j:k]) for j, k in combinations(cuts, 2)]
+            plain += [
+                Roles("column", order[:j], order[k:], order[j:k]) for j, k in combinations(cuts, 2)
+            ]
         for roles in plain:
             for rewritten, widened in _widenings(task, roles, leads[0], facts):
                 staged = stage(rewritten, frozenset(widened.along))
@@ -122,7 +124,12 @@ def _widenings(
     if roles.template == "column" and roles.rows and leads and isinstance(channels, int):
         vector = VECTOR_BYTES // leads[0].buffer.dtype.itemsize
         pixels, axis = vector // math.gcd(channels, vector), roles.along[-1]
-        if pixels > 1 and channels < 128 and axis.size != pixels and facts.multiple_of(axis.size, pixels):
+        if (
+            pixels > 1
+            and channels < 128
+            and axis.size != pixels
+            and facts.multiple_of(axis.size, pixels)
+        ):
             task, outer, inner = split_axis(task, axis, pixels)
             yield task, replace(roles, rows=(inner, *roles.rows), along=(*roles.along[:-1], outer))
 
@@ -142,7 +149,9 @@ def _reducing(task: Task, roles: Roles) -> Iterator[Roles]:
     if fold and isinstance(extent(replace(roles, fold=fold).unit), int):
         yield replace(roles, fold=fold)
     sums = [t.attr for t in over_rows if t.op == "sum" and operand_axes(t) == roles.domain]
-    merging = any(axis.partial for axis in roles.domain)  # must finish, or a plan could go on forever
+    merging = any(
+        axis.partial for axis in roles.domain
+    )  # must finish, or a plan could go on forever
     if sums and roles.template == "row" and not merging:
         swept = frozenset.intersection(*sums) or sums[0]
         inside = tuple(axis for axis in roles.rows if axis in swept)

@@ -78,7 +78,9 @@ class Schedule:
         return scheduled(self, persistent=wanted)
 
     def __repr__(self) -> str:
-        return "Schedule()" + "".join(f".{k}({json.dumps(v) if isinstance(v, str) else v})" for k, v in self._choices)
+        return "Schedule()" + "".join(
+            f".{k}({json.dumps(v) if isinstance(v, str) else v})" for k, v in self._choices
+        )
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **dict(self._choices)})

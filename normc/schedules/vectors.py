@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from normc.ir.sizes import Dim
 from normc.passes.task import Access, Axis, Term, extent
 from normc.schedules.facts import Facts
 from normc.schedules.layouts import VECTOR_BYTES
@@ -51,7 +52,9 @@ class Vectors:
         """For each pass of a column, the values per channel that threads must first be handed."""
         work, seen, result = self.work, set[Term](), []
         for walk in work.passes:
-            own = (t for t in walk.constants if work.levels[t] > (0, 0) or t.axes & {*work.roles.rows})
+            own = (
+                t for t in walk.constants if work.levels[t] > (0, 0) or t.axes & {*work.roles.rows}
+            )
             result.append([t for t in own if t not in seen and work.roles.template == "column"])
             seen.update(result[-1])
         return result
@@ -71,7 +74,11 @@ def widths(work: Work, facts: Facts) -> list[int]:
     sizes = [access.buffer.dtype.itemsize for access in full]
     widest = clean = min(VECTOR_BYTES // max(sizes, default=4), 8)
     inner = [run[0] for access in accesses for run in access.runs(roles.vector)[-1:]]
-    if roles.template == "row" and not isinstance(length := extent(roles.along), int) and {*inner} <= {length}:
+    if (
+        roles.template == "row"
+        and not isinstance(length := extent(roles.along), int)
+        and {*inner} <= {length}
+    ):
         return [widest]  # peeling takes any length, so sizes can share the kernel
     while not all(facts.multiple_of(size, clean) for size in (extent(roles.vector), *inner)):
         clean //= 2
@@ -88,7 +95,9 @@ def vectorize(work: Work, width: int, facts: Facts, may_peel: bool) -> Vectors |
 
     def can_anchor(access: Access) -> bool:
         steady = not roles.sweep or len(access.runs(roles.rows)) == 1
-        whole = access.axes == roles.domain and access.runs(roles.along) == [(extent(roles.along), 1)]
+        whole = access.axes == roles.domain and access.runs(roles.along) == [
+            (extent(roles.along), 1)
+        ]
         return steady and whole and access.buffer.aligned
 
     anchor = next(filter(can_anchor, accesses), None) if ragged and may_peel else None
@@ -101,11 +110,17 @@ def vectorize(work: Work, width: int, facts: Facts, may_peel: bool) -> Vectors |
             return "broadcast"
         if runs[-1][1] != 1:
             return "strided"
-        steps = [(stride, 0) for _, stride in runs[:-1]]
-        steps += [(access.stride(a), anchor.stride(a) if anchor else 0) for a in sorted(roles.domain - {*space})]
+        steps: list[tuple[Dim, Dim]] = [(stride, 0) for _, stride in runs[:-1]]
+        steps += [
+            (access.stride(a), anchor.stride(a) if anchor else 0)
+            for a in sorted(roles.domain - {*space})
+        ]
         if not anchor or anchor.offset != access.offset:
             steps += [(step, 0) for step in access.offset + (anchor.offset if anchor else ())]
-        in_step = all(a == b or (facts.multiple_of(a, width) and facts.multiple_of(b, width)) for a, b in steps)
+        in_step = all(
+            a == b or (facts.multiple_of(a, width) and facts.multiple_of(b, width))
+            for a, b in steps
+        )
         return "aligned" if in_step and access.buffer.aligned else "shifted"
 
     def kind(access: Access) -> str:
@@ -113,7 +128,11 @@ def vectorize(work: Work, width: int, facts: Facts, may_peel: bool) -> Vectors |
         if width == 1:
             return "aligned" if access.axes == roles.domain else "broadcast"
         turns = roles.template == "column" and result == "strided" and access.axes == roles.domain
-        if turns and facts.multiple_of(extent(roles.along), width) and contiguous(access, roles.along) == "aligned":
+        if (
+            turns
+            and facts.multiple_of(extent(roles.along), width)
+            and contiguous(access, roles.along) == "aligned"
+        ):
             return "transposed"
         return result
 

@@ -54,8 +54,15 @@ class Work:
     def passes(self) -> list[Pass]:
         full = [s for s in self.task.stores if s.access.axes == self.roles.domain]
         along = frozenset(self.roles.along)
-        walked = [t for t in self.task.terms if self.is_sweep(t) or (t.op in REDUCTIONS and t.attr == along)]
-        last = max([self.levels[t][0] for t in walked] + [self.levels[s.term][0] + 1 for s in full], default=0)
+        walked = [
+            t
+            for t in self.task.terms
+            if self.is_sweep(t) or (t.op in REDUCTIONS and t.attr == along)
+        ]
+        last = max(
+            [self.levels[t][0] for t in walked] + [self.levels[s.term][0] + 1 for s in full],
+            default=0,
+        )
         passes = []
         for number in range(1, last + 1):
             now = [term for term in walked if self.levels[term][0] == number]
@@ -105,12 +112,11 @@ def carve(task: Task, roles: Roles, parts: Dim = 1) -> Work:
     # What the rest needs of this kernel is small and goes through scratch memory, or is an
     # output anyway. Full-size values are worked out again.
     read = {access.buffer for access in task.loads}
-    loaded = {
-        store.term: replace(store.access, strides=tuple(s for s in store.access.strides if s[0] in store.term.axes))
-        for store in done
-        if store.term.args and store.access.buffer not in read
-    }  # fmt: skip
-    new = {term: pool.load(access) for term, access in loaded.items()}
+    new = {}
+    for store in done:
+        if store.term.args and store.access.buffer not in read:
+            strides = tuple(step for step in store.access.strides if step[0] in store.term.axes)
+            new[store.term] = pool.load(replace(store.access, strides=strides))
 
     def crosses(term: Term) -> bool:
         small = levels.get(term, (0, 0)) > (0, 0) and along.isdisjoint(term.axes)
@@ -130,9 +136,15 @@ def carve(task: Task, roles: Roles, parts: Dim = 1) -> Work:
             new[term] = send(term, order)
             continue
         order += [part, *roles.along] if roles.sweep else [part]
-        fields = [term] if term.op in ("sum", "max") else [apply("field", term, attr=f, name=f) for f in FIELDS]
+        fields = (
+            [term]
+            if term.op in ("sum", "max")
+            else [apply("field", term, attr=f, name=f) for f in FIELDS]
+        )
         loads = [send(field, order) for field in fields]
-        new[term] = apply("merge" if loads[1:] else term.op, *loads, attr=frozenset([part]), name=term.name)
+        new[term] = apply(
+            "merge" if loads[1:] else term.op, *loads, attr=frozenset([part]), name=term.name
+        )
     rest = Task(tuple(remaining)).rewrite(lambda term, args: new.get(term) or rebuilt(term, args))
     return Work(roles, Task(tuple(done)), levels, part, rest)
 
@@ -144,12 +156,18 @@ def _levels(task: Task, roles: Roles) -> tuple[dict[Term, Level], set[Term]]:
     domain, along = roles.domain, frozenset(roles.along)
     begun = frozenset(roles.rows) if roles.sweep else along if roles.split else None
     for term in task.terms:
-        if not term.axes <= domain or not all(a in levels and a not in unfinished for a in term.args):
+        if not term.axes <= domain or not all(
+            a in levels and a not in unfinished for a in term.args
+        ):
             continue
         passes, folds = max((levels[arg] for arg in term.args), default=(0, 0))
         if term.op not in REDUCTIONS:
             levels[term] = passes, folds
-        elif term.attr == begun and operand_axes(term) == domain and (roles.split or term.op == "sum"):
+        elif (
+            term.attr == begun
+            and operand_axes(term) == domain
+            and (roles.split or term.op == "sum")
+        ):
             levels[term] = passes + 1, 0
             unfinished.add(term)
         elif term.attr == along and not roles.split:

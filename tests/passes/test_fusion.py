@@ -1,0 +1,86 @@
+"""What becomes one kernel, what does not, and that either way the result is the interpreter's."""
+
+import numpy as np
+import pytest
+
+import normc as nc
+
+
+def by_hand(x, w):
+    centered = x - nc.mean(x, -1, keepdims=True)
+    return centered * nc.rsqrt(nc.mean(centered * centered, -1, keepdims=True) + 1e-5) * w
+
+
+def quantized(x, w):
+    y = nc.rms_norm(x, w)
+    scale = nc.max(nc.abs(y), -1, keepdims=True) / 448
+    return y / scale, scale
+
+
+def deep(x, w):
+    for _ in range(5):
+        x = nc.layer_norm(nc.tanh(x), w)
+    return x
+
+
+def long(x, w):
+    for i in range(150):
+        x = nc.tanh(x) + w * (i % 3)
+    return nc.rms_norm(x)
+
+
+def crossed(x, w):
+    """Fusing the two norms of rows would put the norm of columns in a cycle."""
+    rows = nc.layer_norm(x, w)
+    return nc.layer_norm(rows + nc.normalize(rows, 0))
+
+
+ONE_KERNEL = {
+    "prologue and epilogue": lambda x, w: nc.gelu(nc.layer_norm(x * 2 + w, w)).astype("float64"),
+    "two outputs": lambda x, w: (nc.rms_norm(x + w, w), x + w),
+    "second reduction": quantized,
+    "by hand": by_hand,
+    "chained": lambda x, w: nc.rms_norm(x + nc.layer_norm(x, w)),
+    "side by side": lambda x, w: nc.relu(nc.layer_norm(x) + nc.rms_norm(x * w)),
+    "slice": lambda x, w: nc.rms_norm(x[:, 16:48], w[:32]),
+    "reshape": lambda x, w: nc.rms_norm(x.reshape(24, 4, 16)).reshape(24, 64) * w,
+}
+SEVERAL = {
+    "deep": (deep, "at most 3 dependent reductions"),
+    "long": (long, "at most 256 operations"),
+    "crossed": (crossed, "other axes"),
+    "unrelated": (lambda x, w: (nc.rms_norm(x), nc.exp(w)), "shares no reduction"),
+    "regrouped": (lambda x, w: nc.rms_norm(nc.rms_norm(x).reshape(64, 24)), "reshaped across"),
+}
+
+
+def compiled(body):
+    """The function, once its results are seen to be right."""
+    rng = np.random.default_rng(0)
+    arguments = rng.standard_normal((24, 64), np.float32), rng.standard_normal(64, np.float32)
+    actual, expected = (nc.jit(body, target=target)(*arguments) for target in ("emulator", "numpy"))
+    for got, wanted in zip(
+        *(r if isinstance(r, tuple) else (r,) for r in (actual, expected)), strict=True
+    ):
+        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5)
+    return nc.jit(body, target="emulator").compiled(*arguments)
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_a_norm_and_its_neighbours_are_one_kernel(name):
+    assert len(compiled(ONE_KERNEL[name]).kernels) == 1
+
+
+@pytest.mark.parametrize("name", SEVERAL)
+def test_what_cannot_fuse_still_compiles_and_says_why(name):
+    body, reason = SEVERAL[name]
+    function = compiled(body)
+    assert len(function.kernels) > 1 and reason in function.explain()
+
+
+def test_inference_batch_norm_is_one_map_kernel():
+    g = nc.Graph()
+    x = g.input("x", (8, 16, 6, 6), "float16", layout="channels_last")
+    mean, var = (g.input(name, (16,), "float32") for name in ("mean", "var"))
+    g.output(nc.relu(nc.batch_norm(x, running_mean=mean, running_var=var, training=False)))
+    assert [kernel.name for kernel in nc.compile(g, target="emulator").kernels] == ["graph_map"]

@@ -1,0 +1,97 @@
+"""One small case for each kind of kernel, with the schedule that asks for it."""
+
+from dataclasses import dataclass
+
+import torch
+
+import normc as nc
+from tests import support
+
+S = nc.Schedule()
+ROW, COLUMN = S.template("row").vectorize(8), S.template("column").vectorize(8)
+
+
+def _layer(library, x, weight, bias):
+    return library.layer_norm(x, weight, bias)
+
+
+def _group(library, x, weight, bias):
+    return library.group_norm(x, 4, weight, bias)
+
+
+def _batch(library, x, weight, bias):
+    return library.batch_norm(x, weight, bias)
+
+
+@dataclass(frozen=True)
+class Plan:
+    norm: object
+    shape: tuple
+    schedule: nc.Schedule
+    marks: tuple  # what shows in the source that the plan was taken, forward or backward
+    last: bool = False
+    turned: bool = False  # the output takes the other layout
+
+    def body(self, x, weight, bias):
+        y = nc.silu(self.norm(nc, x, weight, bias))
+        return y.with_layout("contiguous" if self.last else "channels_last") if self.turned else y
+
+    def reference(self, x, weight, bias):
+        return torch.nn.functional.silu(self.norm(support, x, weight, bias))
+
+    def operands(self, device="cpu"):
+        x = support.randn(*self.shape, dtype=torch.bfloat16, device=device) + 3
+        weight, bias = support.randn(2, self.shape[1], device=device, seed=1) / 4
+        return support.channels_last(x) if self.last else x, 1 + weight, bias.clone()
+
+
+ROWS, ODD, IMAGES = (21, 1024), (21, 1003), (5, 40, 16, 24)
+PLANS = {
+    "short rows": Plan(_layer, (67, 64), ROW.threads(64).rows(8), ("across_lanes<LANES>",)),
+    "registers": Plan(_layer, ROWS, ROW.threads(64).rows(1).hold("registers"), ("keep_packed",)),
+    "shared": Plan(_layer, ROWS, ROW.threads(64).rows(2).hold("shared"), ("stage<", "workers")),
+    "memory": Plan(_layer, ROWS, ROW.threads(32).hold("memory").unroll(1), ("++batch",)),
+    "ragged": Plan(_layer, ODD, ROW.threads(64).rows(1).hold("registers"), ("load_shifted<",)),
+    "ragged shared": Plan(_layer, ODD, ROW.threads(128).rows(2).hold("shared"), ("has_edge",)),
+    "ragged cluster": Plan(_layer, ODD, ROW.threads(32).cluster(3), ("across_cluster<",)),
+    "cluster": Plan(_layer, ROWS, ROW.threads(32).hold("shared").cluster(2), ("across_cluster<",)),
+    "gang": Plan(_layer, ROWS, ROW.threads(32).gang(4), ("gang.across",)),
+    "split": Plan(_layer, ROWS, ROW.threads(32).split(2), ("_combine",)),
+    "groups": Plan(_group, IMAGES, ROW.rows(10).threads(160), ("across_group<",)),
+    "persistent": Plan(
+        _group, IMAGES, ROW.rows(10).hold("shared").persistent(True).cluster(2), ("request(job",)
+    ),
+    "groups in a gang": Plan(_group, IMAGES, ROW.rows(10).hold("shared").gang(2), ("gang.across",)),
+    "batch rows": Plan(_batch, (6, 5, 7, 7), S.template("row").split(1), ("_row",)),
+    "column": Plan(_group, IMAGES, COLUMN.rows(40).hold("registers"), ("down_columns<",), True),
+    "column cluster": Plan(
+        _group,
+        IMAGES,
+        COLUMN.rows(40).threads(64).hold("shared").cluster(4),
+        ("across_cluster<",),
+        True,
+    ),
+    "persistent column": Plan(
+        _group,
+        IMAGES,
+        COLUMN.rows(40).threads(64).hold("shared").persistent(True),
+        ("request(job",),
+        True,
+    ),
+    "column gang": Plan(_batch, IMAGES, COLUMN.rows(8).threads(32).gang(3), ("gang.across",), True),
+    "column split": Plan(_group, IMAGES, COLUMN.split(3), ("_combine", "_map"), True),
+    "three channels": Plan(_batch, (4, 3, 16, 24), COLUMN, ("across_group<",), True),
+    "transposed": Plan(_group, IMAGES, COLUMN.rows(40), ("[VECTOR][VECTOR]",), True, True),
+    "transposed back": Plan(_group, IMAGES, COLUMN.rows(40), ("_data[j][i]",), False, True),
+}
+
+
+def check(plan, target, device="cpu"):
+    """Hold the output and all gradients to the reference."""
+    operands = [operand.requires_grad_() for operand in plan.operands(device)]
+    y = nc.jit(plan.body, target=target, schedule=plan.schedule)(*operands)
+    support.assert_matches(y, plan.reference(*operands))
+    dy = torch.empty_like(y).copy_(support.randn(*y.shape, seed=2))
+    exact = support.gradients(plan.reference, operands, dy)
+    for gradient, expected in zip(torch.autograd.grad(y, operands, dy), exact, strict=True):
+        support.assert_accurate(gradient, expected)

@@ -1,0 +1,136 @@
+"""Every kind of kernel gives the right result, and every legal schedule does."""
+
+import random
+import re
+
+import pytest
+import torch
+
+import normc as nc
+from normc import compiler
+from normc.errors import BadValue
+from normc.schedules.schedule import scheduled
+from tests import random_graphs, sanitize, support
+from tests.schedules.plans import PLANS, S, check
+
+SMALL = {"processors": 4, "shared_per_processor": 24 << 10, "max_threads": 128, "held_words": 16}
+DIRECTIVES = {
+    "template": ("row", "column"),
+    "threads": (32, 64, 96, 256),
+    "rows": (1, 2, 3, 8, 16, 40),
+    "vectorize": (1, 2, 4, 8, 16),
+    "hold": ("registers", "shared", "memory"),
+    "cluster": (1, 2, 3, 8),
+    "gang": (2, 5),
+    "split": (1, 2, 7),
+    "unroll": (1, 2, 5),
+    "resident": (1, 2),
+    "persistent": (True,),
+}
+
+
+def random_schedule(seed):
+    rng = random.Random(seed)
+    names = rng.sample(sorted(DIRECTIVES), rng.randint(1, 4))
+    return scheduled(S, **{name: rng.choice(DIRECTIVES[name]) for name in names})
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_each_kind_of_kernel_is_right_forward_and_backward(
+    name, target, device, limit, monkeypatch
+):
+    limit(processors=4, l2_bytes=12345)  # so that blocks take several tiles, and no plan is cached
+    sources, whole = [], compiler.with_helpers
+    monkeypatch.setattr(
+        compiler, "with_helpers", lambda texts: sources.extend(texts) or whole(texts)
+    )
+    monkeypatch.setattr("normc.plans._release", lambda: str(random.random()))
+    monkeypatch.setenv("NORMC_EMULATOR_ORDER", "random")
+    check(PLANS[name], target, device)
+    assert [mark for mark in PLANS[name].marks if mark not in "".join(sources)] == []
+
+
+def test_the_sanitizers_find_nothing_in_any_kind_of_kernel():
+    result = sanitize.run_snippet("""
+import dataclasses
+from normc import targets
+from tests.schedules.plans import PLANS, check
+small = dataclasses.replace(targets.EMULATED_DEVICE, processors=4, checks_spills=False)
+targets.EMULATED_DEVICE = small
+for name in ("ragged shared", "gang", "persistent", "column cluster", "column split", "transposed"):
+    check(PLANS[name], "emulator")
+print("clean")
+""")
+    assert result.stdout.endswith("clean\n"), result.stdout[-3000:]
+
+
+@pytest.mark.parametrize("seed", range(100, 120))
+def test_random_graphs_are_right_on_a_tiny_device(seed, target, limit):
+    limit(**SMALL, l2_bytes=1 << 14, max_cluster=(1, 8)[seed % 2])
+    random_graphs.check(seed, target, scale=3)
+
+
+@pytest.mark.parametrize("seed", range(200, 230))
+def test_a_random_schedule_is_right_or_is_refused_by_name(seed, target, limit):
+    schedule = random_schedule(seed)
+    try:
+        random_graphs.check(seed, target, schedule=schedule)
+    except BadValue as error:
+        assert re.fullmatch(r"schedule: .*\w+\(.*\) cannot work here: .+; .+ would", str(error))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(64, 131072), (8, 320, 64, 64), (2, 64, 256, 256)])
+@pytest.mark.parametrize("last", [False, True])
+def test_plans_without_clusters_are_right_on_a_gpu(shape, last, target, device, limit):
+    limit(max_cluster=1)
+    norm = PLANS["registers" if len(shape) == 2 else "groups"]
+    check(type(norm)(norm.norm, shape, S, (), last and len(shape) > 2), target, device)
+
+
+def layer_norm_graph(width=4096):
+    g = nc.Graph()
+    g.output(nc.layer_norm(g.input("x", (64, width), "float16")))
+    return g
+
+
+@pytest.mark.parametrize(
+    ("chip", "width", "schedule", "message"),
+    [
+        ("sm_80", 4096, S.cluster(4), r"cluster\(4\).*clusters of at most 1.*cluster\(1\) would"),
+        ("sm_90", 1 << 20, S.hold("registers").cluster(1).gang(1), "registers of data"),
+        ("sm_86", 1 << 16, S.hold("shared").gang(1), r"hold\(.shared.\).*bytes of shared memory"),
+        ("sm_90", 4096, S.cluster(2).split(2), "meet in one way"),
+        ("sm_90", 4096, S.threads(1024).resident(3), r"resident\(3\).*room for 2"),
+    ],
+)
+def test_an_illegal_schedule_is_refused_before_any_compile(chip, width, schedule, message):
+    before = nc.cache_info().compiles
+    with pytest.raises(ValueError, match=message):
+        nc.compile(layer_norm_graph(width), target=chip, schedule=schedule)
+    assert nc.cache_info().compiles == before
+
+
+def test_a_list_of_schedules_needs_one_for_each_region():
+    with pytest.raises(ValueError, match=r"a list of 2.*1 fused region"):
+        nc.compile(layer_norm_graph(), target="emulator", schedule=[S, S])
+
+
+def test_a_kernels_schedule_gives_that_kernel_again():
+    first = nc.compile(layer_norm_graph(), target="emulator")
+    again = nc.compile(layer_norm_graph(), target="emulator", schedule=first.kernels[0].schedule)
+    assert again.source == first.source
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_a_hundred_image_sizes_compile_a_handful_of_kernels(layout, target, device, limit):
+    g = nc.Graph()
+    x = g.input("x", (1, 32, "height", "width"), "float16", layout=layout)
+    g.output(nc.silu(nc.group_norm(x, 8)))
+    function, rng = nc.compile(g, target=target), random.Random(0)
+    before = nc.cache_info().compiles
+    for _ in range(100):
+        x = support.randn(1, 32, rng.randint(8, 40), rng.randint(8, 40), device=device).half()
+        x = support.channels_last(x) if layout == "channels_last" else x
+        support.assert_matches(function(x), torch.nn.functional.silu(support.group_norm(x, 8)))
+    assert nc.cache_info().compiles - before <= 8
