@@ -28,6 +28,14 @@ FUNCTIONS: weakref.WeakValueDictionary[str, Jit] = weakref.WeakValueDictionary()
 _serial = itertools.count()
 
 
+def _has_torch() -> bool:
+    return "torch" in sys.modules
+
+
+# As `torch.compiler.assume_constant_result` would: sys.modules grows while Dynamo looks through it.
+vars(_has_torch)["_dynamo_marked_constant"] = True
+
+
 @overload
 def jit(function: Callable[..., Any], /, **keywords: Any) -> Jit: ...
 @overload
@@ -118,10 +126,13 @@ class Jit:
         self._warm: dict[Any, tuple[_Traced, Warm | None]] = {}  # by the scan of torch tensors
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
-            from normc.torch.traced import dispatch
+        if _has_torch():
+            from normc.torch.tensors import is_dynamo_compiling
 
-            return dispatch(self._handle, *args, **kwargs)
+            if is_dynamo_compiling():
+                from normc.torch.traced import dispatch
+
+                return dispatch(self._handle, *args, **kwargs)
         out = kwargs.pop("out", None) if kwargs and self._takes_out else None
         form = self._forms.get((len(args), *kwargs)) or self._form(args, kwargs)
         values = form.arrange(args, kwargs)

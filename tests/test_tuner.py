@@ -62,7 +62,9 @@ def card(fake, monkeypatch):  # noqa: F811
     }
     for name, function in functions.items():
         monkeypatch.setattr(FakeDriver, f"_{name}", function, raising=False)
-    monkeypatch.setattr(nvrtc, "build", lambda code, chip: Binary(code, code.source.encode(), 8, 0))
+    monkeypatch.setattr(
+        nvrtc, "build", lambda code, chip, **_: Binary(code, code.source.encode(), 8, 0)
+    )
     return card
 
 

@@ -52,7 +52,6 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
     roles, column = work.roles, kernel.demand.column
     written = {store.access.buffer for store in work.task.stores} | {*(setting.gang or ())}
     signature = Signature(Names(), setting.wide, written, setting.unstable)
-    slots, size = Slots(kernel, signature), signature.size
 
     rows, length = extent(roles.rows), extent(roles.along)
     looped = setting.batches != 1
@@ -63,6 +62,8 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
     along = (
         "at + VECTOR <= length" if vectors.ragged else "" if covered == length else "at < length"
     )
+    inside = " && ".join(["live"] * spare_threads + [along] * bool(along))
+    slots, size = Slots(kernel, signature, guarded=bool(inside)), signature.size
     steady = all(term.attr.buffer not in setting.unstable for term in work.streamed)
     gang = ""
     if setting.gang:
@@ -99,7 +100,7 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "spare_rows": spare_rows,
         "spare_threads": spare_threads,
         "along": along,
-        "inside": " && ".join(["live"] * spare_threads + [along] * bool(along)),
+        "inside": inside,
         "ragged": vectors.ragged,
         "anchor": vectors.anchor and slots.addresses.of_row(vectors.anchor, anchored),
         "transposes": vectors.transposes,

@@ -37,7 +37,8 @@ def _past(pointer: str, offset: str) -> str:
 class Addresses:
     """Spells addresses in terms of the templates' `outer`, `row`, `channel`, `at`, `i` and `j`."""
 
-    def __init__(self, kernel: Kernel, signature: Signature) -> None:
+    def __init__(self, kernel: Kernel, signature: Signature, guarded: bool) -> None:
+        self._guarded = guarded  # vectors are used under a condition, into which loads could sink
         self._kernel, self._signature = kernel, signature
         self._roles, self._kinds = kernel.work.roles, kernel.vectors.kinds
         self._column = kernel.demand.column
@@ -92,7 +93,7 @@ class Addresses:
         )
         early = self._kernel.geometry.early and term in vectors.shared_by_rows
         each = f"[&](int j) {{ return {self._offset(access, ' + j')}; }}"
-        load = "fetch" if heavy or early else "load"
+        load = "fetch" if self._guarded and (heavy or early) else "load"
         fetch = {
             "aligned": f"{load}<VECTOR>({self.address(access)})",
             "shifted": f"load_shifted<VECTOR>({self.address(access)})",

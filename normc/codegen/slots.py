@@ -100,12 +100,12 @@ class Walk:
 
 
 class Slots:
-    def __init__(self, kernel: Kernel, signature: Signature) -> None:
+    def __init__(self, kernel: Kernel, signature: Signature, guarded: bool) -> None:
         self._kernel, self._signature, self._names = kernel, signature, signature.names
         work, vectors, g = kernel.work, kernel.vectors, kernel.geometry
         for access in sorted((*work.task.loads, *(s.access for s in work.task.stores)), key=_slot):
             signature.pointer(access.buffer)  # first, so that they keep the user's names
-        self.addresses = addresses = Addresses(kernel, signature)
+        self.addresses = addresses = Addresses(kernel, signature, guarded)
         self._rows = Scope(signature, lambda term: self._scalar(term) + "[0]")
         self._spread: dict[Term, str] = {}
         uses = Counter(arg for term in work.task.terms for arg in term.args)

@@ -14,7 +14,7 @@ Wanted = Mapping[str, Any]  # a schedule's directives
 _LANES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
 _MULTIPLES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 64, 128, 256)
 # As measured on Hopper: no more clustered blocks share a processor, and larger gangs meet slowly.
-_MAX_RESIDENT = {"cluster": 8, "gang": 4}
+_MAX_RESIDENT = {"cluster": 8, "gang": 3}
 _MAX_UNROLL = 16
 _SAMPLING = 5
 

@@ -239,6 +239,10 @@ class Estimate:
             accesses=items * self.accesses * (fetches + 1) / 2,
             lines=items * (lines * (fetches + 1) / 2 + weights / (g.lanes * items) / 4),
             staged=items * (g.hold == "shared") * (passes + 1) * demand.held_bytes / 16,
+            narrow=g.hold == "shared" and demand.held_bytes < 16 * len(vectors.heavy),
+            held=g.hold == "registers" and g.unroll * demand.held_words / 64,
+            unringed=demand.sweep and not ring,
+            gang_blocks=(g.meet == "gang") * g.parts,
             trips=batches * (1 + (fetches - 1) * (1 - cached)),
             cached_trips=batches * (fetches - 1) * cached
             + (bool(demand.spread) and batches > 1)
@@ -249,7 +253,6 @@ class Estimate:
             clusters=meetings * (g.meet == "cluster"),
             cluster_size=math.log2(g.parts) * (g.meet == "cluster"),
             gangs=meetings * (g.meet == "gang"),
-            gang_size=math.log2(g.parts) * (g.meet == "gang"),
             gathers=(g.meet == "gang")
             * math.ceil(g.parts / 4 / (g.team if demand.column else min(g.lanes, WARP))),
             mail=(g.meet == "gang") * g.rows * g.parts * sum(demand.totals),

@@ -175,6 +175,7 @@ class Demand:
         in_flight = 1 if g.hold == "shared" and not vectors.transposes else g.unroll
         words = self.working_words + in_flight * self.held_words
         words += g.unroll * (sum(self.swept) // 4 * vectors.width + g.early * self.weight_words)
+        words += 12 * (self.column and g.hold == "registers") + g.unroll * (vectors.width == 1)
         if self.column and any(self.flush_period(g, i) for i in range(len(self.totals))):
             words += max(self.totals) // 4 * vectors.width
         return words + 8 * g.persistent + 4 * (not self.static) + self.spare_registers

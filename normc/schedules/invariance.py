@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 from normc.errors import BadValue
-from normc.passes.task import Task, extent
+from normc.passes.task import Access, Task, extent
 from normc.schedules.candidates import Wanted
 from normc.schedules.facts import Facts
 from normc.schedules.layouts import VECTOR_BYTES
-from normc.schedules.roles import Roles, options
+from normc.schedules.roles import SHORT_STAGE, Roles, options
 from normc.schedules.schedule import Schedule, scheduled
 
 
 def invariant_walk(task: Task, facts: Facts, wanted: Wanted) -> tuple[Task, Roles, Wanted]:
     """Roles and directives that follow from one sample's shape alone, with the task to suit."""
-    lead = max(task.loads, key=lambda access: len(access.axes))
 
-    def awkwardness(option: tuple[Task, Roles]) -> tuple[bool, bool]:
-        template, runs = option[1].template, lead.runs(option[1].vector)
-        return wanted.get("template", template) != template, len(runs) != 1 or runs[0][1] != 1
+    def lead(roles: Roles) -> Access:
+        return max(task.loads, key=lambda load: (load.axes <= roles.domain, len(load.axes)))
+
+    def awkwardness(option: tuple[Task, Roles]) -> tuple[bool, ...]:
+        roles = option[1]
+        runs, length = lead(roles).runs(roles.vector), extent(roles.along)
+        scattered = len(runs) != 1 or runs[0][1] != 1
+        short = isinstance(length, int) and length < SHORT_STAGE
+        return (
+            wanted.get("template", roles.template) != roles.template,
+            scattered,
+            short,
+            -len(roles.along),
+        )
 
     staged, roles = min(options(task, facts), key=awkwardness)
-    width = wanted.get("vectorize", VECTOR_BYTES // max(lead.buffer.dtype.itemsize, 2))
+    width = wanted.get("vectorize", VECTOR_BYTES // max(lead(roles).buffer.dtype.itemsize, 2))
     while roles.template == "column" and not facts.multiple_of(extent(roles.rows), width):
         width //= 2
     length = facts.bound(extent(roles.along))

@@ -41,13 +41,16 @@ class Profile(NamedTuple):
     clusters: float  # meetings
     cluster_size: float  # its logarithm
     gangs: float
-    gang_size: float  # its logarithm
+    gang_blocks: float
     gathers: float  # rounds of loads at a gang's meetings
     mail: float  # the bytes that a block reads at them
     ring: float  # the next tile is on its way to shared memory all through a turn
     prefetches: float  # the share of the next tile that is on its way to the L2
     rolls: float  # the next tile is on its way during the last pass
     shelved: float
+    narrow: float  # it is shelved in vectors of under 16 bytes
+    held: float  # the share of 64 registers that hold data
+    unringed: float  # a sweep that waits for each tile
     transposes: float
     load: float  # the bytes that a processor asks for at once
     spills: float
@@ -61,52 +64,56 @@ class Profile(NamedTuple):
 class Machine(NamedTuple):
     """Most are the price of one unit of the profile's field of a like name."""
 
-    bandwidth: float = 34100  # bytes a microsecond from memory, for each processor
-    burst: float = 198000  # what one processor can draw when the others leave it room
-    reread: float = 0.082  # the price of a byte that is still in the L2
-    side: float = 2.29
-    refetch: float = 0.193
-    mail: float = 36
-    piece: float = 7.52  # bytes of bus time that each piece wastes
-    straddle: float = 2.58
-    strip: float = 3.16
-    crowding: float = 0.0243  # memory is slower when requests are spread over more of it
-    issue: float = 8.71e-05  # one warp's instruction on a processor
-    special: float = 0.000562
-    access: float = 0.00211
-    line: float = 0.000753
-    stage: float = 0.00243
-    idle_warps: float = 0.202  # with this many resident warps, half the issue slots go unused
-    setup: float = 25  # a thread's instructions in a turn, besides its walks
-    merge: float = 13.3
-    step: float = 0.000748  # one instruction of a thread that runs alone
-    trip: float = 0.242
-    cached_trip: float = 0.0589
-    stagger: float = 0.317
-    code: float = 0.027
-    fragility: float = 0.0988
-    cluster: float = 0.379
-    gang: float = 0.527
-    skew: float = 0.0424  # the wait for the slowest of twice as many blocks
-    gather: float = 1.18
-    ring: float = 2  # how much of the waiting a fetch ahead hides
-    prefetch: float = 0.113
-    roll: float = 0.0376
-    start: float = 0.0715  # a processor's time to start a block
-    cluster_start: float = 0.0345
-    cooperative: float = 0.856  # clearing the counters, and the slower launch
-    tail: float = 0.866  # the share of a turn in which the GPU fills or drains
-    exposed: float = 0.52  # the share of a lone block's work that overlaps with nothing
-    exposed_wait: float = 0.552
-    shelving: float = 0.0362
-    transposing: float = 0.0604
-    sharpness: float = 3.74  # how well memory, arithmetic and waiting overlap
-    spill: float = 0.81
-    launch: float = 1.19  # a further kernel
-    walk: float = 0.818  # and more if it walks the data
-    streaming: float = 0.982  # a later kernel's time over that of its bytes
-    later_issue: float = 0.00018
-    later_reread: float = 0.113
+    bandwidth: float = 36000  # bytes a microsecond from memory, for each processor
+    burst: float = 148000  # what one processor can draw when the others leave it room
+    reread: float = 0.0919  # the price of a byte that is still in the L2
+    side: float = 3.87
+    refetch: float = 0.143
+    mail: float = 5.94
+    piece: float = 10.4  # bytes of bus time that each piece wastes
+    straddle: float = 44.5
+    strip: float = 5.19
+    crowding: float = 0.0234  # memory is slower when requests are spread over more of it
+    issue: float = 7.24e-05  # one warp's instruction on a processor
+    special: float = 0.000426
+    access: float = 0.000219
+    line: float = 0.000866
+    stage: float = 0.00208
+    idle_warps: float = 0.324  # with this many resident warps, half the issue slots go unused
+    setup: float = 10.6  # a thread's instructions in a turn, besides its walks
+    merge: float = 14.2
+    step: float = 0.000906  # one instruction of a thread that runs alone
+    trip: float = 0.512
+    cached_trip: float = 0.315
+    stagger: float = 0.244
+    code: float = 0.0616
+    fragility: float = 0.0949
+    cluster: float = 0.713
+    gang: float = 0.938
+    skew: float = 0.0269  # the wait for the slowest of twice as many blocks
+    gather: float = 3.71
+    ring: float = 1.21  # how much of the waiting a fetch ahead hides
+    prefetch: float = 0.0894
+    roll: float = 0.13
+    start: float = 0.0599  # a processor's time to start a block
+    cluster_start: float = 0.039
+    cooperative: float = 0.731  # clearing the counters, and the slower launch
+    tail: float = 0.417  # the share of a turn in which the GPU fills or drains
+    exposed: float = 0.78  # the share of a lone block's work that overlaps with nothing
+    exposed_wait: float = 0.352
+    shelving: float = 0.0855
+    narrow: float = 0.167
+    held: float = 0.0373
+    unringed: float = 0.00557
+    gang_block: float = 0.016
+    transposing: float = 0.118
+    sharpness: float = 3.13  # how well memory, arithmetic and waiting overlap
+    spill: float = 0.36
+    launch: float = 1.2  # a further kernel
+    walk: float = 0.574  # and more if it walks the data
+    streaming: float = 1.36  # a later kernel's time over that of its bytes
+    later_issue: float = 0.000171
+    later_reread: float = 0.651
 
 
 def _overlapped(sharpness: float, *times: float) -> float:
@@ -130,7 +137,7 @@ def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
 
     waits = m.trip * p.trips + m.cached_trip * p.cached_trips
     waits += m.cluster * p.clusters + m.gang * p.gangs + m.gather * p.gathers
-    waits += m.skew * (p.cluster_size + p.gang_size)
+    waits += m.skew * p.cluster_size + m.gang_block * p.gang_blocks
     ahead = 1 + m.ring * p.ring + m.prefetch * p.prefetches + m.roll * p.rolls
     ahead += m.stagger * p.staggered
     life = (waits + transfer) / ahead + m.step * instructions
@@ -139,7 +146,8 @@ def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
     time = _overlapped(m.sharpness, *limits) + m.tail * life
     time += p.rounds * (m.exposed * work + m.exposed_wait * waits) / ahead
     penalty = m.spill * p.spills + m.code * p.code + m.fragility * p.fragile
-    penalty += m.shelving * p.shelved + m.transposing * p.transposes
+    penalty += m.shelving * p.shelved + m.narrow * p.narrow + m.transposing * p.transposes
+    penalty += m.held * p.held + m.unringed * p.unringed
 
     streaming = p.later_bytes * (m.streaming - m.later_reread * p.later_cached) / bandwidth
     later = _overlapped(m.sharpness, streaming, m.later_issue * p.later_instructions)

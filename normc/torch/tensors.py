@@ -16,6 +16,8 @@ from normc.operands import Operand
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, Kind, View
 from normc.runtime.overlap import near
 
+is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 

@@ -36,7 +36,7 @@ def contents(folder):
 @pytest.fixture
 def no_nvrtc(monkeypatch):
     """For tests that never run a cubin."""
-    monkeypatch.setattr(nvrtc, "build", lambda code, chip: Binary(code, chip.encode(), 32, 0))
+    monkeypatch.setattr(nvrtc, "build", lambda code, chip, **_: Binary(code, chip.encode(), 32, 0))
 
 
 @pytest.fixture

@@ -49,7 +49,6 @@ def norm(target):
     return nc.compile(g, target=target)
 
 
-@nc.jit
 def track(x, mean, var):
     return nc.batch_norm(x, running_mean=mean, running_var=var, momentum=1.0)
 
@@ -98,7 +97,7 @@ def test_numpy_arrays_go_to_the_gpu_and_back(gpu, arrange):
 
 def test_interleaved_numpy_statistics_come_back_from_the_gpu(gpu):
     statistics = np.ones((8, 2), "float32")
-    y = track(nc.to_device(X), statistics[:, 0], statistics[:, 1])
+    y = nc.jit(track)(nc.to_device(X), statistics[:, 0], statistics[:, 1])
     assert isinstance(y, DeviceArray)
     np.testing.assert_allclose(statistics.T, [X.mean(0), X.var(0, ddof=1)], atol=1e-6)
 
@@ -262,7 +261,7 @@ def test_cupy():
         support.assert_matches(y.get(), EXACT)
         support.assert_matches(norm("cuda")(x[::-1]).get()[::-1], EXACT)
         mean, var = cupy.zeros((2, 8), "float32")
-        track(x, mean, var)
+        nc.jit(track)(x, mean, var)
         np.testing.assert_allclose(mean.get(), X.mean(0), atol=1e-6)
 
 
@@ -276,6 +275,6 @@ def test_jax(platform):
     assert isinstance(y, jax.Array) and y.device == x.device
     support.assert_matches(np.asarray(y).T, EXACT)
     with pytest.raises(BadValue, match=r"mean: .*immutable"):
-        track(x, x[0], x[1])
+        nc.jit(track)(x, x[0], x[1])
     with pytest.raises(BadType, match="tracer"):
-        jax.jit(track)(x, x[0], x[1])
+        jax.jit(nc.jit(track))(x, x[0], x[1])

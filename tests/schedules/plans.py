@@ -50,7 +50,9 @@ PLANS = {
     "short rows": Plan(_layer, (67, 64), ROW.threads(64).rows(8), ("across_lanes<LANES>",)),
     "registers": Plan(_layer, ROWS, ROW.threads(64).rows(1).hold("registers"), ("keep_packed",)),
     "shared": Plan(_layer, ROWS, ROW.threads(64).rows(2).hold("shared"), ("stage<", "workers")),
-    "memory": Plan(_layer, ROWS, ROW.threads(32).hold("memory").cluster(1).unroll(1), ("++batch",)),
+    "memory": Plan(
+        _layer, ROWS, ROW.threads(32).rows(1).hold("memory").cluster(1).unroll(1), ("++batch",)
+    ),
     "ragged": Plan(_layer, ODD, ROW.threads(64).rows(1).hold("registers"), ("load_shifted<",)),
     "ragged shared": Plan(_layer, ODD, ROW.threads(128).rows(2).hold("shared"), ("has_edge",)),
     "ragged cluster": Plan(_layer, ODD, ROW.threads(32).cluster(3), ("across_cluster<",)),
