@@ -83,7 +83,7 @@ class Function:
         self, program: Program, options: Options, sizes: Mapping[str, int] | None = None
     ) -> None:
         check_program(program, options)
-        self.program = program
+        self._program = program
         self._options = replace(options, target=available(str(options.target)))
         self._sizes = binding.example_sizes(program, {} if sizes is None else sizes)
         self._example: Problem | None = None
@@ -101,10 +101,10 @@ class Function:
             key, pointers, floats, grad = scan
             if not grad and (warm := self._warm.get(key)):
                 results = warm(args, pointers, floats)
-            elif grad and len(args) == len(self.program.inputs):
+            elif grad and len(args) == len(self._program.inputs):
                 results = self._record(args)
         if results is None:
-            results = self._call(*binding.bind_arguments(self.program, args, kwargs))
+            results = self._call(*binding.bind_arguments(self._program, args, kwargs))
         return results[0] if self._single else results
 
     @property
@@ -114,7 +114,7 @@ class Function:
     @property
     def source(self) -> str:
         """All the generated source; for the interpreter, the program that it runs."""
-        return self._shown()[0].variant.source if self._variants else str(self.program)
+        return self._shown()[0].variant.source if self._variants else str(self._program)
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -139,27 +139,27 @@ class Function:
         if measure and not self._target.on_gpu:
             raise BadValue(f"measure: got the target {self.target!r}, expected one on a GPU")
         if not self._variants:
-            return f"{self.program}\nThe NumPy interpreter runs it op by op: nothing is fused."
+            return f"{self._program}\nThe NumPy interpreter runs it op by op: nothing is fused."
         built, problem = self._shown()
         if measure and problem.ordinal is None:
             problem = problem._replace(ordinal=driver.current_device())
             built = self._variant(problem)  # this card's, which a chip's name only guesses at
-        text = explain(self.program, built.variant, built.binaries, problem.values)
-        return f"{text}\n{measured(self.program, built, problem)}" if measure else text
+        text = explain(self._program, built.variant, built.binaries, problem.values)
+        return f"{text}\n{measured(self._program, built, problem)}" if measure else text
 
     def dot(self) -> str:
         """The graph as Graphviz source, with each fused region in a box."""
         from normc.explain import dot
 
-        return dot(self.program, self._shown()[0].variant.steps if self._variants else ())
+        return dot(self._program, self._shown()[0].variant.steps if self._variants else ())
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{node.name}: {node.type}" for node in self.program.inputs)
-        return f"<normc function {self.program.name}({inputs}) for {self.target}>"
+        inputs = ", ".join(f"{node.name}: {node.type}" for node in self._program.inputs)
+        return f"<normc function {self._program.name}({inputs}) for {self.target}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Kernels stay behind: the other process finds them in the disk cache or builds them.
-        return Function, (self.program, self._options, self._sizes), {"_example": self._example}
+        return Function, (self._program, self._options, self._sizes), {"_example": self._example}
 
     def __deepcopy__(self, memo: object) -> Function:
         return self
@@ -167,14 +167,14 @@ class Function:
     def _derive(self, program: Program) -> Function:
         """A function with the same options, for autograd's forward or backward program."""
         options = self._options
-        forward = [n.name for n in program.inputs] == [n.name for n in self.program.inputs]
+        forward = [n.name for n in program.inputs] == [n.name for n in self._program.inputs]
         if isinstance(options.schedule, tuple) and not forward:  # it lists the forward regions
             options = replace(options, schedule=Schedule())
         return Function(program, options)
 
     def _call(self, arguments: Sequence[Any], out: Any = None) -> tuple[Any, ...]:
         """As `_run`, but with `out=`, and through autograd if a tensor requires grad."""
-        given = binding.bind_out(self.program, out)
+        given = binding.bind_out(self._program, out)
         values = [*arguments, *[array for _, array in given.values()]]
         scan = operands.scan(values, ())
         if not (scan[3] if scan else any(map(operands.needs_grad, values))):
@@ -199,18 +199,18 @@ class Function:
             results = warm(values, scan[1], scan[2])
             if results is not None:
                 return results
-        results, call, given = self._run_views(values[: len(self.program.inputs)], out)
+        results, call, given = self._run_views(values[: len(self._program.inputs)], out)
         if call and given and (scan := operands.scan(values, ())):
             from normc.torch import tensors
 
-            keep(self._warm, _key(scan, out), tensors.warm(self.program, call, given))
+            keep(self._warm, _key(scan, out), tensors.warm(self._program, call, given))
         return results
 
     def _run_views(
         self, arguments: Sequence[Any], out: Out
     ) -> tuple[tuple[Any, ...], Call | None, dict[int, Operand]]:
         """Run on arrays of any kind. The `Call` is returned if it used the operands in place."""
-        program, first_output = self.program, len(self.program.arrays)
+        program, first_output = self._program, len(self._program.arrays)
         pairs = zip(program.inputs, arguments, strict=True)
         floats = [as_float(x, node.name) for node, x in pairs if node.op == "scalar"]
         given, device = self._read(arguments, out)
@@ -242,7 +242,7 @@ class Function:
 
     def _read(self, arguments: Sequence[Any], out: Out) -> tuple[dict[int, Operand], int]:
         """The operand in each pointer slot that the caller fills, and the device to run on."""
-        program = self.program
+        program = self._program
         pairs = zip(program.inputs, arguments, strict=True)
         named = dict(enumerate((node.name, x) for node, x in pairs if node.op == "input"))
         given = {slot: operands.read(x, what) for slot, (what, x) in {**named, **out}.items()}
@@ -256,11 +256,11 @@ class Function:
 
     def _bind(self, problem: Problem) -> Call:
         if not self._target.toolchain:
-            return prepare(self.program, problem)
+            return prepare(self._program, problem)
         variant, binaries, device = self._variant(problem)
         backend = self._target.toolchain.backend(device, problem.ordinal)
         run = backend.bind(variant.launches(binaries, problem.values))
-        return prepare(self.program, problem, run, evaluate(variant.scratch, problem.values))
+        return prepare(self._program, problem, run, evaluate(variant.scratch, problem.values))
 
     def _variant(self, problem: Problem) -> Built:
         """The one place where a function gets its kernels."""
@@ -273,12 +273,12 @@ class Function:
 
     def _shown(self) -> tuple[Built, Problem]:
         """The variant that `source`, `kernels` and `explain` describe."""
-        problem = self._example or from_hints(self.program, self._sizes)
+        problem = self._example or from_hints(self._program, self._sizes)
         return self._variant(problem), problem
 
     def _showing(self, arguments: Sequence[Any]) -> Function:
         """This function, sharing its kernels, but describing the variant for these arguments."""
-        pairs = zip(self.program.inputs, arguments, strict=True)
+        pairs = zip(self._program.inputs, arguments, strict=True)
         arrays = [operands.read(x, node.name) for node, x in pairs if node.op == "input"]
         given = {i: operands.stand_in(x, x.view.device) for i, x in enumerate(arrays)}
         # A chip's name as the target builds for that chip, wherever the arguments live.
@@ -286,7 +286,7 @@ class Function:
         function = object.__new__(type(self))
         vars(function).update(vars(self))
         lead = operands.leader(given)
-        function._example = from_operands(self.program, given, {}, lead, next(gpus, None))
+        function._example = from_operands(self._program, given, {}, lead, next(gpus, None))
         if self._variants:
             function._shown()
         return function

@@ -100,7 +100,7 @@ class _Traced(NamedTuple):
     dynamic: tuple[int, ...]  # the leaves that are the function's arguments
 
     def arguments(self, leaves: Sequence[Any]) -> list[Any]:
-        return _arguments(self.function.program, [leaves[i] for i in self.dynamic])
+        return _arguments(self.function._program, [leaves[i] for i in self.dynamic])
 
 
 class Jit:

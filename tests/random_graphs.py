@@ -65,7 +65,7 @@ class Builder:
             if self.chance(0.92):
                 x = self.norm(x)
                 if self.chance(0.12):
-                    x = x + self.norm(self.source(x.node.shape, self.dtype))
+                    x = x + self.norm(self.source(x._node.shape, self.dtype))
                 self.maybe_output(x, 0.08)
             x = self.steps(x, rng.choice((0, 1, 1, 2, 3)))
         self.finish(x)
@@ -128,8 +128,8 @@ class Builder:
 
     def operand(self, x):
         """Something that broadcasts to `x`."""
-        rng, kind, shape = self.rng, self.rng.random(), x.node.shape
-        earlier = [v for v in self.pool if v.node.shape == shape]
+        rng, kind, shape = self.rng, self.rng.random(), x._node.shape
+        earlier = [v for v in self.pool if v._node.shape == shape]
         if kind < 0.1:
             return rng.choice((2, -1, 0.3, 1.25))
         if kind < 0.18:
@@ -161,7 +161,7 @@ class Builder:
         if kind < 0.73:
             return rng.choice(BINARY)(x, self.operand(x))
         if kind < 0.76:
-            return nc.where(self.input(x.node.shape, "bool", "mask"), x, self.operand(x))
+            return nc.where(self.input(x._node.shape, "bool", "mask"), x, self.operand(x))
         if kind < 0.81:
             return x.astype(rng.choice(FLOATS[:3] * 3 + FLOATS + QUANTIZED)).astype(self.dtype)
         if kind < 0.88:
@@ -172,13 +172,13 @@ class Builder:
 
     def reduction(self, x, keepdims, axes=None):
         axes = axes or self.axes(x)
-        count = self.count(*(x.node.shape[i] for i in axes))
+        count = self.count(*(x._node.shape[i] for i in axes))
         op = self.rng.choice((nc.sum, nc.mean, nc.var, nc.max) if count else (nc.sum,))
         result = op(x, axes, keepdims)
         return result * (1 + count) ** -0.75 if op is nc.sum else result
 
     def view(self, x):
-        rng, kind, shape = self.rng, self.rng.random(), x.node.shape
+        rng, kind, shape = self.rng, self.rng.random(), x._node.shape
         axis = rng.randrange(x.ndim)
         before, size, after = shape[:axis], shape[axis], shape[axis + 1 :]
         if kind < 0.3:
@@ -201,7 +201,7 @@ class Builder:
         return x[(slice(None),) * axis + (rng.choice(windows + [size - 1] * (x.ndim > 1)),)]
 
     def norm(self, x):
-        rng, shape, axes = self.rng, x.node.shape, self.axes(x)
+        rng, shape, axes = self.rng, x._node.shape, self.axes(x)
         eps = rng.choice((1e-5, 1e-3, 0.1)) if self.chance(0.93) else abs(self.scalar()) + 1e-3
         kinds = ["layer", "layer", "rms", "rms", "normalize", "by hand"]
         kind = rng.choice(kinds + ["group", "group", "instance", "batch", "batch"] * (x.ndim > 1))
@@ -254,7 +254,7 @@ class Builder:
         rng, kind = self.rng, self.rng.random()
         if self.chance(0.1):
             self.graph.output(self.reduction(rng.choice([x, *self.pool]), self.chance(0.5)))
-        if kind < 0.06 and self.count(x.node.shape[-1]):
+        if kind < 0.06 and self.count(x._node.shape[-1]):
             step = (nc.max(abs(x), -1, True).astype("float32") + 1e-3) / 100
             self.graph.output(step)
             x = (x / step).astype(rng.choice(QUANTIZED))
@@ -411,7 +411,7 @@ class Case:
 
     def _backpropagate(self, function, arguments):
         wrt = [arguments[output.order].requires_grad_() for output in self.program.outputs]
-        count = len(function.program.inputs)
+        count = len(function._program.inputs)
         given = list(arguments.values())
         outputs = [y for y in _as_list(function(*given[:count])) if y.is_floating_point()]
         pairs = [(y, dy) for y, dy in zip(outputs, given[count:], strict=True) if y.requires_grad]

@@ -85,7 +85,7 @@ def test_functions_are_accurate_from_subnormals_to_infinity(instruction_set):
     ulps = {"exp": 2, "log": 3, "tanh": 4, "erf": 5, "sigmoid": 3, "softplus": 6, "round": 0}
     sizes = np.concatenate([np.geomspace(1e-44, 3e38, 2000), np.linspace(0, 100, 8001), [math.inf]])
     x = np.concatenate([sizes, -sizes, [math.nan]]).astype(np.float32)
-    results = nc.jit(lambda x: [x.apply(op) for op in ulps], target="cpu")(x)
+    results = nc.jit(lambda x: [x._apply(op) for op in ulps], target="cpu")(x)
     for (op, allowed), got in zip(ulps.items(), results, strict=True):
         with np.errstate(all="ignore"):
             exact = OPS[op].numpy(np, x.astype(np.float64)).astype(np.float32)

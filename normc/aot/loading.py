@@ -44,7 +44,7 @@ class Loaded(Function):
         raise BadValue(f"the export {self._folder} holds no graph to draw: compile the graph")
 
     def _record(self, arguments: Sequence[Any]) -> NoReturn:
-        self._derive(self.program)
+        self._derive(self._program)
 
     def _derive(self, program: Program) -> NoReturn:
         raise BadValue(
@@ -74,8 +74,8 @@ class Loaded(Function):
         return Built(variant, tuple(build.binaries[step.code] for step in variant.steps), device)
 
     def _check_layouts(self, problem: Problem) -> None:
-        first_output = len(self.program.arrays)
-        for slot, node in enumerate(self.program.buffers):
+        first_output = len(self._program.arrays)
+        for slot, node in enumerate(self._program.buffers):
             what, shape = node.name or f"out[{slot - first_output}]", shape_of(node, problem.values)
             given, dense = problem.strides[slot], dense_strides(shape, node.attr)
             if 0 in shape:

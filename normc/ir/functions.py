@@ -18,7 +18,7 @@ Axes: TypeAlias = int | Sequence[int]
 def graph_of(what: str, *operands: object) -> Graph:
     for operand in operands:
         if isinstance(operand, Value):
-            return operand.graph
+            return operand._graph
     raise BadType(
         f"{what}: got {type(operands[0]).__name__}, expected a traced value: "
         "call this inside a normc.jit function, or on a Graph's inputs"
@@ -90,14 +90,14 @@ def gelu(x: Value, approximate: str = "none") -> Value:
 
 def reduce(op: str, x: Value, axes: Axes | None, keepdims: bool, name: str = "") -> Value:
     graph = graph_of(op, x)
-    shape = x.node.shape
+    shape = x._node.shape
     over = range(x.ndim) if axes is None else sorted(shapes.axes_of(axes, x.ndim, f"{op}: axes"))
     if op == "max":
         message = f"max: got an empty axis in {sizes.show(shape)}, expected at least one value"
         graph._require(sizes.product(shape[i] for i in over), range(1), message)
-    dtype = x.node.dtype if x.node.dtype in ARITHMETIC and not x.node.weak else FLOAT32
+    dtype = x._node.dtype if x._node.dtype in ARITHMETIC and not x._node.weak else FLOAT32
     kept = tuple(1 if i in over else d for i, d in enumerate(shape))
-    result = x.derive(op, kept, tuple(over), dtype, name)
+    result = x._derive(op, kept, tuple(over), dtype, name)
     if as_bool(keepdims, f"{op}: keepdims"):
         return result
     return result.reshape([d for i, d in enumerate(shape) if i not in over])

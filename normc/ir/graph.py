@@ -53,7 +53,7 @@ class Graph:
             if not isinstance(value, Value):
                 raise BadType(f"output {i}: got {type(value).__name__}, expected a traced value")
         results = [self._operand(value, "output") for value in values]
-        self._outputs += [(v.astype(FLOAT32) if v.node.weak else v).node for v in results]
+        self._outputs += [(v.astype(FLOAT32) if v._node.weak else v)._node for v in results]
 
     def __str__(self) -> str:
         return str(self._snapshot())
@@ -80,7 +80,7 @@ class Graph:
     def _operand(self, value: object, what: str, name: str = "") -> Value:
         """`value` as a traced value of this graph. `name` is what the source calls a float."""
         if isinstance(value, Value):
-            if value.graph is not self:
+            if value._graph is not self:
                 raise BadValue(f"{what}: got a value from another graph")
             return value
         number: Dim | float
@@ -101,7 +101,7 @@ class Graph:
         op = OPS[name]
         args = tuple(
             # A Python bool is a number, except where a condition is wanted.
-            (self._apply("ne", x, 0) if flag and type(x) is bool else self._operand(x, name)).node
+            (self._apply("ne", x, 0) if flag and type(x) is bool else self._operand(x, name))._node
             for x, flag in zip_longest(operands, [True] * op.conditions)
         )
         for node in args[: op.conditions]:
@@ -113,8 +113,8 @@ class Graph:
         return self._add(Node(name, args, shape, dtype, weak=weak))
 
     def _zeros(self, shape: Shape, dtype: DType) -> Value:
-        zero = self._operand(0, "zeros").retype(dtype.held)
-        return zero.derive("reshape", (1,) * len(shape)).derive("broadcast", shape)
+        zero = self._operand(0, "zeros")._retype(dtype.held)
+        return zero._derive("reshape", (1,) * len(shape))._derive("broadcast", shape)
 
     def _require(self, size: Dim, refused: range, message: str) -> None:
         """Refuse these values of `size`: now if it is a number, else at each call."""
@@ -169,7 +169,7 @@ def _promoted(args: Sequence[Node], what: str) -> DType:
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Value:
-        return self.graph._apply(name, *((other, self) if reflected else (self, other)))
+        return self._graph._apply(name, *((other, self) if reflected else (self, other)))
 
     return method
 
@@ -180,23 +180,23 @@ class Value:
     __array_ufunc__ = None  # so that `numpy_scalar * value` comes here
 
     def __init__(self, graph: Graph, node: Node) -> None:
-        self.graph = graph
-        self.node = node
+        self._graph = graph
+        self._node = node
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(map(public, self.node.shape))
+        return tuple(map(public, self._node.shape))
 
     @property
     def ndim(self) -> int:
-        return len(self.node.shape)
+        return len(self._node.shape)
 
     @property
     def dtype(self) -> str:
-        return self.node.dtype.name
+        return self._node.dtype.name
 
     def __repr__(self) -> str:
-        return f"Value{self.node}"
+        return f"Value{self._node}"
 
     def __bool__(self) -> NoReturn:
         raise BadType("a traced value has no truth value: use normc.where(condition, a, b)")
@@ -217,10 +217,10 @@ class Value:
             raise BadType("a value of shape () has no axes to iterate over")
         return (self[i] for i in range(self.shape[0]))
 
-    def apply(self, op: str, *others: object) -> Value:
-        return self.graph._apply(op, self, *others)
+    def _apply(self, op: str, *others: object) -> Value:
+        return self._graph._apply(op, self, *others)
 
-    def derive(
+    def _derive(
         self,
         op: str,
         shape: Shape | None = None,
@@ -229,70 +229,70 @@ class Value:
         name: str = "",
     ) -> Value:
         """A node with this one operand, and by default its shape and dtype."""
-        node = self.node
+        node = self._node
         if shape == node.shape and op in ("reshape", "broadcast"):
             return self
         shape = node.shape if shape is None else shape
         dtype = dtype or (FLOAT32 if node.weak else node.dtype)
-        operand = self.astype(dtype).node if node.weak and op not in ("cast", "retype") else node
-        return self.graph._add(Node(op, (operand,), shape, dtype, attr, name))
+        operand = self.astype(dtype)._node if node.weak and op not in ("cast", "retype") else node
+        return self._graph._add(Node(op, (operand,), shape, dtype, attr, name))
 
     def astype(self, dtype: object) -> Value:
         """Round to `dtype`. Casts to int8 and the float8 types saturate."""
         target = as_dtype(dtype, "astype")
-        if target is self.node.dtype and is_exact(self.node):
+        if target is self._node.dtype and is_exact(self._node):
             return self
-        return self.derive("cast", dtype=target)
+        return self._derive("cast", dtype=target)
 
-    def retype(self, dtype: DType) -> Value:
-        same = dtype is self.node.dtype and not self.node.weak
-        return self if same else self.derive("retype", dtype=dtype)
+    def _retype(self, dtype: DType) -> Value:
+        same = dtype is self._node.dtype and not self._node.weak
+        return self if same else self._derive("retype", dtype=dtype)
 
-    def zeros_like(self) -> Value:
-        return self.graph._zeros(self.node.shape, self.node.dtype)
+    def _zeros_like(self) -> Value:
+        return self._graph._zeros(self._node.shape, self._node.dtype)
 
     def reshape(self, *shape: Any) -> Value:
-        return self.derive("reshape", shapes.reshaped(self.node.shape, _unpack(shape)))
+        return self._derive("reshape", shapes.reshaped(self._node.shape, _unpack(shape)))
 
     def permute(self, *axes: Any) -> Value:
         order = shapes.axes_of(_unpack(axes), self.ndim, "permute")
         if len(order) != self.ndim:
             raise BadValue(f"permute: got {order}, expected each of the {self.ndim} axes once")
-        return self.derive("permute", tuple(self.node.shape[i] for i in order), order)
+        return self._derive("permute", tuple(self._node.shape[i] for i in order), order)
 
     def __getitem__(self, index: Any) -> Value:
-        ranges, counts, final = shapes.indexed(self.node.shape, index)
-        for (start, _), count, size in zip(ranges, counts, self.node.shape, strict=True):
+        ranges, counts, final = shapes.indexed(self._node.shape, index)
+        for (start, _), count, size in zip(ranges, counts, self._node.shape, strict=True):
             if isinstance(size, Size) and count != size:
                 message = f"index: got {start}, expected one below the size {size}"
-                self.graph._require(size, range(start + 1), message)
-        whole = counts == self.node.shape and all(r == (0, 1) for r in ranges)
-        return (self if whole else self.derive("slice", counts, ranges)).derive("reshape", final)
+                self._graph._require(size, range(start + 1), message)
+        whole = counts == self._node.shape and all(r == (0, 1) for r in ranges)
+        return (self if whole else self._derive("slice", counts, ranges))._derive("reshape", final)
 
     def with_layout(self, layout: str) -> Value:
         """Fix the memory order that this value has as an output."""
-        return self.derive("layout", attr=shapes.named_order(layout, self.ndim, "with_layout"))
+        return self._derive("layout", attr=shapes.named_order(layout, self.ndim, "with_layout"))
 
     def __pow__(self, exponent: Any) -> Value:
         if not isinstance(exponent, int | float):
-            return self.apply("pow", exponent)
+            return self._apply("pow", exponent)
         if exponent == 3:
-            return self.apply("square") * self
+            return self._apply("square") * self
         if cheaper := {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}.get(exponent):
-            return self.apply(cheaper)
-        return self.apply("pow", Exact(as_float(exponent, "pow")))
+            return self._apply(cheaper)
+        return self._apply("pow", Exact(as_float(exponent, "pow")))
 
     def __neg__(self) -> Value:
-        return self.apply("neg")
+        return self._apply("neg")
 
     def __pos__(self) -> Value:
         return self
 
     def __abs__(self) -> Value:
-        return self.apply("abs")
+        return self._apply("abs")
 
     def __invert__(self) -> Value:
-        return self.apply("not")
+        return self._apply("not")
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)

@@ -18,7 +18,9 @@ from normc.ir.symbolic import as_bool, as_float, as_int
 def normalize(x: Value, axes: Axes, *, eps: Operand = 1e-5, center: bool = True) -> Value:
     """`(x - mean) / sqrt(var + eps)` over `axes`; without `center`, `x / sqrt(mean(x²) + eps)`."""
     over = _axes(_data(x, "normalize"), axes, "normalize")
-    return _standardize(x, over, eps, as_bool(center, "normalize: center"))[0].retype(x.node.dtype)
+    return _standardize(x, over, eps, as_bool(center, "normalize: center"))[0]._retype(
+        x._node.dtype
+    )
 
 
 def layer_norm(
@@ -53,7 +55,7 @@ def group_norm(
 ) -> Value:
     """Normalize each sample's groups of channels, then scale and shift each channel."""
     axis = _channel(_data(x, "group_norm"), channel_axis, "group_norm")
-    shape = x.node.shape
+    shape = x._node.shape
     count = as_int(groups, "group_norm: groups")
     each = sizes.divide(shape[axis], count, whole=False) if count > 0 else None
     if each is None:
@@ -61,9 +63,9 @@ def group_norm(
             f"group_norm: got groups={count}, expected a positive count that divides "
             f"x's {shape[axis]} channels"
         )
-    grouped = x.derive("reshape", (*shape[:axis], count, each, *shape[axis + 1 :]))
+    grouped = x._derive("reshape", (*shape[:axis], count, each, *shape[axis + 1 :]))
     over = [i for i in range(grouped.ndim) if i not in (0, axis)]
-    xhat = _standardize(grouped, over, eps)[0].derive("reshape", shape)
+    xhat = _standardize(grouped, over, eps)[0]._derive("reshape", shape)
     return _affine(x, xhat, weight, bias, [axis], "group_norm")
 
 
@@ -116,7 +118,7 @@ def _tracked(
 ) -> Value:
     per_sample = what == "instance_norm"
     axis = _channel(_data(x, what), channel_axis, what, batch_first=per_sample)
-    graph, shape = x.graph, x.node.shape
+    graph, shape = x._graph, x._node.shape
     given = sum(state is not None for state in running)
     if given not in ((0, 2) if as_bool(training, f"{what}: training") else (2,)):
         raise BadValue(
@@ -126,11 +128,11 @@ def _tracked(
     # A statistic that an earlier norm has updated is read as updated.
     states = [graph._operand(s, f"{what}: running statistics") for s in running if s is not None]
     latest = [
-        _parameter(x, Value(graph, graph._updates.get(s.node, s.node)), [axis], f"{what}: {name}")
+        _parameter(x, Value(graph, graph._updates.get(s._node, s._node)), [axis], f"{what}: {name}")
         for s, name in zip(states, ("running_mean", "running_var"), strict=False)
     ]
     if not training:
-        rstd = (latest[1].retype(x.node.dtype.held) + _eps(x, eps)).apply("rsqrt")
+        rstd = (latest[1]._retype(x._node.dtype.held) + _eps(x, eps))._apply("rsqrt")
         return _affine(x, (x - latest[0]) * rstd, weight, bias, [axis], what)
 
     over = [i for i in range(x.ndim) if i != axis and not (per_sample and i == 0)]
@@ -139,10 +141,10 @@ def _tracked(
     graph._require(count, range(1, 2), message + " when training")
     xhat, mean, var = _standardize(x, over, eps)
     if states:
-        if states[0].node is states[1].node or any(s.node.op != "input" for s in states):
+        if states[0]._node is states[1]._node or any(s._node.op != "input" for s in states):
             raise BadValue(f"{what}: running_mean and running_var must be two inputs of the graph")
-        rate = _number(x, momentum, "momentum").retype(var.node.dtype)
-        n = graph._operand(count, what).retype(var.node.dtype)
+        rate = _number(x, momentum, "momentum")._retype(var._node.dtype)
+        n = graph._operand(count, what)._retype(var._node.dtype)
         seen = sizes.product(d for i, d in enumerate(shape) if i != axis)
         for state, old, batch in zip(states, latest, (mean, var * (n / (n - 1))), strict=True):
             batch = reduce("mean", batch, 0, True) if per_sample else batch
@@ -153,27 +155,27 @@ def _tracked(
 def _update(state: Value, old: Value, new: Value, seen: Dim) -> None:
     """Store `new` into `state`, unless the batch is empty."""
     if isinstance(seen, Size):
-        new = where(state.graph._operand(seen, "batch") > 0, new, old)
-    stored = (old if seen == 0 else new).astype(state.node.dtype)
-    state.graph._updates[state.node] = stored.derive("reshape", state.node.shape).node
+        new = where(state._graph._operand(seen, "batch") > 0, new, old)
+    stored = (old if seen == 0 else new).astype(state._node.dtype)
+    state._graph._updates[state._node] = stored._derive("reshape", state._node.shape)._node
 
 
 def _standardize(
     x: Value, axes: Sequence[int], eps: Operand, center: bool = True
 ) -> tuple[Value, Value, Value]:
     """The normalized value, the mean (or mean square) and the variance, all in full precision."""
-    x = x.retype(x.node.dtype.held)
+    x = x._retype(x._node.dtype.held)
     mean = reduce(
-        "mean", x if center else x.apply("square"), axes, True, "mean" if center else "ms"
+        "mean", x if center else x._apply("square"), axes, True, "mean" if center else "ms"
     )
     var = reduce("var", x, axes, True, "var") if center else mean
     shift = _eps(x, eps)
-    rstd = (var + shift).derive("inverse_std", name="rstd")
-    if not shift.node.weak:  # an array eps has a gradient, which `normalize` would not give it
+    rstd = (var + shift)._derive("inverse_std", name="rstd")
+    if not shift._node.weak:  # an array eps has a gradient, which `normalize` would not give it
         return (x - mean if center else x) * rstd, mean, var
-    args = (x.node, rstd.node, mean.node)[: 2 + bool(center)]
-    node = Node("normalize", args, x.node.shape, x.node.dtype, tuple(sorted(axes)), "xhat")
-    return x.graph._add(node), mean, var
+    args = (x._node, rstd._node, mean._node)[: 2 + bool(center)]
+    node = Node("normalize", args, x._node.shape, x._node.dtype, tuple(sorted(axes)), "xhat")
+    return x._graph._add(node), mean, var
 
 
 def _affine(
@@ -183,25 +185,25 @@ def _affine(
         y = y * _parameter(x, weight, axes, f"{what}: weight")
     if bias is not None:
         y = y + _parameter(x, bias, axes, f"{what}: bias")
-    return y.retype(x.node.dtype)
+    return y._retype(x._node.dtype)
 
 
 def _parameter(x: Value, given: object, axes: Sequence[int], what: str) -> Value:
     """Check a parameter that has the shape of `axes`, and line it up with `x`."""
-    value = _data(x.graph._operand(given, what), what, "")
-    got, wanted = value.node.shape, tuple(x.node.shape[i] for i in axes)
+    value = _data(x._graph._operand(given, what), what, "")
+    got, wanted = value._node.shape, tuple(x._node.shape[i] for i in axes)
     if got != wanted:
         message = f"{what}: got the shape {show(got)}, expected {show(wanted)}"
         raise shapes.mismatch(message, *got, *wanted)
     if list(axes) != sorted(axes):
         value = value.permute([axes.index(i) for i in sorted(axes)])
     rest = range(min(axes), x.ndim)
-    return value.derive("reshape", tuple(x.node.shape[i] if i in axes else 1 for i in rest))
+    return value._derive("reshape", tuple(x._node.shape[i] if i in axes else 1 for i in rest))
 
 
 def _data(x: Value, what: str, name: str = ": x") -> Value:
     graph_of(what + name, x)
-    if x.node.dtype not in ARITHMETIC:
+    if x._node.dtype not in ARITHMETIC:
         names = ", ".join(d.name for d in ARITHMETIC)
         raise BadType(f"{what}{name}: got dtype {x.dtype}, expected one of {names}")
     return x
@@ -225,7 +227,9 @@ def _channel(x: Value, axis: int, what: str, batch_first: bool = True) -> int:
 
 def _number(x: Value, given: Operand, name: str) -> Value:
     # An int here still becomes a kernel argument: eps=0 must not cost a compile.
-    value = x.graph._operand(as_float(given, name) if isinstance(given, int) else given, name, name)
+    value = x._graph._operand(
+        as_float(given, name) if isinstance(given, int) else given, name, name
+    )
     if value.ndim:
         raise BadValue(f"{name}: got the shape {show(value.shape)}, expected a single number")
     return value

@@ -53,11 +53,11 @@ def _softplus(np: Any, x: Any) -> Any:
 
 
 def _where(condition: Value, yes: Any, no: Any) -> Value:
-    return condition.apply("where", yes, no)
+    return condition._apply("where", yes, no)
 
 
 def _flat(g: Value, *_: Value) -> Value:
-    return g.zeros_like()
+    return g._zeros_like()
 
 
 def _extreme_gradient(g: Value, loses: Value, ties: Value) -> Value:
@@ -65,16 +65,16 @@ def _extreme_gradient(g: Value, loses: Value, ties: Value) -> Value:
 
 
 def _silu_gradient(g: Value, y: Value, x: Value) -> Value:
-    s = x.apply("sigmoid")
+    s = x._apply("sigmoid")
     return g * (s + s * (x - x * s))
 
 
 def _gelu_gradient(g: Value, y: Value, x: Value) -> Value:
-    return g * (x.apply("normal_cdf") + x * _normal_density(x))
+    return g * (x._apply("normal_cdf") + x * _normal_density(x))
 
 
 def _normal_density(x: Value) -> Value:
-    return (x * x * Exact(-0.5)).apply("exp") * Exact(1 / math.sqrt(2 * math.pi))
+    return (x * x * Exact(-0.5))._apply("exp") * Exact(1 / math.sqrt(2 * math.pi))
 
 
 # gelu's tanh form is x * sigmoid(x * (_LINEAR + _CUBIC * x * x)).
@@ -83,13 +83,13 @@ _CUBIC = 0.044715 * _LINEAR
 
 
 def _gelu_tanh_gradient(g: Value, y: Value, x: Value) -> Value:
-    s = (x * (x * x * Exact(_CUBIC) + Exact(_LINEAR))).apply("sigmoid")
+    s = (x * (x * x * Exact(_CUBIC) + Exact(_LINEAR)))._apply("sigmoid")
     return g * (s + x * s * (1 - s) * (x * x * Exact(3 * _CUBIC) + Exact(_LINEAR)))
 
 
 def _mish_gradient(g: Value, y: Value, x: Value) -> Value:
-    t = x.apply("softplus").apply("tanh")
-    return g * (t + x * (1 - t * t) * x.apply("sigmoid"))
+    t = x._apply("softplus")._apply("tanh")
+    return g * (t + x * (1 - t * t) * x._apply("sigmoid"))
 
 
 # fmt: off
@@ -104,7 +104,7 @@ _op("mod", lambda np, a, b: np.remainder(a, b), "floor_modulo({}, {})",
     lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b))
 _op("pow", lambda np, a, b: np.power(a, b), "pow({}, {})",
     lambda g, y, a, b: _where(b == 0, 0, g * b * a ** (b - 1)),
-    lambda g, y, a, b: _where((a == 0) & (b >= 0), 0, g * y * a.apply("log")))
+    lambda g, y, a, b: _where((a == 0) & (b >= 0), 0, g * y * a._apply("log")))
 
 _op("lt", lambda np, a, b: a < b, "{} < {}", None, None, boolean=True)
 _op("le", lambda np, a, b: a <= b, "{} <= {}", None, None, boolean=True)
@@ -131,7 +131,7 @@ _op("inverse_std", lambda np, x: np.where(x == np.inf, np.nan, 1 / np.sqrt(x)), 
 _op("square", lambda np, x: x * x, "square({})", lambda g, y, x: g * 2 * x)
 _op("tanh", lambda np, x: np.tanh(x), "tanh({})", lambda g, y, x: g * (1 - y * y))
 _op("erf", _erf, "erf({})",
-    lambda g, y, x: g * (-(x * x)).apply("exp") * Exact(2 / math.sqrt(math.pi)))
+    lambda g, y, x: g * (-(x * x))._apply("exp") * Exact(2 / math.sqrt(math.pi)))
 _op("round", lambda np, x: np.rint(x), "rint({})", _flat)
 _op("minimum", lambda np, a, b: np.minimum(a, b), "min_nan({}, {})",
     lambda g, y, a, b: _extreme_gradient(g, a > b, a == b),
@@ -149,12 +149,12 @@ _op("relu", lambda np, x: np.maximum(x, 0), "relu({})", lambda g, y, x: _where(x
 _op("leaky_relu", lambda np, x, s: np.where(x > 0, x, x * s), "leaky_relu({}, {})",
     lambda g, y, x, s: _where(x > 0, g, g * s), lambda g, y, x, s: _where(x > 0, 0, g * x))
 _op("elu", lambda np, x, a: np.where(x > 0, x, a * np.expm1(x)), "elu({}, {})",
-    lambda g, y, x, a: g * _where(x > 0, 1, a * x.apply("at_most", 0).apply("exp")),
-    lambda g, y, x, a: _where(x > 0, 0, g * x.apply("elu", 1)))
+    lambda g, y, x, a: g * _where(x > 0, 1, a * x._apply("at_most", 0)._apply("exp")),
+    lambda g, y, x, a: _where(x > 0, 0, g * x._apply("elu", 1)))
 _op("sigmoid", _sigmoid, "sigmoid({})", lambda g, y, x: g * y * (1 - y))
 _op("silu", lambda np, x: x * _sigmoid(np, x), "silu({})", _silu_gradient)
 _op("softplus", _softplus, "softplus({})",
-    lambda g, y, x: g * _where(x > 20, 1, x.apply("sigmoid")))
+    lambda g, y, x: g * _where(x > 20, 1, x._apply("sigmoid")))
 _op("mish", lambda np, x: x * np.tanh(_softplus(np, x)), "mish({})", _mish_gradient)
 _op("normal_cdf", lambda np, x: _erf(np, x * -math.sqrt(0.5), math.erfc) / 2, "normal_cdf({})",
     lambda g, y, x: g * _normal_density(x))

@@ -25,7 +25,7 @@ class Symbolic(str):
 
     def _arithmetic(self, other: object) -> Any:
         # A traced value takes the size as an operand through its own reflected method.
-        return NotImplemented if hasattr(other, "graph") else self._refuse(other)
+        return NotImplemented if hasattr(other, "_graph") else self._refuse(other)
 
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, int | Symbolic):

@@ -27,8 +27,8 @@ def vjp(graph: Graph, wrt: str | Sequence[str] | None = None) -> Graph:
     floats = [i for i, output in enumerate(program.outputs) if output.node.dtype.is_float]
     found = pullback(backward, program, floats, chosen)
     for node in chosen:
-        gradient = found[node] if node in found else Value(backward, node).zeros_like()
-        backward.output(gradient.astype(node.dtype).derive("layout", attr=node.name))
+        gradient = found[node] if node in found else Value(backward, node)._zeros_like()
+        backward.output(gradient.astype(node.dtype)._derive("layout", attr=node.name))
     return backward
 
 
@@ -78,14 +78,14 @@ def pullback(
 
     def add(node: Node, g: Value) -> None:
         g = _unbroadcast(g, node.shape)
-        g = g.retype(FLOAT64) if node.dtype is FLOAT64 else g
+        g = g._retype(FLOAT64) if node.dtype is FLOAT64 else g
         gradients[node] = gradients[node] + g if node in gradients else g
 
     for i in outputs:
         node = program.outputs[i].node
         name = unused_name(f"grad_{i}", graph._inputs)
         given = graph._declare(Node("input", (), node.shape, node.dtype, name=name))
-        add(node, given.retype(node.dtype.held))
+        add(node, given._retype(node.dtype.held))
     for node in reversed(program.nodes):
         if node.args and node in gradients and node in wanted:
             operands = _operands(graph, node, means)
@@ -103,7 +103,7 @@ def _operands(graph: Graph, node: Node, means: Mapping[tuple[Node, object], Node
         ready = (
             arg.weak or arg.dtype is dtype or (arg.dtype in ARITHMETIC and arg.dtype.held is dtype)
         )
-        return Value(graph, arg) if ready else Value(graph, arg).retype(dtype)
+        return Value(graph, arg) if ready else Value(graph, arg)._retype(dtype)
 
     operands = list(map(read, node.args, node.operand_types()))
     if node.op == "var":  # the program's own mean, if it has one, is a statistic that can be saved
@@ -114,8 +114,8 @@ def _operands(graph: Graph, node: Node, means: Mapping[tuple[Node, object], Node
 
 def _unbroadcast(g: Value, shape: Shape) -> Value:
     padded = (1,) * (g.ndim - len(shape)) + shape
-    axes = [i for i, size in enumerate(g.node.shape) if size != padded[i]]
-    return (reduce("sum", g, axes, True) if axes else g).derive("reshape", shape)
+    axes = [i for i, size in enumerate(g._node.shape) if size != padded[i]]
+    return (reduce("sum", g, axes, True) if axes else g)._derive("reshape", shape)
 
 
 def _mean(x: Value, axes: Sequence[int]) -> Value:
@@ -123,36 +123,36 @@ def _mean(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _count(y: Value, x: Value) -> Dim:
-    return sizes.product(x.node.shape[i] for i in y.node.attr)
+    return sizes.product(x._node.shape[i] for i in y._node.attr)
 
 
 def _max_gradient(g: Value, y: Value, x: Value) -> Value:
     # Not `x == y`: autograd would save y and recompute x, and a last bit's difference between
     # two kernels would leave no winner.
-    winners = (x == x.derive("max", y.node.shape, y.node.attr)).retype(g.node.dtype)
-    return g / reduce("sum", winners, y.node.attr, True) * winners
+    winners = (x == x._derive("max", y._node.shape, y._node.attr))._retype(g._node.dtype)
+    return g / reduce("sum", winners, y._node.attr, True) * winners
 
 
 def _normalize_gradient(
     g: Value, xhat: Value, x: Value, rstd: Value, mean: Value | None = None
 ) -> Value:
-    centered = g if mean is None else g - _mean(g, xhat.node.attr)
-    return rstd * (centered - xhat * _mean(g * xhat, xhat.node.attr))
+    centered = g if mean is None else g - _mean(g, xhat._node.attr)
+    return rstd * (centered - xhat * _mean(g * xhat, xhat._node.attr))
 
 
 def _permute_gradient(g: Value, y: Value, x: Value) -> Value:
-    return g.permute([y.node.attr.index(i) for i in range(x.ndim)])
+    return g.permute([y._node.attr.index(i) for i in range(x.ndim)])
 
 
 # The gradient of a structural node's first operand, from the same arguments as in `OPS`.
 RULES: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("cast", "retype", "layout", "broadcast"), lambda g, y, x: g),
-    "reshape": lambda g, y, x: g.derive("reshape", x.node.shape),
+    "reshape": lambda g, y, x: g._derive("reshape", x._node.shape),
     "permute": _permute_gradient,
-    "slice": lambda g, y, x: g.derive("pad", x.node.shape, y.node.attr),
-    "pad": lambda g, y, x: g.derive("slice", x.node.shape, y.node.attr),
-    "sum": lambda g, y, x: g.derive("broadcast", x.node.shape),
-    "mean": lambda g, y, x: (g / _count(y, x)).derive("broadcast", x.node.shape),
+    "slice": lambda g, y, x: g._derive("pad", x._node.shape, y._node.attr),
+    "pad": lambda g, y, x: g._derive("slice", x._node.shape, y._node.attr),
+    "sum": lambda g, y, x: g._derive("broadcast", x._node.shape),
+    "mean": lambda g, y, x: (g / _count(y, x))._derive("broadcast", x._node.shape),
     "var": lambda g, y, x, mean: g * 2 / _count(y, x) * (x - mean),
     "max": _max_gradient,
     "normalize": _normalize_gradient,

@@ -66,14 +66,14 @@ class Partition:
             node = forward.inputs[i]
             if node not in found:
                 continue
-            g = found[node].node
+            g = found[node]._node
             given = g.args[0] if g.op == "retype" else g
             key = (g, node.dtype, order or tuple(range(len(g.shape))))
             if given in seeds and given.dtype is node.dtype:
                 places[key] = inputs.index(given)
             elif key not in places:
                 places[key] = len(inputs) + len(results)
-                results.append(Output(found[node].astype(node.dtype).node, key[2]))
+                results.append(Output(found[node].astype(node.dtype)._node, key[2]))
             gradients[i] = places[key]
 
         nodes = list(restored._nodes)
@@ -93,7 +93,7 @@ class Partition:
         taken = {node.name for node in inputs}
         for index, value in zip(self.saved, self._values, strict=True):
             if index < len(inputs):
-                yield graph._declare(value).node
+                yield graph._declare(value)._node
                 continue
             node = outputs[index - len(inputs)].node
             name = unused_name(value.name or f"saved_{index - len(inputs)}", taken)
@@ -102,7 +102,7 @@ class Partition:
             while node is not value:  # an invertible view's gradient rule is its inverse
                 array = RULES[node.op](array, Value(graph, node), Value(graph, node.args[0]))
                 node = node.args[0]
-            yield array.retype(value.dtype).node
+            yield array._retype(value.dtype)._node
 
 
 def partition(program: Program, needed: Iterable[int]) -> Partition:
@@ -112,7 +112,7 @@ def partition(program: Program, needed: Iterable[int]) -> Partition:
     used = [i for i, output in enumerate(program.outputs) if output.node in wanted]
     graph, found, _ = _differentiate(program, used, needed)
     before = {*program.inputs, *program.nodes}
-    after = _reached(graph._nodes, [g.node for g in found.values()], before)
+    after = _reached(graph._nodes, [g._node for g in found.values()], before)
     reads = [arg for node in after if node not in before for arg in node.args if arg in before]
 
     updated = {state for state, _ in program.updates}
@@ -140,9 +140,9 @@ def partition(program: Program, needed: Iterable[int]) -> Partition:
     mentioned = Program((), _reached(graph._nodes, [*after, *reads], set(cut)), ()).symbols
     for symbol in mentioned:
         if symbol not in saved_symbols and any(symbol not in _determined([n]) for n in seeds):
-            added.append(extended._zeros((0, sizes.symbol(symbol)), FLOAT32).node)
+            added.append(extended._zeros((0, sizes.symbol(symbol)), FLOAT32)._node)
 
-    extra = [Value(extended, n).retype(n.dtype.held).node for n in added]
+    extra = [Value(extended, n)._retype(n.dtype.held)._node for n in added]
     outputs = (*program.outputs, *(Output(n, tuple(range(len(n.shape)))) for n in extra))
     roots = [*(o.node for o in outputs), *(new for _, new in program.updates)]
     forward = replace(program, nodes=live(extended._nodes, roots), outputs=outputs)

@@ -17,7 +17,7 @@ def invariant_walk(task: Task, facts: Facts, wanted: Wanted) -> tuple[Task, Role
     def lead(roles: Roles) -> Access:
         return max(task.loads, key=lambda load: (load.axes <= roles.domain, len(load.axes)))
 
-    def awkwardness(option: tuple[Task, Roles]) -> tuple[bool, ...]:
+    def awkwardness(option: tuple[Task, Roles]) -> tuple[int, ...]:
         roles = option[1]
         runs, length = lead(roles).runs(roles.vector), extent(roles.along)
         scattered = len(runs) != 1 or runs[0][1] != 1

@@ -22,7 +22,7 @@ class Compiled(Protocol):
     """What autograd needs of a compiled function."""
 
     @property
-    def program(self) -> Program: ...
+    def _program(self) -> Program: ...
 
     def _derive(self, program: Program) -> Compiled: ...
 
@@ -57,11 +57,11 @@ _order = lru_cache(maxsize=1024)(memory_order)
 def call(function: Compiled, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """The outputs of `function`, recorded for autograd. Scalars are given as floats."""
     apply = Normc.apply if torch._C._are_functorch_transforms_active() else _apply
-    return apply(*arguments, function)[: len(function.program.outputs)]
+    return apply(*arguments, function)[: len(function._program.outputs)]
 
 
 def _prepare(function: Compiled, needs: tuple[bool, ...]) -> _Step:
-    program = function.program
+    program = function._program
     needed = [i for i, need in enumerate(needs) if need]
     for state, _ in program.updates:
         if needs[program.inputs.index(state)]:

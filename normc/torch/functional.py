@@ -74,7 +74,7 @@ def layout_for(x: Tensor) -> str | None:
 
 def finished(y: Value, activation: str | None, slope: Any, layout: str | None) -> Value:
     if activation:
-        y = y.apply(activation) if slope is None else y.apply(activation, slope)
+        y = y._apply(activation) if slope is None else y._apply(activation, slope)
     return y.with_layout(layout) if layout else y
 
 
@@ -98,7 +98,7 @@ def _layer_norm(
     x: Value, rank: int, weight: Any, bias: Any, eps: Any, widen: bool,
     activation: Any, slope: Any, layout: Any,
 ) -> Value:  # fmt: skip
-    x = x.retype(FLOAT32) if widen else x
+    x = x._retype(FLOAT32) if widen else x
     y = norms.layer_norm(x, weight, bias, axes=range(-rank, 0), eps=eps)
     return finished(y, activation, slope, layout)
 
@@ -108,7 +108,7 @@ def _rms_norm(
     x: Value, rank: int, weight: Any, eps: Any, widen: bool,
     activation: Any, slope: Any, layout: Any,
 ) -> Value:  # fmt: skip
-    x = x.retype(FLOAT32) if widen else x
+    x = x._retype(FLOAT32) if widen else x
     y = norms.rms_norm(x, weight, axes=range(-rank, 0), eps=eps)
     return finished(y, activation, slope, layout)
 
@@ -118,7 +118,7 @@ def _group_norm(
     x: Value, groups: int, weight: Any, bias: Any, eps: Any, widen: bool,
     activation: Any, slope: Any, layout: Any,
 ) -> Value:  # fmt: skip
-    x = x.retype(FLOAT32) if widen else x
+    x = x._retype(FLOAT32) if widen else x
     return finished(norms.group_norm(x, groups, weight, bias, eps=eps), activation, slope, layout)
 
 
@@ -220,10 +220,10 @@ def batch_norm(
 @jit
 def _bias_act(x: Value, bias: Any, trailing: int, activation: Any, slope: Any) -> Value:
     if bias is not None:
-        channels = x.node.shape[-1 - trailing]
-        if bias.node.shape != (channels,):
-            raise BadValue(f"bias: got the shape {bias.node.shape}, expected ({channels},)")
-        x = (x + bias.reshape(channels, *[1] * trailing)).retype(x.node.dtype)
+        channels = x._node.shape[-1 - trailing]
+        if bias._node.shape != (channels,):
+            raise BadValue(f"bias: got the shape {bias._node.shape}, expected ({channels},)")
+        x = (x + bias.reshape(channels, *[1] * trailing))._retype(x._node.dtype)
     return finished(x, activation, slope, None)
 
 

@@ -24,7 +24,7 @@ def _per_channel(x: Value, value: Value) -> Value:
 
 @jit
 def _local_moments(x: Value) -> tuple[Value, Value]:
-    x = x.retype(x.node.dtype.held)
+    x = x._retype(x._node.dtype.held)
     return functions.mean(x, _others(x)), functions.var(x, _others(x))
 
 
@@ -35,7 +35,7 @@ def _merge(counts: Value, means: Value, variances: Value, eps: Any, dtype: str) 
     divisor = functions.maximum(count, 1)
     mean = functions.sum(counts * means, 0) / divisor
     m2 = functions.sum(counts * (variances + functions.square(means - mean)), 0)
-    rstd = (m2 / divisor + eps).apply("inverse_std")
+    rstd = (m2 / divisor + eps)._apply("inverse_std")
     return [v.astype(dtype) for v in (divisor, mean, rstd, m2 / functions.maximum(count - 1, 1))]
 
 
@@ -47,16 +47,16 @@ def _affine(x: Value, mean: Value, rstd: Value, weight: Any, bias: Any) -> tuple
 
 @jit
 def _normalize(saved: Any, activation: Any, slope: Any, layout: Any) -> Value:
-    return finished(_affine(*saved)[1].retype(saved[0].node.dtype), activation, slope, layout)
+    return finished(_affine(*saved)[1]._retype(saved[0]._node.dtype), activation, slope, layout)
 
 
 def _before_activation(saved: Any, dy: Value, activation: Any, slope: Any) -> tuple[Value, Value]:
     """xhat, and the gradient of the affine result."""
     xhat, z = _affine(*saved)
-    g = dy.retype(z.node.dtype)
+    g = dy._retype(z._node.dtype)
     if activation:
         operands = (z,) if slope is None else (z, slope)
-        g = OPS[activation].gradients[0](g, z.apply(activation, *operands[1:]), *operands)  # type: ignore[misc]
+        g = OPS[activation].gradients[0](g, z._apply(activation, *operands[1:]), *operands)  # type: ignore[misc]
     return xhat, g
 
 

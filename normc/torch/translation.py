@@ -173,13 +173,13 @@ class Translation:
             self._equate_sizes(node)
         for node in members:
             try:
-                self.values[node] = self._translate(node).retype(as_dtype(example(node).dtype))
+                self.values[node] = self._translate(node)._retype(as_dtype(example(node).dtype))
             except NormcError as error:
                 raise Unsupported(str(error)) from None
 
     @property
     def updated(self) -> list[Node]:
-        return [n for n in self.inputs if self.values[n].node in self.graph._updates]
+        return [n for n in self.inputs if self.values[n]._node in self.graph._updates]
 
     def _check(self, node: Node) -> None:
         for tensor in (node, *operands(node)):
@@ -213,7 +213,7 @@ class Translation:
             raise Unsupported(f"{name}: {error}") from None
         values = {key: self._argument(node, key, value) for key, value in given.items()}
         if name in NORMS:  # autocast widens a norm's input without leaving a node
-            values["input"] = values["input"].retype(as_dtype(example(node).dtype))
+            values["input"] = values["input"]._retype(as_dtype(example(node).dtype))
         return rule(**values)
 
     def _argument(self, node: Node, name: str, given: Any) -> Any:

@@ -15,7 +15,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 def new(x, shape, dtype="float32"):
-    return x.graph.input(f"input{len(x.graph._inputs)}", shape, dtype)
+    return x._graph.input(f"input{len(x._graph._inputs)}", shape, dtype)
 
 
 @pytest.mark.parametrize("shapes", [((3,), (3,)), ((3,), ()), ((), ())])
@@ -107,7 +107,7 @@ def test_rules_about_symbolic_sizes_are_held_at_the_call(build, size, message):
 
 # x has the shape (2, 6, 4).
 BAD_VALUES = {
-    "already has an input called 'x'": lambda x: x.graph.input("x", (), "float32"),
+    "already has an input called 'x'": lambda x: x._graph.input("x", (), "float32"),
     "got the size -1": lambda x: new(x, (-1,)),
     "got the layout 'nhwc'": lambda x: x.with_layout("nhwc"),
     r"add: got the shapes \(2, 6, 4\) and \(6\)": lambda x: x + new(x, (6,)),
@@ -136,7 +136,7 @@ BAD_VALUES = {
     "must be two inputs": lambda x: nc.batch_norm(
         x, running_mean=x[0, :, 0], running_var=x[1, :, 0]
     ),
-    "it has no outputs": lambda x: finish(x.graph),
+    "it has no outputs": lambda x: finish(x._graph),
     r"at most 2\*\*56 elements": lambda x: new(x, (2**30, 1)) + new(x, (2**30,)),
     "add: got a number too large": lambda x: x + 10**400,
     "pow: got a number too large": lambda x: x**10**400,
@@ -147,8 +147,8 @@ BAD_TYPES = {
     "got dtype int32": lambda x: new(x, (), "int32"),
     "got the shape 'n'": lambda x: new(x, "n"),
     "got 2.0, expected an int": lambda x: new(x, (2.0,)),
-    "name: got 3": lambda x: x.graph.scalar(3),
-    "output 0: got float": lambda x: x.graph.output(1.0),
+    "name: got 3": lambda x: x._graph.scalar(3),
+    "output 0: got float": lambda x: x._graph.output(1.0),
     "no truth value.*where": lambda x: bool(x > 0),
     "not a Python number": float,
     "no axes to iterate over": lambda x: list(nc.sum(x)),

@@ -51,7 +51,10 @@ PLANS = {
     "registers": Plan(_layer, ROWS, ROW.threads(64).rows(1).hold("registers"), ("keep_packed",)),
     "shared": Plan(_layer, ROWS, ROW.threads(64).rows(2).hold("shared"), ("stage<", "workers")),
     "memory": Plan(
-        _layer, ROWS, ROW.threads(32).rows(1).hold("memory").cluster(1).unroll(1), ("++batch",)
+        _layer,
+        ROWS,
+        ROW.threads(32).rows(1).hold("memory").cluster(1).split(1).unroll(1),
+        ("++batch",),
     ),
     "ragged": Plan(_layer, ODD, ROW.threads(64).rows(1).hold("registers"), ("load_shifted<",)),
     "ragged shared": Plan(_layer, ODD, ROW.threads(128).rows(2).hold("shared"), ("has_edge",)),

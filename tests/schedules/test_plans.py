@@ -9,6 +9,8 @@ import torch
 import normc as nc
 from normc import compiler
 from normc.errors import BadValue
+from normc.schedules import choice
+from normc.schedules.machine import duration
 from normc.schedules.schedule import scheduled
 from tests import random_graphs, sanitize, support
 from tests.schedules.plans import PLANS, S, check
@@ -41,6 +43,7 @@ def test_each_kind_of_kernel_is_right_forward_and_backward(
 ):
     limit(processors=4, l2_bytes=12345)  # so that blocks take several tiles, and no plan is cached
     sources, whole = [], compiler.with_helpers
+    monkeypatch.setattr(choice, "duration", lambda p: duration(p) + 1e3 * p.later_walks)  # sweep
     monkeypatch.setattr(
         compiler, "with_helpers", lambda texts: sources.extend(texts) or whole(texts)
     )
