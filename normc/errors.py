@@ -13,6 +13,10 @@ class BadType(NormcError, TypeError):
     """An argument has the wrong type or dtype, or is missing."""
 
 
+class NoAttribute(NormcError, AttributeError):
+    """A traced value was asked for something that only arrays have."""
+
+
 class NeedsStaticSize(BadValue):
     """An operation needs a number where it was given a symbolic size."""
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import ParamSpec, TypeAlias
 
 from normc.errors import BadType, BadValue
 from normc.ir import shapes, sizes
@@ -13,6 +15,24 @@ from normc.ir.symbolic import as_bool
 
 Operand: TypeAlias = Value | float
 Axes: TypeAlias = int | Sequence[int]
+_P = ParamSpec("_P")
+
+
+def checks_keywords(function: Callable[_P, Value]) -> Callable[_P, Value]:
+    """Answer NumPy's `axis=` or torch's `dim=` with the names that `function` does take."""
+    names = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> Value:
+        for name in kwargs:
+            if name not in names:
+                raise BadType(
+                    f"{function.__name__}: got the keyword {name}=, "
+                    f"expected one of {', '.join(names)}"
+                )
+        return function(*args, **kwargs)
+
+    return checked
 
 
 def graph_of(what: str, *operands: object) -> Graph:
@@ -103,21 +123,25 @@ def reduce(op: str, x: Value, axes: Axes | None, keepdims: bool, name: str = "")
     return result.reshape([d for i, d in enumerate(shape) if i not in over])
 
 
+@checks_keywords
 def sum(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
     """The sum over `axes`, or over all of them."""
     return reduce("sum", x, axes, keepdims)
 
 
+@checks_keywords
 def mean(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
     """The mean over `axes`, or over all of them."""
     return reduce("mean", x, axes, keepdims)
 
 
+@checks_keywords
 def var(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
     """The variance that norms use: the squared deviations over their count, not one less."""
     return reduce("var", x, axes, keepdims)
 
 
+@checks_keywords
 def max(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
     """The largest value over `axes`, or over all of them; NaN if any is."""
     return reduce("max", x, axes, keepdims)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from normc.errors import BadType, BadValue
+from normc.errors import BadType, BadValue, NoAttribute
 from normc.ir import shapes
 from normc.ir.dtypes import ARITHMETIC, BOOL, FLOAT32, FLOAT64, DType, as_dtype, promote
 from normc.ir.ops import OPS, Exact
@@ -18,6 +19,32 @@ from normc.ir.symbolic import Symbolic, as_dim, as_float, public
 
 MAX_NODES = 20_000
 MAX_RANK = 16
+
+# For each ufunc that NumPy's operators call, the method of the operand on the right.
+_REFLECTED = {
+    "add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv",
+    "floor_divide": "rfloordiv", "remainder": "rmod", "power": "rpow", "matmul": "rmatmul",
+    "bitwise_and": "rand", "bitwise_or": "ror", "bitwise_xor": "rxor", "equal": "eq",
+    "not_equal": "ne", "less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal": "le",
+}  # fmt: skip
+# What to write for a method or function of NumPy's or torch's.
+_SPELLINGS = {
+    name: spelling
+    for names, spelling in {
+        "T mT t transpose swapaxes movedim": "x.permute(...)",
+        "view flatten unflatten squeeze unsqueeze": "x.reshape(...)",
+        "to type float half bfloat16 double": "x.astype(dtype)",
+        "contiguous": 'x.with_layout("contiguous")',
+        "size": "x.shape",
+        "dim": "x.ndim",
+        "pow power": "x ** y",
+        "clamp": "normc.clip(x, min, max)",
+        "amax": "normc.max(x, axes)",
+        "absolute": "normc.abs(x)",
+        "std": "normc.sqrt(normc.var(x, axes))",
+    }.items()
+    for name in names.split()
+}
 
 
 class Graph:
@@ -174,10 +201,14 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Value, Any], Valu
     return method
 
 
+def _instead(name: str) -> str:
+    public = sys.modules["normc"].__all__  # importing it from here would make a cycle
+    own = f"normc.{name}(x, ...)" if name in public else "normc's functions and operators"
+    return f"use {_SPELLINGS.get(name, own)}"
+
+
 class Value:
     """An array or a scalar that will exist when the graph runs."""
-
-    __array_ufunc__ = None  # so that `numpy_scalar * value` comes here
 
     def __init__(self, graph: Graph, node: Node) -> None:
         self._graph = graph
@@ -208,6 +239,30 @@ class Value:
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise BadType("a traced value has no elements yet: use normc's functions, not NumPy's")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: object) -> Any:
+        name, left = ufunc.__name__, inputs[0]
+        if method != "__call__" or kwargs or name not in _REFLECTED or isinstance(left, Value):
+            advice = _instead(name if method == "__call__" else "")
+            raise BadType(f"numpy.{name}: got a traced value, which is no array: {advice}")
+        # This is `numpy_scalar * value`. A comparison hands over its scalar as an array.
+        number = left[()] if getattr(left, "shape", None) == () else left
+        return getattr(self, f"__{_REFLECTED[name]}__")(number)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *args: object, **kwargs: object) -> NoReturn:
+        name = function.__name__
+        raise BadType(f"torch's {name}: got a traced value, which is no tensor: {_instead(name)}")
+
+    if not TYPE_CHECKING:  # or a type checker would accept every misspelling
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise NoAttribute(f"a traced value has no attribute {name!r}: {_instead(name)}")
+
+    def __matmul__(self, other: object) -> NoReturn:
+        raise BadType("normc has no matrix product: do `@` outside, and pass its result in")
+
+    __rmatmul__ = __matmul__
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
         raise BadType("a traced value cannot be written to: use normc.where(condition, a, b)")

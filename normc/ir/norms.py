@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from normc.errors import BadType, BadValue
 from normc.ir import shapes, sizes
 from normc.ir.dtypes import ARITHMETIC
-from normc.ir.functions import Axes, Operand, graph_of, reduce, where
+from normc.ir.functions import Axes, Operand, checks_keywords, graph_of, reduce, where
 from normc.ir.graph import Value
 from normc.ir.program import Node
 from normc.ir.sizes import Dim, Size, show
 from normc.ir.symbolic import as_bool, as_float, as_int
 
 
+@checks_keywords
 def normalize(x: Value, axes: Axes, *, eps: Operand = 1e-5, center: bool = True) -> Value:
     """`(x - mean) / sqrt(var + eps)` over `axes`; without `center`, `x / sqrt(mean(x²) + eps)`."""
     over = _axes(_data(x, "normalize"), axes, "normalize")
@@ -23,6 +24,7 @@ def normalize(x: Value, axes: Axes, *, eps: Operand = 1e-5, center: bool = True)
     )
 
 
+@checks_keywords
 def layer_norm(
     x: Value,
     weight: Value | None = None,
@@ -36,6 +38,7 @@ def layer_norm(
     return _affine(x, _standardize(x, over, eps)[0], weight, bias, over, "layer_norm")
 
 
+@checks_keywords
 def rms_norm(
     x: Value, weight: Value | None = None, *, axes: Axes = -1, eps: Operand = 1e-6
 ) -> Value:
@@ -44,6 +47,7 @@ def rms_norm(
     return _affine(x, _standardize(x, over, eps, center=False)[0], weight, None, over, "rms_norm")
 
 
+@checks_keywords
 def group_norm(
     x: Value,
     groups: int,
@@ -69,6 +73,7 @@ def group_norm(
     return _affine(x, xhat, weight, bias, [axis], "group_norm")
 
 
+@checks_keywords
 def instance_norm(
     x: Value,
     weight: Value | None = None,
@@ -88,6 +93,7 @@ def instance_norm(
     )
 
 
+@checks_keywords
 def batch_norm(
     x: Value,
     weight: Value | None = None,

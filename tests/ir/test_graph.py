@@ -1,6 +1,7 @@
 """Building graphs: shapes, dtypes, symbolic sizes, limits, and the errors for bad arguments."""
 
 import itertools
+import operator
 
 import numpy as np
 import pytest
@@ -165,6 +166,13 @@ BAD_TYPES = {
     "not NumPy's": np.asarray,
     "cannot be written to": lambda x: x.__setitem__(0, 1),
     "graph: got Value": finish,
+    "numpy.exp: .*use normc.exp": np.exp,
+    "sigmoid: .*use normc.sigmoid": torch.sigmoid,
+    "add: got ndarray": lambda x: np.ones(4) + x,
+    "add: got Tensor": lambda x: torch.ones(4) + x,
+    "no matrix product": lambda x: x @ x,
+    "mean: got the keyword axis=, expected one of x, axes": lambda x: nc.mean(x, axis=1),
+    "rms_norm: got the keyword dim=": lambda x: nc.rms_norm(x, dim=1),
 }
 
 
@@ -174,6 +182,23 @@ def test_a_bad_argument_is_named(message):
     with pytest.raises(ValueError if message in BAD_VALUES else TypeError, match=message) as error:
         (BAD_VALUES | BAD_TYPES)[message](x)
     assert isinstance(error.value, nc.NormcError)
+
+
+@pytest.mark.parametrize(("name", "advice"), [("mean", "normc.mean"), ("T", "x.permute")])
+def test_an_array_s_attribute_is_refused_with_what_to_write(name, advice):
+    with pytest.raises(AttributeError, match=advice) as error:
+        getattr(nc.Graph().input("x", (2, 4), "float32"), name)
+    assert isinstance(error.value, nc.NormcError)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lt", "le", "gt", "ge", "eq", "ne"],
+)
+def test_a_numpy_scalar_on_the_left_is_a_number(name):
+    op, x = getattr(operator, name), np.array([1, 2, 3], np.float32)
+    result = nc.jit(lambda x: op(np.float32(2), x), target="numpy")(x)
+    np.testing.assert_array_equal(result, op(np.float32(2), x))
 
 
 def test_a_graph_runs_up_to_its_size_limit_and_is_refused_past_it():
