@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -107,7 +108,10 @@ def available(name: str) -> str:
 @cache
 def _warn_of_no_compiler() -> None:
     message = f'{hostcc.missing()} Until then target="cpu" runs the slow NumPy interpreter.'
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    level, frame = 1, sys._getframe()  # the way in from the caller's code has no fixed depth
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "normc":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 def default_target() -> str:

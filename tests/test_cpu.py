@@ -252,4 +252,4 @@ def test_without_a_compiler_the_interpreter_runs_with_one_warning(monkeypatch):
             fn = nc.jit(getattr(nc, name), target="cpu")
             assert_matches(fn(x), getattr(support, name)(x))
             assert fn.compiled(x).target == "numpy"
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]

@@ -43,8 +43,11 @@ def api() -> Any:
         from cuda.bindings import driver
 
         (status,) = driver.cuInit(0)  # the first call loads the library
-    except (ImportError, OSError, RuntimeError) as error:
-        raise NoGpu(f"no GPU: the CUDA driver could not be loaded ({error}). {_UPGRADE}") from error
+    except ImportError as error:
+        advice = f"Reinstall cuda-python, {_ON_THE_CPU}."
+        raise NoGpu(f"no GPU: cuda.bindings could not be imported ({error}). {advice}") from error
+    except (OSError, RuntimeError) as error:
+        raise NoGpu(f"no GPU: the CUDA driver (libcuda) did not load. {_UPGRADE}") from error
     if status in (driver.CUresult.CUDA_ERROR_NO_DEVICE, driver.CUresult.CUDA_ERROR_STUB_LIBRARY):
         raise NoGpu(f"no GPU was found: check nvidia-smi and CUDA_VISIBLE_DEVICES, {_ON_THE_CPU}")
     if status:
