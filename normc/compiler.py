@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -22,13 +21,13 @@ from normc.schedules.choice import Chooser, Kernel
 from normc.schedules.device import Device
 from normc.schedules.expr import Expr, add, mul
 from normc.schedules.facts import Facts
+from normc.schedules.geometry import SPARE_REGISTERS, Geometry
 from normc.schedules.layouts import Layout
 from normc.schedules.schedule import Schedule
 from normc.variant import Variant
 
 Schedules = Schedule | tuple[Schedule, ...]
 OVERLAP_CAPABILITY = 90  # programmatic dependent launch came with Hopper
-_SPARE_REGISTERS = (8, 16, 32, 64)  # what each further attempt adds
 
 
 def make_variant(
@@ -41,33 +40,33 @@ def make_variant(
 ) -> Variant:
     """Without `values`, the variant takes any sizes that are at least 1.
 
-    Registers are only estimated, so a kernel that spills is planned again with more to spare.
+    Registers are only estimated, so a kernel that turns out to spill is planned again.
     """
-    spare: Counter[planner.Turn] = Counter()
+    spilled: set[tuple[planner.Turn, Geometry]] = set()
 
-    def draft() -> tuple[Variant, list[planner.Turn]]:
+    def draft() -> tuple[Variant, list[tuple[planner.Turn, Geometry]]]:
         facts = Facts(values)
         buffers, tasks = regions(program, layouts, facts, reorder=not batch_invariant)
         chooser, schedules = Chooser(facts, device, batch_invariant), _each(schedule, tasks)
 
         def choose(task: Task, turn: planner.Turn) -> Kernel:
-            wary = replace(chooser, spare_registers=spare[turn])
+            wary = replace(chooser, spilled=frozenset(g for when, g in spilled if when == turn))
             return wary.choose(task, schedules[turn.region], binding=turn.position == 0)
 
         planned = list(planner.plan(tasks, buffers[: len(program.arrays)], choose))
-        return _generate(program, layouts, buffers, planned, chooser), [turn for turn, _ in planned]
+        variant = _generate(program, layouts, buffers, planned, chooser)
+        return variant, [(turn, kernel.geometry) for turn, kernel in planned]
 
-    variant, turns = draft()
-    for more in _SPARE_REGISTERS if device.checks_spills else ():
+    variant, chosen = draft()
+    build = partial(nvrtc.build, chip=device.chip, ahead=True)
+    for _ in range(len(SPARE_REGISTERS) - 1 if device.checks_spills else 0):
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            built = pool.map(
-                partial(nvrtc.build, chip=device.chip, ahead=True), (s.code for s in variant.steps)
-            )
-        spilled = {turn: more for turn, binary in zip(turns, built, strict=True) if binary.spills}
-        if not spilled:
+            binaries = pool.map(build, [step.code for step in variant.steps])
+        spilling = {key for key, binary in zip(chosen, binaries, strict=True) if binary.spills}
+        if spilling <= spilled:
             break
-        spare.update(spilled)
-        variant, turns = draft()
+        spilled |= spilling
+        variant, chosen = draft()
     return variant
 
 

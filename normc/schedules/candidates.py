@@ -32,7 +32,17 @@ def candidates(demand: Demand, wanted: Wanted, first: bool) -> Iterator[Geometry
             yield block
             continue
         for geometry in dict.fromkeys(_walks(demand, wanted, *block)):
-            yield geometry if isinstance(geometry, str) else _fitted(demand, wanted, geometry)
+            if isinstance(geometry, str):
+                yield geometry
+                continue
+            g = _fitted(demand, wanted, geometry)
+            while (
+                isinstance(g, Geometry)
+                and g in demand.spilled
+                and g.resident > wanted.get("resident", 1)
+            ):
+                g = _fitted(demand, {**wanted, "resident": g.resident - 1}, geometry)
+            yield g
 
 
 def _blocks(demand: Demand, wanted: Wanted) -> Iterator[tuple[int, int, int] | str]:

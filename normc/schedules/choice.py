@@ -83,7 +83,7 @@ class Chooser:
     facts: Facts
     device: Device
     batch_invariant: bool
-    spare_registers: int = 0
+    spilled: frozenset[Geometry] = frozenset()
     typical: bool = False  # consider only kernels that stream, and shape them for a typical size
 
     def _models(self, task: Task, wanted: Wanted) -> Iterator[tuple[Task, Estimate] | str]:
@@ -103,9 +103,9 @@ class Chooser:
                     yield f"the {extent(roles.rows)} channels are not a multiple of {width}"
                     continue
                 if self.typical and not isinstance(extent(roles.domain), int):
-                    demand = Demand.typical(vectors, self.device, self.spare_registers)
+                    demand = Demand.typical(vectors, self.device, self.spilled)
                 else:
-                    demand = Demand.of(vectors, self.facts, self.device, self.spare_registers)
+                    demand = Demand.of(vectors, self.facts, self.device, self.spilled)
                 if demand.streams or not self.typical:
                     yield staged, estimate(demand)
 
@@ -196,12 +196,10 @@ class Chooser:
     def _invariant(self, task: Task, wanted: Wanted) -> Option:
         staged, roles, pinned = invariant_walk(task, self.facts, wanted)
         for option in self.ranked(staged, pinned, math.inf):
-            used = option.estimate.demand.vectors.work.roles
-            if (
-                used.along == roles.along
-                and not used.fold
-                and option.geometry.unroll == pinned["unroll"]
-            ):
+            vectors = option.estimate.demand.vectors
+            used = vectors.work.roles
+            unroll = vectors.width if vectors.transposes else pinned["unroll"]  # it turns squares
+            if used.along == roles.along and not used.fold and option.geometry.unroll == unroll:
                 return option
         raise unsuited(wanted)
 

@@ -14,7 +14,7 @@ from normc.schedules.roles import feeds_back, operand_axes
 
 SECTOR, LINE = 32, 128  # bytes
 _L1_EXTRA = 28 << 10  # the L1 has this much, and whatever shared memory leaves
-_CACHED_INSTRUCTIONS = 800  # longer stretches of code begin to miss the instruction cache
+_CACHED_INSTRUCTIONS = 600  # longer stretches of code begin to miss the instruction cache
 _L2_SHARE = 0.4  # what is cached in one half of the L2 is often copied to the other
 
 _STAGGER_CYCLES = 0.095  # for a byte at one processor's share of the bandwidth, with some to spare
@@ -239,8 +239,12 @@ class Estimate:
             accesses=items * self.accesses * (fetches + 1) / 2,
             lines=items * (lines * (fetches + 1) / 2 + weights / (g.lanes * items) / 4),
             staged=items * (g.hold == "shared") * (passes + 1) * demand.held_bytes / 16,
+            thin=g.hold == "registers"
+            and demand.column
+            and demand.held_bytes < 16 * len(vectors.heavy),
             narrow=g.hold == "shared" and demand.held_bytes < 16 * len(vectors.heavy),
             held=g.hold == "registers" and g.unroll * demand.held_words / 64,
+            uneven=demand.column and demand.rows % g.rows > 0,
             unringed=demand.sweep and not ring,
             gang_blocks=(g.meet == "gang") * g.parts,
             trips=batches * (1 + (fetches - 1) * (1 - cached)),
@@ -262,7 +266,8 @@ class Estimate:
             shelved=g.hold == "shared",
             transposes=vectors.transposes,
             load=resident * share * held / batches * (1 + ring),
-            spills=demand.registers(g) > min(65536 // (g.threads * g.resident), MAX_REGISTERS),
+            spills=g in demand.spilled
+            or demand.registers(g) > min(65536 // (g.threads * g.resident), MAX_REGISTERS),
             later_bytes=self.later_bytes,
             later_instructions=self.later_instructions / WARP / device.processors,
             later_cached=self._cached(elements * self.element_bytes),

@@ -18,6 +18,7 @@ from normc.schedules.vectors import Vectors
 
 WARP = 32
 MAX_REGISTERS = 255
+SPARE_REGISTERS = (0, 0, 8, 24, 56, 120)  # added to the estimate after so many plans have spilled
 _TYPICAL_ELEMENTS, _TYPICAL_PARTS = 1 << 24, 256
 
 
@@ -65,19 +66,21 @@ class Demand:
     outer: int
     rows: int
     length: int  # of a row, in elements
-    spare_registers: int
+    spilled: frozenset[Geometry]  # those that have been built, and found to
     bounded: bool = True  # no call's sizes are larger than these
 
     @staticmethod
-    def of(vectors: Vectors, facts: Facts, device: Device, spare_registers: int = 0) -> Demand:
+    def of(
+        vectors: Vectors, facts: Facts, device: Device, spilled: frozenset[Geometry] = frozenset()
+    ) -> Demand:
         roles = vectors.work.roles
         outer, rows = (facts.bound(extent(axes), 4) for axes in (roles.outer, roles.rows))
         length = extent(roles.along)
         base = 2 if len(sizes.symbols(length)) < 2 else 4  # an area grows faster than a width
-        return Demand(vectors, device, outer, rows, facts.bound(length, base), spare_registers)
+        return Demand(vectors, device, outer, rows, facts.bound(length, base), spilled)
 
     @staticmethod
-    def typical(vectors: Vectors, device: Device, spare_registers: int) -> Demand:
+    def typical(vectors: Vectors, device: Device, spilled: frozenset[Geometry]) -> Demand:
         """For a kernel that serves every size, as if its innermost symbolic space were large."""
         roles = vectors.work.roles
         spaces = [extent(axes) for axes in (roles.outer, roles.rows, roles.along)]
@@ -87,7 +90,7 @@ class Demand:
         counts[inner] *= (
             _TYPICAL_PARTS if merging else max(_TYPICAL_ELEMENTS // math.prod(counts), 1)
         )
-        return Demand(vectors, device, counts[0], counts[1], counts[2], spare_registers, False)
+        return Demand(vectors, device, counts[0], counts[1], counts[2], spilled, False)
 
     @cached_property
     def column(self) -> bool:
@@ -178,7 +181,7 @@ class Demand:
         words += 12 * (self.column and g.hold == "registers") + g.unroll * (vectors.width == 1)
         if self.column and any(self.flush_period(g, i) for i in range(len(self.totals))):
             words += max(self.totals) // 4 * vectors.width
-        return words + 8 * g.persistent + 4 * (not self.static) + self.spare_registers
+        return words + 8 * g.persistent + 4 * (not self.static) + SPARE_REGISTERS[len(self.spilled)]
 
     def _exchange(self, g: Geometry) -> int:
         return self.vectors.width * (g.threads + 4) * max(self.totals)
@@ -245,4 +248,5 @@ class Demand:
             wave = mul(maximum(floor_div(capacity, mul(outer, parts, unit)), 1), unit)
             workers = minimum(tiles, wave)
             return parts, workers, mul(outer, workers)
-        return parts, 1, minimum(jobs, floor_div(capacity, parts)) if g.persistent else jobs
+        wave = maximum(floor_div(capacity, parts), 1)
+        return parts, 1, minimum(jobs, wave) if g.persistent else jobs

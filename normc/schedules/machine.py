@@ -49,7 +49,9 @@ class Profile(NamedTuple):
     rolls: float  # the next tile is on its way during the last pass
     shelved: float
     narrow: float  # it is shelved in vectors of under 16 bytes
+    thin: float  # a column is held in registers in such vectors
     held: float  # the share of 64 registers that hold data
+    uneven: float  # a column's last tile is short of channels
     unringed: float  # a sweep that waits for each tile
     transposes: float
     load: float  # the bytes that a processor asks for at once
@@ -64,56 +66,58 @@ class Profile(NamedTuple):
 class Machine(NamedTuple):
     """Most are the price of one unit of the profile's field of a like name."""
 
-    bandwidth: float = 36100  # bytes a microsecond from memory, for each processor
-    burst: float = 130000  # what one processor can draw when the others leave it room
-    reread: float = 0.0722  # the price of a byte that is still in the L2
-    side: float = 4.13
-    refetch: float = 0.211
-    mail: float = 3.02
-    piece: float = 11.4  # bytes of bus time that each piece wastes
-    straddle: float = 41.3
-    strip: float = 4.49
-    crowding: float = 0.0231  # memory is slower when requests are spread over more of it
-    issue: float = 7.39e-05  # one warp's instruction on a processor
-    special: float = 0.000627
-    access: float = 0.000349
-    line: float = 0.000865
-    stage: float = 0.00255
-    idle_warps: float = 0.297  # with this many resident warps, half the issue slots go unused
-    setup: float = 24.4  # a thread's instructions in a turn, besides its walks
-    merge: float = 13.6
-    step: float = 0.000915  # one instruction of a thread that runs alone
-    trip: float = 0.558
-    cached_trip: float = 0.357
-    stagger: float = 0.238
-    code: float = 0.0535
-    fragility: float = 0.0936
-    cluster: float = 0.932
-    gang: float = 0.618
-    skew: float = 0.0398  # the wait for the slowest of twice as many blocks
-    gather: float = 5.23
-    ring: float = 1.35  # how much of the waiting a fetch ahead hides
-    prefetch: float = 0.142
-    roll: float = 0.0702
-    start: float = 0.0575  # a processor's time to start a block
-    cluster_start: float = 0.0302
-    cooperative: float = 1.69  # clearing the counters, and the slower launch
-    tail: float = 0.346  # the share of a turn in which the GPU fills or drains
-    exposed: float = 0.835  # the share of a lone block's work that overlaps with nothing
-    exposed_wait: float = 0.216
-    shelving: float = 0.0669
-    narrow: float = 0.156
-    held: float = 0.0424
-    unringed: float = 0.0117
-    gang_block: float = 0.00857
-    transposing: float = 0.069
-    sharpness: float = 3.12  # how well memory, arithmetic and waiting overlap
-    spill: float = 0.0217
-    launch: float = 1.18  # a further kernel
-    walk: float = 0.582  # and more if it walks the data
-    streaming: float = 1.42  # a later kernel's time over that of its bytes
-    later_issue: float = 0.000173
-    later_reread: float = 0.557
+    bandwidth: float = 37300  # bytes a microsecond from memory, for each processor
+    burst: float = 132000  # what one processor can draw when the others leave it room
+    reread: float = 0.0445  # the price of a byte that is still in the L2
+    side: float = 4.12
+    refetch: float = 0.453
+    mail: float = 4.66
+    piece: float = 7.1  # bytes of bus time that each piece wastes
+    straddle: float = 69.1
+    strip: float = 11.2
+    crowding: float = 0.0226  # memory is slower when requests are spread over more of it
+    issue: float = 5.69e-05  # one warp's instruction on a processor
+    special: float = 0.000175
+    access: float = 0.000393
+    line: float = 0.000987
+    stage: float = 0.00231
+    idle_warps: float = 0.631  # with this many resident warps, half the issue slots go unused
+    setup: float = 23  # a thread's instructions in a turn, besides its walks
+    merge: float = 14.2
+    step: float = 0.00102  # one instruction of a thread that runs alone
+    trip: float = 0.575
+    cached_trip: float = 0.763
+    stagger: float = 0.19
+    code: float = 0.0254
+    fragility: float = 0.0951
+    cluster: float = 1.04
+    gang: float = 5.5
+    skew: float = 0.0164  # the wait for the slowest of twice as many blocks
+    gather: float = 0.685
+    ring: float = 1.19  # how much of the waiting a fetch ahead hides
+    prefetch: float = 0.0737
+    roll: float = 0.0253
+    start: float = 0.0678  # a processor's time to start a block
+    cluster_start: float = 0.0454
+    cooperative: float = 3.34  # clearing the counters, and the slower launch
+    tail: float = 0.459  # the share of a turn in which the GPU fills or drains
+    exposed: float = 0.685  # the share of a lone block's work that overlaps with nothing
+    exposed_wait: float = 0.141
+    shelving: float = 0.0603
+    narrow: float = 0.178
+    thin: float = 0.0438
+    held: float = 0.0222
+    uneven: float = 0.0869
+    unringed: float = 0.02
+    gang_block: float = 0.00461
+    transposing: float = 0.296
+    sharpness: float = 3.21  # how well memory, arithmetic and waiting overlap
+    spill: float = 0.5
+    launch: float = 1.16  # a further kernel
+    walk: float = 0.731  # and more if it walks the data
+    streaming: float = 1.37  # a later kernel's time over that of its bytes
+    later_issue: float = 0.000166
+    later_reread: float = 0.49
 
 
 def _overlapped(sharpness: float, *times: float) -> float:
@@ -147,7 +151,7 @@ def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
     time += p.rounds * (m.exposed * work + m.exposed_wait * waits) / ahead
     penalty = m.spill * p.spills + m.code * p.code + m.fragility * p.fragile
     penalty += m.shelving * p.shelved + m.narrow * p.narrow + m.transposing * p.transposes
-    penalty += m.held * p.held + m.unringed * p.unringed
+    penalty += m.thin * p.thin + m.held * p.held + m.unringed * p.unringed + m.uneven * p.uneven
 
     streaming = p.later_bytes * (m.streaming - m.later_reread * p.later_cached) / bandwidth
     later = _overlapped(m.sharpness, streaming, m.later_issue * p.later_instructions)
