@@ -11,6 +11,7 @@ from normc.codegen.names import Names
 from normc.codegen.render import render
 from normc.codegen.signature import Argument, Signature, grouped
 from normc.codegen.slots import Slots
+from normc.ir.dtypes import FLOAT64
 from normc.ir.sizes import Dim
 from normc.passes.task import Buffer, extent
 from normc.schedules.choice import Kernel
@@ -41,9 +42,16 @@ def _wrapped(line: str) -> list[str]:
     return textwrap.wrap(line, 97, break_long_words=False)
 
 
+def _mail_words(kernel: Kernel) -> int:
+    """The room for one row's totals of any pass. Doubles need every mailbox on an even word."""
+    words = max(kernel.demand.totals) // 4
+    doubles = any(t.type is FLOAT64 for walk in kernel.work.passes for t in walk.reductions)
+    return words + words % 2 * doubles
+
+
 def gang_words(kernel: Kernel) -> Expr:
     """The room that one gang's two mailboxes take."""
-    return mul(2, kernel.geometry.rows, kernel.parts, max(kernel.demand.totals) // 4)
+    return mul(2, kernel.geometry.rows, kernel.parts, _mail_words(kernel))
 
 
 def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Argument, ...]]:
@@ -68,7 +76,7 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
     gang = ""
     if setting.gang:
         counters, mail = (f"(unsigned*){signature.pointer(buffer)}" for buffer in setting.gang)
-        words = f"ROWS * int(parts) * {max(kernel.demand.totals) // 4}"
+        words = f"ROWS * int(parts) * {_mail_words(kernel)}"
         gang = f"{counters} + set * {COUNTER_WORDS}, {mail} + set * 2 * {words}, {words}"
     anchored = "(worker * ROWS + slot)" if roles.sweep else "row"
     context = {
