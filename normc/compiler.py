@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-from normc.assembly import Assembly, Values, may_contract, regions
+from normc.assembly import NARROW_OFFSETS, Assembly, Values, may_contract, regions
 from normc.codegen.cuda import COUNTER_WORDS, Setting, gang_words, kernel_source, with_helpers
 from normc.errors import BadValue
 from normc.ir.dtypes import FLOAT32
@@ -91,10 +91,12 @@ def _generate(
         once = g.batches == 1 and g.meet != "split"
         batches = 1 if once else facts.define("batch count", kernel.batches)
         gang = _gang_buffers(kernel, facts) if g.meet == "gang" else None
+        # A schedule may ask for far more parts than a row can fill.
+        overshoot = g.fixed * g.parts * g.lanes * g.unroll * kernel.vectors.width
         setting = Setting(
             assembly.name(i),
             f"{assembly.summary(i)}\n{kernel.schedule}\n{_launch_shape(kernel, batches)}",
-            assembly.wide(i),
+            assembly.wide(i) or overshoot >= NARROW_OFFSETS,
             assembly.unstable | {*(gang or ())},
             overlaps[i],
             overlaps[i + 1],

@@ -210,7 +210,7 @@ class Chooser:
         for name in sorted(wanted, key=lambda k: k not in ("cluster", "resident", "hold")):
             others = {k: v for k, v in wanted.items() if k != name}
             if found := self.ranked(task, others):
-                better = choices(found[0].schedule).get(name, 1)
+                better = choices(found[0].schedule).get(name, False if name == "persistent" else 1)
                 given, works = (
                     str(scheduled(Schedule(), **{name: v})).removeprefix("Schedule().")
                     for v in (wanted[name], better)

@@ -91,6 +91,51 @@ def test_plans_without_clusters_are_right_on_a_gpu(shape, last, target, device, 
     check(type(norm)(norm.norm, shape, S, (), last and len(shape) > 2), target, device)
 
 
+@pytest.mark.parametrize("normalized", [False, True])
+def test_a_persistent_column_finishes_one_tiles_sums_before_the_next(
+    normalized, target, device, limit
+):
+    def body(x):
+        return nc.sum(nc.relu(nc.normalize(x, 1) if normalized else x), 1)
+
+    limit(processors=2)
+    schedule = S.template("column").rows(16).threads(128).hold("shared").persistent(True)
+    x = support.randn(40, 64, 16, device=device)
+    y = nc.jit(body, target=target, schedule=schedule.resident(1))(x)
+    support.assert_accurate(y, (support.normalize(x, 1) if normalized else x).relu().sum(1))
+
+
+def test_a_persistent_cluster_runs_where_a_wave_has_no_room_for_it(target, device, limit):
+    limit(**SMALL)
+    schedule = S.hold("shared").persistent(True).cluster(8).resident(1)
+    x = support.randn(3, 4096, device=device)
+    y = nc.jit(lambda x: nc.layer_norm(x), target=target, schedule=schedule)(x)
+    support.assert_matches(y, support.layer_norm(x))
+
+
+def test_a_gang_swaps_totals_of_both_precisions(target, device, limit):
+    def body(x):
+        y = nc.layer_norm(x).astype("float64")
+        return (y / nc.max(y, 1, True)).astype("float32")
+
+    x = support.randn(2, 3000, device=device)
+    y = nc.jit(body, target=target, schedule=S.threads(32).rows(1).gang(3))(x)
+    exact = support.layer_norm(x)
+    support.assert_matches(y, exact / exact.amax(1, keepdim=True))
+
+
+def test_batch_invariant_gradients_take_x_and_dy_in_different_layouts(target, device):
+    norm = nc.jit(lambda x: nc.group_norm(x, 4), target=target, batch_invariant=True)
+    x, dy = support.randn(2, 3, 32, 16, 24, dtype=torch.bfloat16, device=device)
+
+    def dx(count):
+        leaf = support.channels_last(x[:count]).requires_grad_()
+        return torch.autograd.grad(norm(leaf), leaf, dy[:count])[0]
+
+    support.assert_accurate(dx(3), *support.gradients(lambda x: support.group_norm(x, 4), [x], dy))
+    support.assert_same_bits(dx(1), dx(3)[:1])
+
+
 def layer_norm_graph(width=4096):
     g = nc.Graph()
     g.output(nc.layer_norm(g.input("x", (64, width), "float16")))
@@ -112,6 +157,19 @@ def test_an_illegal_schedule_is_refused_before_any_compile(chip, width, schedule
     with pytest.raises(ValueError, match=message):
         nc.compile(layer_norm_graph(width), target=chip, schedule=schedule)
     assert nc.cache_info().compiles == before
+
+
+def test_a_refused_persistent_schedule_is_offered_its_opposite():
+    g = nc.Graph()
+    g.output(nc.layer_norm(g.input("x", (1 << 26, 1 << 26), "float16")))
+    with pytest.raises(ValueError, match=r"persistent\(False\) would"):
+        nc.compile(g, target="sm_80", schedule=S.persistent(True))
+
+
+def test_parts_far_past_the_end_of_a_row_get_wide_offsets():
+    schedule = S.threads(1024).rows(1).vectorize(8).unroll(8).split(65536)
+    function = nc.compile(layer_norm_graph(), target="emulator", schedule=schedule)
+    assert "using Index = long long;" in function.kernels[0].source
 
 
 def test_a_list_of_schedules_needs_one_for_each_region():
