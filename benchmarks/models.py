@@ -34,7 +34,7 @@ TEAMS = (("eager", "compile"), ("normc",))
 FIRST_STEP_GIGABYTES = 40  # the other half of an 80 GB card holds contexts and weights
 TURN_SECONDS = 2.5  # about what timing one worker takes, and as much again to profile it
 LONGEST_TURN_SECONDS = 30
-ROUNDS, ROUND_SECONDS = 5, 0.08
+ROUND_SECONDS = 0.08
 TOP_KERNELS = 16
 
 
@@ -128,6 +128,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--deadline", type=float, default=1800, help="seconds; what is not timed by then is lost")
     add("--json", type=Path, help="write the rows here, each as soon as it is ready")
     add("--profile", action="store_true", help="also list each case's slowest kernels")
+    add("--rounds", type=int, default=5, help="the median counts; a busy host needs more")
     add("--smoke", action="store_true", help="tiny models on the CPU, to see that this runs")
     return parser.parse_args(argv)
 
@@ -248,7 +249,8 @@ def _work(rows: list[Row], options: argparse.Namespace, pipe: Connection) -> Non
     card = gpu.get_device_name() if gpu else "CPU"
     pause("warm")
     # The profiler comes last, since launches stay slower once it has run.
-    for measure in (_time, _profile) if options.profile else (_time,):
+    timed = partial(_time, rounds=options.rounds)
+    for measure in (timed, _profile) if options.profile else (timed,):
         for row in rows:
             if not row.failure:
                 with _recording_failure(row):
@@ -266,7 +268,7 @@ def _recording_failure(row: Row) -> Iterator[None]:
         print(f"{row.model}/{row.layout}/{row.contender}: {row.failure[-2000:]}", flush=True)
 
 
-def _time(row: Row, run: Callable[[], torch.Tensor], gpu: Any) -> None:
+def _time(row: Row, run: Callable[[], torch.Tensor], gpu: Any, rounds: int) -> None:
     def steps(count: int) -> tuple[float, float]:
         start = time.perf_counter()
         for _ in range(count):
@@ -280,7 +282,7 @@ def _time(row: Row, run: Callable[[], torch.Tensor], gpu: Any) -> None:
         gpu.reset_peak_memory_stats()
     seconds, host = steps(1)
     count = int(ROUND_SECONDS / seconds) + 1
-    row.ms = 1e3 * statistics.median(steps(count)[0] for _ in range(ROUNDS))
+    row.ms = 1e3 * statistics.median(steps(count)[0] for _ in range(rounds))
     row.host_ms, row.peak_gb = 1e3 * host, gpu.max_memory_allocated() / 1e9 if gpu else 0.0
 
 

@@ -15,7 +15,7 @@ _LANES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512,
 _MULTIPLES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 64, 128, 256)
 # As measured on Hopper: no more clustered blocks share a processor, and larger gangs meet slowly.
 _MAX_RESIDENT = {"cluster": 8, "gang": 3}
-_MAX_UNROLL = 16
+_MAX_UNROLL, _MAX_SHIFTED = 16, 8
 _SAMPLING = 5
 
 
@@ -221,6 +221,12 @@ def _fitted(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
         )
         if data > device.held_words or g.batches > 1 or g.unroll > 4 * _MAX_UNROLL:
             return f"a thread would keep {data} registers of data; the limit is {device.held_words}"
+    if (
+        g.unroll > _MAX_SHIFTED
+        and "hold" not in wanted
+        and "shifted" in demand.vectors.kinds.values()
+    ):
+        return ""  # each vector has its own code to shift it, and so much of that runs slowly
     if demand.sweep and g.parts > 1 and g.rows > 1:
         return "a block that sums over rows takes either several rows or part of one"
     if (

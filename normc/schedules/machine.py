@@ -1,7 +1,8 @@
 """A model of how long a GPU takes over a kernel, in microseconds.
 
-Its constants were fitted to timings of many shapes and geometries on an H200 by
-`benchmarks.calibrate`. They scale with the number of processors, and only the ranking matters.
+Its constants were fitted to about 12,000 timings on an H200, of many geometries for each shape of
+the benchmark and its sweep; `benchmarks.calibrate` refits them. They scale with the number of
+processors. Only the ranking matters, so a constant need not be the hardware's own figure.
 """
 
 from __future__ import annotations

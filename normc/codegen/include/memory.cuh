@@ -93,24 +93,23 @@ __device__ __forceinline__ void scatter(T* to, const Value (&values)[N], F offse
 }
 
 //: load_shifted
-// An unaligned vector, cut from the aligned chunks that it lies in. Those never cross into
+// An unaligned vector, cut from the aligned pairs of words that it lies in. Those never cross into
 // another page, but they do take in bytes that a sanitizer would object to.
 template <int N, class T> __device__ __forceinline__ Vec<T, N> load_shifted(const T* from) {
   using V = Vec<T, N>;
 #ifndef NORMC_SANITIZE
   if constexpr (V::BYTES >= 8) {
-    constexpr int EXTRA = V::CHUNK_WORDS;
-    const int shift = (unsigned long long)from % V::CHUNK;
-    const char* base = (const char*)from - shift;
-    V vector = load<N>((const T*)base);
-    const Chunk<V::CHUNK> last = *(const Chunk<V::CHUNK>*)(base + (shift ? V::BYTES : 0));
-    unsigned words[V::WORDS + EXTRA];
+    const int shift = (unsigned long long)from % 8;
+    const auto pairs = (const Chunk<8>*)((const char*)from - shift);
+    unsigned words[V::WORDS + 2];
 #pragma unroll
-    for (int w = 0; w < V::WORDS + EXTRA; ++w) words[w] = w < V::WORDS ? vector.word[w % V::WORDS] : last.word[w % EXTRA];
+    for (int p = 0; p <= V::WORDS / 2; ++p) {
+      const Chunk<8> pair = pairs[p == V::WORDS / 2 && !shift ? 0 : p];
+      words[2 * p] = pair.word[0], words[2 * p + 1] = pair.word[1];
+    }
 #pragma unroll
-    for (int step = EXTRA / 2; step > 0; step /= 2)
-#pragma unroll
-      for (int w = 0; w < V::WORDS + step; ++w) words[w] = shift & 4 * step ? words[w + step] : words[w];
+    for (int w = 0; w <= V::WORDS; ++w) words[w] = shift & 4 ? words[w + 1] : words[w];
+    V vector;
 #pragma unroll
     for (int w = 0; w < V::WORDS; ++w)
       vector.word[w] = sizeof(T) < 4 ? __funnelshift_r(words[w], words[w + 1], 8 * shift) : words[w];
