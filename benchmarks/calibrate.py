@@ -133,9 +133,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 lines.writelines(json.dumps(r) + "\n" for r in collect(name, options.count))
     else:
         machine, before, after = fit(list(map(json.loads, options.file.read_text().splitlines())))
-        print(
-            f"{machine}\nMean regret: {before:.1%} with the present constants, {after:.1%} with these"
-        )
+        print(f"{machine}\nMean regret: {before:.1%} before, {after:.1%} after")
 
 
 if __name__ == "__main__":

@@ -99,6 +99,7 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "mailbox_chunks": [g.parts * -(-g.rows * size // 16) for size in kernel.demand.totals],
         "gathers": kernel.demand.gathers(g),
         "stagger": stagger(kernel.demand, g),
+        "in_place": any(buffer.alias for buffer in written),
         "borrows": g.borrows,
         "many_outer": bool(roles.outer),
         "tiles_first": column and g.meet in ("never", "split") and kernel.parts != 1,

@@ -221,12 +221,14 @@ def _fitted(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
         )
         if data > device.held_words or g.batches > 1 or g.unroll > 4 * _MAX_UNROLL:
             return f"a thread would keep {data} registers of data; the limit is {device.held_words}"
-    if (
-        g.unroll > _MAX_SHIFTED
-        and "hold" not in wanted
-        and "shifted" in demand.vectors.kinds.values()
-    ):
-        return ""  # each vector has its own code to shift it, and so much of that runs slowly
+    few_lanes = (
+        not demand.column
+        and g.lanes < 128
+        and g.unroll * g.batches > _MAX_SHIFTED
+        and not demand.streams
+    )
+    if few_lanes and not wanted and "shifted" in demand.vectors.kinds.values() and demand.static:
+        return ""  # shifting so many vectors in one thread is slower than the model expects
     if demand.sweep and g.parts > 1 and g.rows > 1:
         return "a block that sums over rows takes either several rows or part of one"
     if (

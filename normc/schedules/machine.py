@@ -1,6 +1,6 @@
 """A model of how long a GPU takes over a kernel, in microseconds.
 
-Its constants were fitted to about 12,000 timings on an H200, of many geometries for each shape of
+Its constants were fitted to over 10,000 timings on an H200, of many geometries for each shape of
 the benchmark and its sweep; `benchmarks.calibrate` refits them. They scale with the number of
 processors. Only the ranking matters, so a constant need not be the hardware's own figure.
 """
