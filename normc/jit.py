@@ -28,8 +28,14 @@ FUNCTIONS: weakref.WeakValueDictionary[str, Jit] = weakref.WeakValueDictionary()
 _serial = itertools.count()
 
 
+_is_dynamo_compiling: Any = None
+
+
 def _has_torch() -> bool:
-    return "torch" in sys.modules
+    global _is_dynamo_compiling
+    if not _is_dynamo_compiling and (compiler := sys.modules.get("torch.compiler")):
+        _is_dynamo_compiling = getattr(compiler, "is_dynamo_compiling", None)
+    return bool(_is_dynamo_compiling)
 
 
 # As `torch.compiler.assume_constant_result` would: sys.modules grows while Dynamo looks through it.
@@ -126,13 +132,10 @@ class Jit:
         self._warm: dict[Any, tuple[_Traced, Warm | None]] = {}  # by the scan of torch tensors
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _has_torch():
-            from normc.torch.tensors import is_dynamo_compiling
+        if _has_torch() and _is_dynamo_compiling():
+            from normc.torch.traced import dispatch
 
-            if is_dynamo_compiling():
-                from normc.torch.traced import dispatch
-
-                return dispatch(self._handle, *args, **kwargs)
+            return dispatch(self._handle, *args, **kwargs)
         out = kwargs.pop("out", None) if kwargs and self._takes_out else None
         form = self._forms.get((len(args), *kwargs)) or self._form(args, kwargs)
         values = form.arrange(args, kwargs)

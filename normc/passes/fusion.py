@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-import networkx as nx
-
 from normc.passes.task import (
     REDUCTIONS,
     Axis,
@@ -31,6 +29,10 @@ def fuse(task: Task, order: Callable[[Term], Sequence[Axis]]) -> list[Task]:
     A region reads only what earlier generations wrote, so regions cannot form a cycle.
     """
     stores = _cut(task, order)
+    if len(stores) == 1:
+        return [Task(tuple(stores))]
+    import networkx as nx  # it takes longer to import than such a graph does to compile
+
     cones = [cone([store.term]) for store in stores]
     waits: nx.DiGraph[int] = nx.DiGraph()
     writers: dict[Buffer, list[int]] = {}
@@ -83,6 +85,8 @@ def _share_reductions(regions: list[Task], order: Callable[[Term], Sequence[Axis
 
 def _related(indices: list[int], stores: list[Store], cones: list[list[Term]]) -> list[list[int]]:
     """Group stores that share a reduction or a full-size value."""
+    import networkx as nx
+
     sharing: nx.Graph[object] = nx.Graph()
     for i in indices:
         widest = max(len(term.axes) for term in cones[i])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,6 @@ from normc.ir.program import Program
 from normc.operands import Operand
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, Kind, View
 from normc.runtime.overlap import near
-
-is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
@@ -110,6 +108,19 @@ def scan(arguments: Sequence[Any], static: Container[type] = ()) -> Scan | None:
     return tuple(key), pointers, floats, grad and torch.is_grad_enabled()
 
 
+def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """A function of shape, strides and dtype. Inductor's takes half the time of the public one."""
+
+    def anywhere(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", anywhere)
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
+        return quick
+    current, ordinal = torch._C._cuda_getDevice, device.index  # it allocates on the current one
+    return lambda *given: quick(*given) if current() == ordinal else anywhere(*given)
+
+
 def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
     """`call` for any tensors that scan as `given` do, with all else worked out."""
     first_output, states = len(program.arrays), [state for state, _ in program.updates]
@@ -127,9 +138,9 @@ def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
         (places.get(slot), shape, strides, getattr(torch, dtype))
         for slot, (shape, strides, dtype, _) in enumerate(call.outputs, first_output)
     ]
-    run, constants, scratch, empty = call.run, call.constants, call.scratch, torch.empty_strided
+    run, constants, scratch = call.run, call.constants, call.scratch
     device = next(iter(given.values())).array.device
-    ordinal, scratch_shape = device.index, (scratch + SCRATCH_ALIGNMENT,)
+    ordinal, scratch_shape, empty = device.index, (scratch + SCRATCH_ALIGNMENT,), _allocator(device)
     current_stream = torch._C._cuda_getCurrentRawStream if device.type == "cuda" else None
 
     def launch(values: Sequence[Any], pointers: list[int], floats: list[float]) -> Any:
@@ -139,12 +150,12 @@ def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
         del pointers[first_output:]
         outputs = []
         for at, shape, strides, dtype in blueprints:
-            output = empty(shape, strides, dtype=dtype, device=device) if at is None else values[at]
+            output = empty(shape, strides, dtype) if at is None else values[at]
             outputs.append(output)
             pointers.append(output.data_ptr())
         if scratch:
             # Freeing it on return is safe: torch reuses memory only on the stream it came from.
-            memory = empty(scratch_shape, (1,), dtype=torch.uint8, device=device)
+            memory = empty(scratch_shape, (1,), torch.uint8)
             pointers.append((memory.data_ptr() + SCRATCH_ALIGNMENT - 1) & -SCRATCH_ALIGNMENT)
         run(pointers, floats + constants, current_stream(ordinal) if current_stream else 0)
         if written:
