@@ -66,20 +66,21 @@ def _rewrite(graph: Graph, options: Options, nested: bool) -> list[reporting.Nor
             found.append(reporting.left(node, "normc has no rule for this op"))
     canonical.restore_biases(graph)
 
-    operators, reordered = {}, set()
-    for call, region in calls.items():
-        program = _program(call, region)
-        tensors = [example(node) for node in call.args]
-        results = zip(call.users, output_orders(program, tensors), strict=True)
+    programs, reordered = {call: _program(call, region) for call, region in calls.items()}, set()
+    for call, program in programs.items():
+        natural = output_orders(program, [example(node) for node in call.args])
+        results = zip(call.users, natural, strict=True)
         reordered |= {node for node, order in results if not strides.is_eager_order(node, order)}
+    _protect_saved(graph, calls, nested)
+    orders = strides.restore_where_seen(graph, reordered)
+    for call, program in programs.items():
+        pairs = zip(call.users, program.outputs, strict=True)
+        outputs = tuple(replace(out, order=orders.get(node, out.order)) for node, out in pairs)
+        tensors = [example(node) for node in call.args]
         training = any(value.requires_grad for value in example(call))
         needed = [i for i, x in enumerate(tensors) if training and x.requires_grad]
-        target = options.target or tensors[0].device.type
-        operators[call] = operator_for(program, replace(options, target=target), needed)
-    _protect_saved(graph, calls, nested)
-    strides.restore_where_seen(graph, reordered)
-    for call in calls:
-        call.target = operators[call]
+        placed = replace(options, target=options.target or tensors[0].device.type)
+        call.target = operator_for(replace(program, outputs=outputs), placed, needed)
     graph.lint()
     return found
 

@@ -34,13 +34,17 @@ _INDIFFERENT = (
 )  # fmt: skip
 
 
-def restore_where_seen(graph: Graph, reordered: set[Node]) -> None:
-    """`reordered` are the regions' outputs that differ from eager's even for eager's inputs."""
+def restore_where_seen(graph: Graph, reordered: set[Node]) -> dict[Node, tuple[int, ...]]:
+    """The regions' outputs that their kernels must write in eager's order, with that order.
+
+    `reordered` are those that differ from eager's even for eager's inputs.
+    """
     written = set().union(*map(nodes.writes, graph.nodes))
     free: set[Node] = set()  # they can have any strides without a change that could be seen
     for node in reversed(graph.nodes):
         if all(_tolerates(user, user in free, written) for user in node.users):
             free.add(node)
+    orders = {}
     moved: set[Node] = set()  # their strides may differ from eager's
     for node in list(graph.nodes):
         inherits = not moved.isdisjoint(node.all_input_nodes) and not _forgets_strides(node)
@@ -50,8 +54,11 @@ def restore_where_seen(graph: Graph, reordered: set[Node]) -> None:
             moved.add(node)
             if node.op == "call_method" and node.target == "view":
                 node.target = "reshape"
-        else:  # the output of a region or a convolution, which nothing aliases yet
+        elif any(source.target is pending for source in node.all_input_nodes):
+            orders[node] = _eager_order(node)
+        else:  # the output of a convolution, which nothing aliases yet
             _restore(node)
+    return orders
 
 
 def _restore(node: Node) -> None:

@@ -191,6 +191,14 @@ def test_channels_last_reaches_the_next_convolution_with_no_copy(leaf, device, g
     assert "contiguous" not in graphs[0].code
 
 
+def test_the_kernel_itself_changes_a_layout_that_can_be_seen(leaf, device, graphs):
+    assert check(
+        randomized(nn.InstanceNorm2d(8, affine=True).to(device)).double(),
+        leaf(2, 8, 4, 4, last=True),
+    )
+    assert "contiguous" not in graphs[0].code
+
+
 @pytest.mark.parametrize("kind", [nn.BatchNorm2d, nn.InstanceNorm2d])
 def test_running_statistics_are_updated_and_then_used(leaf, device, kind):
     model = block(kind(8, affine=True, track_running_stats=True), device)
