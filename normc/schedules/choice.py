@@ -12,11 +12,12 @@ from normc.errors import BadValue
 from normc.ir.sizes import Dim
 from normc.passes.task import REDUCTIONS, Task, extent
 from normc.schedules import roles as walks
-from normc.schedules.candidates import Wanted, candidates
+from normc.schedules.candidates import candidates
 from normc.schedules.cost import Estimate, estimate
 from normc.schedules.device import Device
 from normc.schedules.expr import Expr, ceil_div, floor_div, mul
 from normc.schedules.facts import Facts
+from normc.schedules.fitting import Wanted
 from normc.schedules.geometry import Demand, Geometry
 from normc.schedules.invariance import invariant_walk, unsuited
 from normc.schedules.machine import duration

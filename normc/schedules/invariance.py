@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from normc.errors import BadValue
 from normc.passes.task import Access, Task, extent
-from normc.schedules.candidates import Wanted
 from normc.schedules.facts import Facts
+from normc.schedules.fitting import Wanted
 from normc.schedules.layouts import VECTOR_BYTES
 from normc.schedules.roles import SHORT_STAGE, Roles, options
 from normc.schedules.schedule import Schedule, scheduled
