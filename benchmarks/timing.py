@@ -9,24 +9,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from benchmarks.inputs import InputSet, step
-from benchmarks.jobs import Function
+from benchmarks.inputs import InputSet
 
 Step = Callable[[InputSet], object]
 REPLAY_MS = 4.0
 FEWEST_REPLAYS = 5
 # A capture cannot take memory back from torch's cache, so the cache must leave it room.
 MOST_CACHED_SHARE = 0.7
-
-
-def time_forward(fn: Function, sets: Sequence[InputSet]) -> float:
-    """Microseconds for one call of `fn`."""
-    return device_time(functools.partial(step, fn, "forward"), sets)
-
-
-def time_train(fn: Function, sets: Sequence[InputSet]) -> float:
-    """Microseconds for one call of `fn` and its backward through autograd."""
-    return device_time(functools.partial(step, fn, "train"), sets)
 
 
 def device_time(run: Step, sets: Sequence[InputSet]) -> float:

@@ -15,7 +15,7 @@ from normc.ir.program import LEAVES, Node, Program
 from normc.passes.fusion import fuse
 from normc.passes.lower import lower
 from normc.passes.simplify import hoist
-from normc.passes.task import REDUCTIONS, Access, Buffer, Task, extent
+from normc.passes.task import Access, Buffer, Task, extent
 from normc.runtime.launch import Code, Scalar
 from normc.schedules.expr import Expr, add, maximum, mul, round_up
 from normc.schedules.facts import Facts
@@ -23,10 +23,9 @@ from normc.schedules.layouts import Layout
 from normc.schedules.planner import Turn
 from normc.schedules.roles import lead_order
 from normc.schedules.work import Work
-from normc.variant import Address, Step, Variant
+from normc.variant import SCRATCH_ALIGNMENT, Address, Step, Variant
 
 Values = Mapping[str, int] | None
-SCRATCH_ALIGNMENT = 256
 NARROW_OFFSETS = 1 << 30  # leaves room for the indices that run past the end of a row
 
 
@@ -84,7 +83,7 @@ class Assembly:
 
     def role(self, number: int) -> str:
         work = self._works[number]
-        if not any(term.op in REDUCTIONS for term in work.task.terms):
+        if not work.task.reduces:
             return "map"
         partial = all(term.attr.buffer.slot is None for term in work.streamed)
         return "combine" if partial and self._plan[number][0].position else work.roles.template

@@ -12,8 +12,8 @@ from normc.problem import Problem, shape_of
 from normc.runtime import interop
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, View, as_numpy
 from normc.runtime.launch import Runner
+from normc.variant import SCRATCH_ALIGNMENT
 
-SCRATCH_ALIGNMENT = 256
 MAX_SIGNATURES = 4096
 
 Scan = tuple[tuple[Any, ...], list[int], list[float], bool]

@@ -13,7 +13,7 @@ from normc.codegen.cuda import COUNTER_WORDS, Setting, gang_words, kernel_source
 from normc.errors import BadValue
 from normc.ir.dtypes import FLOAT32
 from normc.ir.program import Program
-from normc.passes.task import REDUCTIONS, Access, Buffer, Task
+from normc.passes.task import Access, Buffer, Task
 from normc.runtime import nvrtc
 from normc.runtime.launch import Code
 from normc.schedules import planner
@@ -23,10 +23,9 @@ from normc.schedules.expr import Expr, add, mul
 from normc.schedules.facts import Facts
 from normc.schedules.geometry import SPARE_REGISTERS, Geometry
 from normc.schedules.layouts import Layout
-from normc.schedules.schedule import Schedule
+from normc.schedules.schedule import Schedule, Schedules
 from normc.variant import Variant
 
-Schedules = Schedule | tuple[Schedule, ...]
 OVERLAP_CAPABILITY = 90  # programmatic dependent launch came with Hopper
 
 
@@ -93,28 +92,28 @@ def _generate(
         gang = _gang_buffers(kernel, facts) if g.meet == "gang" else None
         # A schedule may ask for far more parts than a row can fill.
         overshoot = g.fixed * g.parts * g.lanes * g.unroll * kernel.vectors.width
+        blocks, shared = mul(kernel.sets, kernel.parts), add(*kernel.demand.shared(g, batches))
         setting = Setting(
             assembly.name(i),
-            f"{assembly.summary(i)}\n{kernel.schedule}\n{_launch_shape(kernel, batches)}",
+            f"{assembly.summary(i)}\n{kernel.schedule}\n{_launch_shape(g, blocks, shared)}",
             assembly.wide(i) or overshoot >= NARROW_OFFSETS,
             assembly.unstable | {*(gang or ())},
             overlaps[i],
             overlaps[i + 1],
-            turn.position > 0 and not any(t.op in REDUCTIONS for t in work.task.terms),
+            turn.position > 0 and not work.task.reduces,
             batches,
             gang,
         )
         text, params, arguments = kernel_source(kernel, setting)
-        tables, held = kernel.demand.shared(g, setting.batches)
         texts.append(text)
         steps.append(
             assembly.step(
                 i,
                 Code(setting.name, with_helpers([text]), params, contract),
                 arguments,
-                blocks=mul(kernel.sets, kernel.parts),
+                blocks=blocks,
                 threads=g.threads,
-                shared=add(tables, held),
+                shared=shared,
                 cluster=g.parts if g.meet == "cluster" else 1,
                 gang=kernel.parts if gang else 1,
                 overlap=overlaps[i],
@@ -168,9 +167,7 @@ def _rereads(kernel: Kernel) -> list[Access]:
     return [t.attr for t in heavy for _ in range(sum(t in walk.terms for walk in walks) - 1)]
 
 
-def _launch_shape(kernel: Kernel, batches: Expr) -> str:
-    g, blocks = kernel.geometry, mul(kernel.sets, kernel.parts)
-    shared = add(*kernel.demand.shared(g, batches))
+def _launch_shape(g: Geometry, blocks: Expr, shared: Expr) -> str:
     text = f"{blocks if isinstance(blocks, int) else 'Any number of'} blocks of {g.threads} threads"
     text += {"cluster": f" in clusters of {g.parts}", "gang": " in a cooperative launch"}.get(
         g.meet, ""

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy
 
-from normc.calls import SCRATCH_ALIGNMENT
 from normc.ir.program import Program
 from normc.problem import Problem, shape_of
 from normc.runtime import driver
 from normc.runtime.cuda import Cuda
 from normc.runtime.launch import Code, Launch, Pointer
 from normc.schedules.device import Device
-from normc.schedules.expr import evaluate
+from normc.schedules.expr import ceil, evaluate
+from normc.variant import SCRATCH_ALIGNMENT
 from normc.variants import Built
 
 _COLD = 3  # times the L2's size, between two uses of an address
@@ -205,4 +205,4 @@ def in_turn(timers: Sequence[Timer]) -> list[float]:
 
 
 def _aligned(number: int) -> int:
-    return -(-number // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+    return ceil(number, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT

@@ -17,8 +17,8 @@ from normc import timing
 from normc.errors import NormcError
 from normc.problem import Problem
 from normc.runtime import cache, driver
-from normc.schedules.schedule import Schedule
-from normc.variants import Built, Schedules, Variants
+from normc.schedules.schedule import Schedule, Schedules
+from normc.variants import Built, Variants
 
 CANDIDATES = 24  # for all regions together
 COMPILE_SECONDS, TIMING_SECONDS = 15.0, 22.0  # both count from the start

@@ -11,6 +11,8 @@ from normc.schedules.facts import Guard
 from normc.schedules.layouts import Layout
 from normc.schedules.schedule import Schedule
 
+SCRATCH_ALIGNMENT = 256
+
 
 @dataclass(frozen=True)
 class Address:

@@ -17,11 +17,9 @@ from normc.problem import Problem
 from normc.runtime.launch import Backend, Binary, Code
 from normc.schedules.device import Device
 from normc.schedules.layouts import Layout
-from normc.schedules.schedule import Schedule
+from normc.schedules.schedule import Schedule, Schedules
 from normc.targets import Toolchain, check_target
 from normc.variant import Variant
-
-Schedules = Schedule | tuple[Schedule, ...]
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from normc.problem import shape_of
 from normc.schedules.device import Device
 from normc.schedules.facts import Guard
 from normc.schedules.layouts import Layout
-from normc.schedules.schedule import Schedule, choices
+from normc.schedules.schedule import Schedule, Schedules, choices
 from normc.variant import Variant
-from normc.variants import Options, Schedules
+from normc.variants import Options
 
 Values = Mapping[str, int]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from normc.codegen import helpers
 from normc.codegen.expressions import _ATOM, Scope, unrounded
@@ -13,7 +13,7 @@ from normc.codegen.render import render
 from normc.codegen.signature import Argument, Signature, added, grouped, stored_type
 from normc.ir.dtypes import BOOL, FLOAT32, FLOAT64
 from normc.ir.ops import OPS
-from normc.passes.task import FIELDS, Access, Axis, Buffer, Term, apply, extent
+from normc.passes.task import FIELDS, Access, Buffer, Term, apply, extent
 from normc.schedules.cpu import Kernel, accesses, is_dense, line
 from normc.schedules.roles import Axes
 from normc.schedules.work import Pass
@@ -232,7 +232,9 @@ class _Stages:
         every, roles, tables = self._work.folds, self._roles, self._table
         order = tuple(sorted(roles.unit, key=lambda axis: axis in roles.fold))
         shape, unit = f"{extent(roles.fold)}, {str(order == roles.unit).lower()}", extent(order)
-        inside = self._signature.offset(self._dense(roles.unit), order, f"first % {unit} + k")
+        inside = self._signature.offset(
+            self._work.numbering(roles.unit), order, f"first % {unit} + k"
+        )
         member = "first + k" if order == roles.unit else f"first - first % {unit} + {inside}"
         for terms in (every[level] for level in sorted(every) if level[0] == passes):
             self._tabulate([arg for term in terms for arg in term.args])
@@ -247,10 +249,6 @@ class _Stages:
                     lines.append(f"spread<{shape}>(member, {table}, {name}.{field});")
             self.stages.append(_Stage("fold", lines))
 
-    def _dense(self, order: Sequence[Axis]) -> Access:
-        strides = tuple(sorted((axis, extent(order[i + 1 :])) for i, axis in enumerate(order)))
-        return replace(self._work.task.stores[0].access, strides=strides, offset=())
-
     def _small_stores(self) -> None:
         """Of the rows and parts that share a value, the first stores it."""
         work, roles, lines = self._work, self._roles, []
@@ -262,7 +260,7 @@ class _Stages:
         self._tabulate([store.term for store in stores])
         for store in stores:
             axes, rows = store.access.axes, (roles.rows, "row")
-            absent = self._dense([a for a in (*roles.outer, *roles.rows) if a not in axes])
+            absent = self._work.numbering([a for a in (*roles.outer, *roles.rows) if a not in axes])
             repeat = self._signature.place(absent, (roles.outer, "outer"), rows)
             repeat = added(
                 repeat, "part" if self._kernel.parts != 1 and work.part not in axes else "0"

@@ -16,7 +16,7 @@ from normc.ir.sizes import Dim
 from normc.passes.task import Buffer, extent
 from normc.schedules.choice import Kernel
 from normc.schedules.cost import stagger
-from normc.schedules.expr import Expr, mul
+from normc.schedules.expr import Expr, ceil, mul
 
 _HEADERS = ("ptx.cuh", "math.cuh", "formats.cuh", "memory.cuh", "reduce.cuh")
 COUNTER_WORDS = 32  # a gang's counter has a cache line to itself
@@ -96,7 +96,7 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "jobs": f"{grouped(size(extent(roles.outer)))} * tiles" if roles.outer else "tiles",
         "loops": roles.sweep or g.persistent,
         "rolls": g.persistent and hold == "shared",
-        "mailbox_chunks": [g.parts * -(-g.rows * size // 16) for size in kernel.demand.totals],
+        "mailbox_chunks": [g.parts * ceil(g.rows * size, 16) for size in kernel.demand.totals],
         "gathers": kernel.demand.gathers(g),
         "stagger": stagger(kernel.demand, g),
         "in_place": any(buffer.alias for buffer in written),

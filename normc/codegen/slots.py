@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from normc.codegen.expressions import Scope, unrounded
 from normc.codegen.operands import Addresses, Operand
 from normc.codegen.signature import Signature, held_type, stored_type
-from normc.passes.task import Access, Axis, Store, Term, cone, extent
+from normc.passes.task import Access, Store, Term, cone, extent
 from normc.schedules.choice import Kernel
 from normc.schedules.geometry import WARP
 from normc.schedules.work import Level, Pass
@@ -279,13 +279,11 @@ class Slots:
         roles, g = self._kernel.work.roles, self._kernel.geometry
         order = sorted(roles.unit, key=lambda axis: axis in roles.fold)
         size, unit = int(extent(roles.fold)), int(extent(roles.unit))  # type: ignore[arg-type]
-        inside = self._signature.offset(self._dense(order), roles.unit, f"slot % {unit}")
+        inside = self._signature.offset(
+            self._kernel.work.numbering(order), roles.unit, f"slot % {unit}"
+        )
         place = "slot" if tuple(order) == roles.unit else f"slot / {unit} * {unit} + {inside}"
         return place, size, min(WARP, 1 << (g.threads * size // g.rows).bit_length() - 1)
-
-    def _dense(self, order: Sequence[Axis]) -> Access:
-        strides = tuple(sorted((axis, extent(order[i + 1 :])) for i, axis in enumerate(order)))
-        return replace(self._kernel.work.task.stores[0].access, strides=strides, offset=())
 
     def _small_stores(self) -> list[tuple[str, list[str]]]:
         """Stores of one value a row, by the conditions that leave each to one thread."""
@@ -296,7 +294,9 @@ class Slots:
             if axes == roles.domain or store.term in self._sweeps:
                 continue
             missing = self.addresses.of_row(
-                self._dense([a for a in (*roles.outer, *roles.rows) if a not in axes])
+                self._kernel.work.numbering(
+                    [a for a in (*roles.outer, *roles.rows) if a not in axes]
+                )
             )
             tests = ["part == 0"] * (kernel.parts != 1 and work.part not in axes)
             tests += [f"{missing} == 0"] * (missing != "0")

@@ -20,7 +20,7 @@ Beside the elementwise ops of `ops.OPS`, a node is one of:
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -151,11 +151,13 @@ class Program:
         return "\n".join([*lines, f"  return {', '.join(label[o.node] for o in self.outputs)}"])
 
 
-def live(nodes: Sequence[Node], roots: Iterable[Node]) -> tuple[Node, ...]:
-    """Those of `nodes` that `roots` depend on, in the same order."""
+def live(
+    nodes: Sequence[Node], roots: Iterable[Node], stops: Container[Node] = ()
+) -> tuple[Node, ...]:
+    """Those of `nodes` that `roots` depend on, in the same order, looking behind no `stops`."""
     needed = set(roots)
     for node in reversed(nodes):
-        if node in needed:
+        if node in needed and node not in stops:
             needed.update(node.args)
     return tuple(node for node in nodes if node in needed)
 

@@ -112,7 +112,7 @@ def partition(program: Program, needed: Iterable[int]) -> Partition:
     used = [i for i, output in enumerate(program.outputs) if output.node in wanted]
     graph, found, _ = _differentiate(program, used, needed)
     before = {*program.inputs, *program.nodes}
-    after = _reached(graph._nodes, [g._node for g in found.values()], before)
+    after = live(graph._nodes, [g._node for g in found.values()], before)
     reads = [arg for node in after if node not in before for arg in node.args if arg in before]
 
     updated = {state for state, _ in program.updates}
@@ -137,7 +137,7 @@ def partition(program: Program, needed: Iterable[int]) -> Partition:
     seeds = [program.outputs[i].node for i in used] + [n for n in added if n in wanted]
     arrays = (*program.inputs, *(output.node for output in program.outputs))
     saved_symbols = _determined([*(arrays[places[n]] for n in kept), *added])
-    mentioned = Program((), _reached(graph._nodes, [*after, *reads], set(cut)), ()).symbols
+    mentioned = Program((), live(graph._nodes, [*after, *reads], set(cut)), ()).symbols
     for symbol in mentioned:
         if symbol not in saved_symbols and any(symbol not in _determined([n]) for n in seeds):
             added.append(extended._zeros((0, sizes.symbol(symbol)), FLOAT32)._node)
@@ -170,15 +170,6 @@ def _differentiate(
     return graph, found, list(graph._inputs.values())[len(program.inputs) :]
 
 
-def _reached(nodes: Sequence[Node], roots: Iterable[Node], stops: set[Node]) -> tuple[Node, ...]:
-    """Like `live`, but it does not look behind `stops`."""
-    seen = set(roots)
-    for node in reversed(nodes):
-        if node in seen and node not in stops:
-            seen.update(node.args)
-    return tuple(node for node in nodes if node in seen)
-
-
 def _bytes(node: Node, itemsize: int) -> int:
     count = sizes.product(size or 1 for size in node.shape)
     return int(itemsize * sizes.factor(count) * _TYPICAL_SIZE ** len(sizes.symbols(count))) + 1
@@ -205,7 +196,7 @@ def _cheapest_cut(program: Program, reads: Sequence[Node], costs: Mapping[Node, 
     import networkx
 
     sources = {node for node in program.nodes if node.op in ("input", *REDUCTIONS)}
-    nodes = _reached(program.nodes, reads, sources)
+    nodes = live(program.nodes, reads, sources)
     index = {node: 2 * i for i, node in enumerate(nodes)}
     # Node i is the edge from 2i to 2i + 1. An edge with no capacity cannot be cut.
     network: networkx.DiGraph[int | str] = networkx.DiGraph()

@@ -84,10 +84,14 @@ def merge_runs(steps: Iterable[tuple[Dim, Dim]]) -> list[tuple[Dim, Dim]]:
     return runs
 
 
+def dense_access(buffer: Buffer, order: Sequence[Axis]) -> Access:
+    """Steps through `order` with no gaps, outermost axis first."""
+    return Access(buffer, tuple(sorted((a, extent(order[i + 1 :])) for i, a in enumerate(order))))
+
+
 def temporary(name: str, dtype: DType, order: Sequence[Axis], reason: str = "") -> Access:
     """A new dense buffer over `order`, outermost axis first."""
-    buffer = Buffer(name, dtype, count=extent(order), reason=reason)
-    return Access(buffer, tuple(sorted((a, extent(order[i + 1 :])) for i, a in enumerate(order))))
+    return dense_access(Buffer(name, dtype, count=extent(order), reason=reason), order)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -185,6 +189,10 @@ class Task:
     @cached_property
     def loads(self) -> list[Access]:
         return [term.attr for term in self.terms if term.op == "load"]
+
+    @cached_property
+    def reduces(self) -> bool:
+        return any(term.op in REDUCTIONS for term in self.terms)
 
     def rewrite(self, rule: Callable[[Term, list[Term]], Term]) -> Task:
         """Replace each term by `rule(term, its replaced operands)`."""

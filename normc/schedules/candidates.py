@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 
 from normc.passes.task import extent
-from normc.schedules.fitting import Wanted, ceil, fitted
+from normc.schedules.expr import ceil
+from normc.schedules.fitting import Wanted, fitted
 from normc.schedules.geometry import WARP, Demand, Geometry
 
 _ROW_LANES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from normc.errors import BadValue
 from normc.ir.sizes import Dim
-from normc.passes.task import REDUCTIONS, Task, extent
+from normc.passes.task import Task, extent
 from normc.schedules import roles as walks
 from normc.schedules.candidates import candidates
 from normc.schedules.cost import Estimate, estimate
@@ -89,12 +89,11 @@ class Chooser:
 
     def _models(self, task: Task, wanted: Wanted) -> Iterator[tuple[Task, Estimate] | str]:
         """Each way to walk the task, with each vector width."""
-        reduces = any(term.op in REDUCTIONS for term in task.terms)
         for staged, roles in walks.options(task, self.facts):
-            if reduces and wanted.get("template", roles.template) != roles.template:
+            if task.reduces and wanted.get("template", roles.template) != roles.template:
                 continue
             work = carve(staged, roles)
-            if not work.passes or (roles.sweep and not any(walk.sweeps for walk in work.passes)):
+            if work.idle:
                 continue
             for width in (
                 [wanted["vectorize"]] if "vectorize" in wanted else widths(work, self.facts)
@@ -161,7 +160,7 @@ class Chooser:
         wanted = dict(choices(schedule))
         if not binding:
             wanted = {k: v for k, v in wanted.items() if k in ("threads", "vectorize")}
-        if self.batch_invariant and any(term.op in REDUCTIONS for term in task.terms):
+        if self.batch_invariant and task.reduces:
             return self.kernel(self._invariant(task, wanted))
         found = self.ranked(task, wanted) or ([] if binding else self.ranked(task, {}))
         if not found:

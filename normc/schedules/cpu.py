@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from normc.ir.sizes import Dim
-from normc.passes.task import REDUCTIONS, Access, Axis, Task, extent
+from normc.passes.task import Access, Axis, Task, extent
 from normc.schedules.expr import Expr, ceil_div, minimum, mul
 from normc.schedules.facts import Facts
 from normc.schedules.roles import Axes, Roles, options
@@ -71,7 +71,7 @@ class Chooser:
     def choose(self, task: Task) -> Kernel:
         carved = ((staged, carve(staged, roles)) for staged, roles in options(task, self.facts))
         found = [(staged, work) for staged, work in carved if self._is_viable(work)]
-        rank = self._awkwardness if self.batch_invariant and _reduces(task) else self._cost
+        rank = self._awkwardness if self.batch_invariant and task.reduces else self._cost
         staged, work = min(found, key=lambda option: rank(option[1]))
         roles, (tile, band, span) = work.roles, self._geometry(work)
         length = extent(roles.along)
@@ -90,8 +90,7 @@ class Chooser:
         return self.facts.bound(extent(axes), base=4)
 
     def _is_viable(self, work: Work) -> bool:
-        idle = not work.passes or (work.roles.sweep and not any(p.sweeps for p in work.passes))
-        return not idle and self._count(work.roles.unit) <= _MAX_TILE_ROWS
+        return not work.idle and self._count(work.roles.unit) <= _MAX_TILE_ROWS
 
     def _geometry(self, work: Work) -> tuple[int, int, int]:
         """The rows of a tile and of a band, and the span of a part: 0 for the whole row."""
@@ -108,7 +107,7 @@ class Chooser:
         # A band's sums over its rows are one chain, and one more partial result to merge.
         band = max(tile, min(max(_power_below(rows // 32), 16), 256)) if roles.sweep else tile
         band = math.ceil(band / tile) * tile
-        if not roles.split and _reduces(work.task):
+        if not roles.split and work.task.reduces:
             return tile, band, 0
         across = 1 if roles.template == "row" else _INVARIANT_TILE if self.batch_invariant else tile
         span = max(_power_below(_PART // across), 256)
@@ -151,7 +150,7 @@ class Chooser:
             )
         for store in work.rest.stores:
             cost += self._count(store.access.axes) * _MEMORY_COST / width
-        return cost + _LAUNCH_COST * (bool(work.rest.stores) + _reduces(work.rest))
+        return cost + _LAUNCH_COST * (bool(work.rest.stores) + work.rest.reduces)
 
     def _awkwardness(self, work: Work) -> tuple[bool, ...]:
         """Orders roles by what does not change with the batch. Earlier ones win a tie."""
@@ -161,10 +160,6 @@ class Chooser:
         longest = _LARGEST_JOB if roles.template == "row" else _LARGEST_JOB // _INVARIANT_TILE
         split = not self.facts.at_most(extent(roles.along), longest)
         return not dense, roles.split != split
-
-
-def _reduces(task: Task) -> bool:
-    return any(term.op in REDUCTIONS for term in task.terms)
 
 
 def _power_below(number: int) -> int:

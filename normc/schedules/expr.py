@@ -11,11 +11,16 @@ from typing import TypeAlias
 from normc.ir import sizes
 from normc.ir.sizes import Size
 
+
+def ceil(top: int, bottom: int) -> int:
+    return -(-top // bottom)
+
+
 OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "mul": operator.mul,
     "floor_div": lambda a, b: a // b if b else 0,
-    "ceil_div": lambda a, b: -(-a // b) if b else 0,
+    "ceil_div": lambda a, b: ceil(a, b) if b else 0,
     "min": min,
     "max": max,
 }

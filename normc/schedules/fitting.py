@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from normc.schedules.expr import ceil
 from normc.schedules.geometry import MAX_REGISTERS, WARP, Demand, Geometry
 
 Wanted = Mapping[str, Any]  # a schedule's directives
@@ -13,10 +14,6 @@ Wanted = Mapping[str, Any]  # a schedule's directives
 _MAX_RESIDENT = {"cluster": 8, "gang": 3}
 _MAX_UNROLL = 64
 _REGISTERS = 1 << 16  # of a processor, in four equal files
-
-
-def ceil(top: int, bottom: int) -> int:
-    return -(-top // bottom)
 
 
 def fitted(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:

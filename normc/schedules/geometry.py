@@ -12,7 +12,7 @@ from normc.ir import sizes
 from normc.ir.dtypes import FLOAT64
 from normc.passes.task import Term, extent
 from normc.schedules.device import Device
-from normc.schedules.expr import Expr, ceil_div, floor_div, maximum, minimum, mul
+from normc.schedules.expr import Expr, ceil, ceil_div, floor_div, maximum, minimum, mul
 from normc.schedules.facts import Facts
 from normc.schedules.vectors import Vectors
 
@@ -202,10 +202,10 @@ class Demand:
             if not self.column and g.lanes > WARP:
                 sizes[f"warps{i}"] = turns * g.threads // WARP * size
             if g.meet == "cluster":
-                sizes[f"mailbox{i}"] = turns * g.parts * -(-g.rows * size // 16) * 16
+                sizes[f"mailbox{i}"] = turns * g.parts * ceil(g.rows * size, 16) * 16
         sizes.update((f"fold{i}", 2 * g.rows * size) for i, size in enumerate(self.folds))
         sizes.update((f"spread{i}", g.rows * size) for i, size in enumerate(self.spread))
-        return {name: -(-size // 16) * 16 for name, size in sizes.items() if size}
+        return {name: ceil(size, 16) * 16 for name, size in sizes.items() if size}
 
     def gathers(self, g: Geometry) -> bool:
         """Whether a sweep's sums leave through shared memory, where the data was held."""

@@ -105,6 +105,9 @@ class Schedule:
         return scheduled(Schedule(), **fields)
 
 
+Schedules = Schedule | tuple[Schedule, ...]  # one for all fused regions, or one for each
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(dict(pairs)) < len(pairs):
         raise ValueError(f"a key is given twice among {[key for key, _ in pairs]}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,12 +11,14 @@ from normc.passes.simplify import stage
 from normc.passes.task import (
     FIELDS,
     REDUCTIONS,
+    Access,
     Axis,
     Store,
     Task,
     Term,
     apply,
     cone,
+    dense_access,
     rebuilt,
     temporary,
 )
@@ -49,6 +52,15 @@ class Work:
 
     def is_sweep(self, term: Term) -> bool:
         return term.op in REDUCTIONS and self.varies(term)
+
+    def numbering(self, order: Sequence[Axis]) -> Access:
+        """An access whose offset is an element's number in `order`. Its buffer plays no part."""
+        return dense_access(self.task.stores[0].access.buffer, order)
+
+    @property
+    def idle(self) -> bool:
+        """Whether the roles leave it nothing to walk, or nothing to sweep."""
+        return not self.passes or (self.roles.sweep and not any(p.sweeps for p in self.passes))
 
     @cached_property
     def passes(self) -> list[Pass]:

@@ -9,12 +9,13 @@ import torch
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
-from normc.calls import SCRATCH_ALIGNMENT, Call, Scan, Warm
+from normc.calls import Call, Scan, Warm
 from normc.errors import BadType, BadValue
 from normc.ir.program import Program
 from normc.operands import Operand
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, Kind, View
 from normc.runtime.overlap import near
+from normc.variant import SCRATCH_ALIGNMENT
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
