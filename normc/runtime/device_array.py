@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from normc.errors import BadType
 from normc.runtime import dlpack, driver
-from normc.runtime.arrays import HOST, LEGACY_STREAM, View, as_numpy, numpy_dtype
+from normc.runtime.arrays import HOST, LEGACY_STREAM, NUMPY, View, as_numpy, numpy_dtype
 
 
 class DeviceArray:
@@ -30,8 +30,7 @@ class DeviceArray:
 
         view = self._view
         memory = numpy.empty(view.span[1], numpy.uint8)
-        if memory.size:
-            _transfer("cuMemcpyDtoHAsync", memory.ctypes.data, view.pointer, view)
+        _transfer("cuMemcpyDtoHAsync", memory.ctypes.data, view.pointer, view)
         return as_numpy(view._replace(device=HOST, pointer=memory.ctypes.data), memory)
 
     def __repr__(self) -> str:
@@ -55,11 +54,21 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise BufferError("a normc array is shared only in place: its numpy() makes a copy")
-        if stream != -1:  # which asks for no ordering
-            driver.gpu(self._view.device).follow(stream or LEGACY_STREAM, LEGACY_STREAM)
-        return dlpack.lend(self._view, self)
+        view, owner, here = self._view, self, self.__dlpack_device__()
+        wanted = tuple(dl_device or here)
+        if wanted == (dlpack.CPU, 0) and copy is not False:
+            owner = self.numpy()
+            view = NUMPY.view(owner, "a copy")
+        elif wanted != here:
+            raise BufferError("a normc array is shared on its own GPU, or as a copy on the CPU")
+        elif copy:
+            owner = allocate(view)
+            _transfer("cuMemcpyDtoDAsync", owner._view.pointer, view.pointer, view)
+            view = owner._view
+        if wanted == here and stream != -1:  # which asks for no ordering
+            driver.gpu(view.device).follow(stream or LEGACY_STREAM, LEGACY_STREAM)
+        versioned = max_version is not None and max_version[0] >= 1
+        return dlpack.lend(view, owner, versioned, copied=owner is not self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -94,12 +103,12 @@ def _free(gpu: driver.Gpu, pointer: int) -> None:
 def upload(host: View, device: int) -> DeviceArray:
     """A copy on `device` of a plain array on the CPU."""
     array = allocate(View(host.shape, host.strides, host.dtype, host.itemsize, device, 0))
-    if host.span[1]:
-        _transfer("cuMemcpyHtoDAsync", array._view.pointer, host.pointer, array._view)
+    _transfer("cuMemcpyHtoDAsync", array._view.pointer, host.pointer, array._view)
     return array
 
 
 def _transfer(function: str, destination: int, source: int, view: View) -> None:
-    with driver.gpu(view.device).current():
-        driver.call(function, destination, source, view.span[1], LEGACY_STREAM)
-        driver.call("cuStreamSynchronize", LEGACY_STREAM)
+    if size := view.span[1]:
+        with driver.gpu(view.device).current():
+            driver.call(function, destination, source, size, LEGACY_STREAM)
+            driver.call("cuStreamSynchronize", LEGACY_STREAM)

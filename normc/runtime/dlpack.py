@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+from types import SimpleNamespace
 from typing import Any
 
 from normc.errors import BadType, BadValue
+from normc.runtime import driver
 from normc.runtime.arrays import HOST, LEGACY_STREAM, View, raw, row_major
 
-CUDA = 2
-_ON_HOST, _ON_GPU = (1, 3), (CUDA, 13)  # CPU and pinned memory; device and managed memory
+CPU, CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
+_ON_HOST, _ON_GPU = (CPU, _PINNED), (CUDA, _MANAGED)
 _READ_ONLY, _COPIED = 1, 2
 _SIZED = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _NAMED = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
@@ -55,6 +57,21 @@ _contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
 )
 
 
+def _export(array: Any, **options: object) -> object:
+    try:
+        return array.__dlpack__(max_version=(1, 1), **options)
+    except TypeError:  # a producer from before DLPack 1.0
+        return array.__dlpack__(**options)
+
+
+def _open(capsule: object) -> Any:
+    """The contents of a capsule of either kind, with the fields of a versioned one."""
+    if _name(capsule) != b"dltensor":
+        return _Versioned.from_address(_contents(capsule, b"dltensor_versioned"))
+    tensor = _Tensor.from_address(_contents(capsule, b"dltensor"))
+    return SimpleNamespace(major=1, flags=0, tensor=tensor)
+
+
 def borrow(array: Any, what: str) -> View:
     """The array's memory, ready for work on the legacy stream.
 
@@ -64,25 +81,19 @@ def borrow(array: Any, what: str) -> View:
         device_type, device_id = array.__dlpack_device__()
         if device_type not in _ON_HOST + _ON_GPU:
             raise BufferError(f"its device type {int(device_type)} is neither the CPU nor CUDA")
-        stream = {"stream": LEGACY_STREAM} if device_type in _ON_GPU else {}
-        try:
-            capsule = array.__dlpack__(max_version=(1, 1), **stream)
-        except TypeError:  # a producer from before DLPack 1.0
-            capsule = array.__dlpack__(**stream)
+        capsule = _export(array, stream=LEGACY_STREAM) if device_type in _ON_GPU else _export(array)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise BadType(
             f"{what}: got a {type(array).__name__} that DLPack cannot share ({error}), "
             "expected an array in the memory of the CPU or of one GPU"
         ) from error
-    name, flags = _name(capsule), 0
-    if name == b"dltensor":
-        tensor = _Tensor.from_address(_contents(capsule, name))
-    else:
-        managed = _Versioned.from_address(_contents(capsule, b"dltensor_versioned"))
-        if managed.major != 1:
-            raise BadValue(f"{what}: got DLPack version {managed.major}, expected 1")
-        tensor, flags = managed.tensor, managed.flags
-    dtype = _NAMED.get(tensor.code) or f"{_SIZED.get(tensor.code, 'unknown')}{tensor.bits}"
+    if (contents := _open(capsule)).major != 1:
+        raise BadValue(f"{what}: got DLPack version {contents.major}, expected 1")
+    tensor = contents.tensor
+    if device_type == _MANAGED:  # whose number is 0 on every GPU
+        device_id = driver.device_of(tensor.data or 0)
+    named = _NAMED.get(tensor.code) if tensor.bits == 8 else None
+    dtype = named or f"{_SIZED.get(tensor.code, 'unknown')}{tensor.bits}"
     shape, size = tuple(tensor.shape[: tensor.ndim]), max(tensor.bits // 8, 1)
     strides = tensor.strides[: tensor.ndim] if tensor.strides else row_major(shape)
     return View(
@@ -92,19 +103,21 @@ def borrow(array: Any, what: str) -> View:
         size,
         int(device_id) if device_type in _ON_GPU else HOST,
         (tensor.data or 0) + tensor.byte_offset,
-        writable=not flags & (_READ_ONLY | _COPIED),
+        writable=not contents.flags & (_READ_ONLY | _COPIED),
         loan=capsule,
     )
 
 
-def lend(view: View, owner: object) -> object:
-    """An unversioned capsule, which every consumer takes, of GPU memory that `owner` keeps alive.
+def lend(view: View, owner: object, versioned: bool, copied: bool) -> object:
+    """A capsule of memory that `owner` keeps alive. Before 2.1, NumPy has no versioned ones.
 
     NumPy makes it and we correct the device and the dtype. Its deleter is in C, and so is safe
     during an exception and at exit, where one in Python is not.
     """
-    capsule = raw(view, owner).__dlpack__()
-    tensor = _Tensor.from_address(_contents(capsule, b"dltensor"))
-    tensor.device_type, tensor.device_id = CUDA, view.device
+    capsule = _export(raw(view, owner)) if versioned else raw(view, owner).__dlpack__()
+    contents = _open(capsule)
+    tensor, contents.flags = contents.tensor, _COPIED if copied else 0
+    tensor.data = None if 0 in view.shape else view.pointer
+    tensor.device_type, tensor.device_id = (CPU, 0) if view.device == HOST else (CUDA, view.device)
     tensor.code = _CODES.get(view.dtype) or _CODES[view.dtype.rstrip("0123456789")]
     return capsule

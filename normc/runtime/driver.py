@@ -101,6 +101,8 @@ def entry_point(function: str) -> Any:
 
 
 def device_of(pointer: int) -> int:
+    if not pointer:  # an empty array's
+        return current_device()
     # Not through the binding: in cuda-bindings 13.3 it answers 0 whatever the driver says.
     attribute = int(api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
     query, ordinal = entry_point("cuPointerGetAttribute"), ctypes.c_int()

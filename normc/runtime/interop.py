@@ -62,7 +62,7 @@ class ArrayInterface(Device):
         if not dtype.isnative:
             raise BadType(f"{what}: got the byte order of {dtype.str}, expected the native one")
         pointer, read_only = fields["data"]
-        device = driver.device_of(pointer) if pointer else driver.current_device()
+        device = driver.device_of(pointer)
         strides = tuple(fields.get("strides") or arrays.row_major(shape, dtype.itemsize))
         stream = fields.get("stream") or LEGACY_STREAM
         return View(

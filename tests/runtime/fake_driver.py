@@ -22,11 +22,13 @@ ATTRIBUTES = {
     "L2_CACHE_SIZE": 50 << 20,
     "CLUSTER_LAUNCH": 1,
     "COOPERATIVE_LAUNCH": 1,
+    "MEMORY_POOLS_SUPPORTED": 1,
 }
 STATIC_SHARED = 128
 GLOBAL = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 _ANYWHERE = ("cuInit", "cuDriver", "cuDevice", "cuCtx", "cuGetProc", "cuThread")
 _UNSAFE_IN_CAPTURE = ("cuModule", "cuMemAlloc", "cuMemFree", "cuEventSync")
+_POOLED = ("cuMemAllocAsync", "cuMemFreeAsync")
 
 
 class _Thread(threading.local):
@@ -41,7 +43,7 @@ class FakeDriver:
         self.thread, self.attributes, self.version = _Thread(), dict(ATTRIBUTES), 13000
         self.log, self.launches, self.failures, self.memory, self.params = [], [], {}, {}, {}
         self.names, self.events, self.on_launch = [], [], lambda: None
-        self.work_done = threading.Event()
+        self.capturing, self.work_done = set(), threading.Event()
         self.work_done.set()
         word = ctypes.c_void_p
         self._entry_points = {
@@ -76,6 +78,8 @@ class FakeDriver:
             error = "INVALID_CONTEXT"
         elif name.startswith(_UNSAFE_IN_CAPTURE) and self.thread.mode == GLOBAL:
             error = "STREAM_CAPTURE_UNSUPPORTED"
+        elif name in _POOLED and not self.attributes["MEMORY_POOLS_SUPPORTED"]:
+            error = "NOT_SUPPORTED"
         return getattr(real.CUresult, f"CUDA_ERROR_{error}" if error else "CUDA_SUCCESS")
 
     def _get_context(self, result):
@@ -156,18 +160,23 @@ class FakeDriver:
     def _cuFuncGetAttribute(self, attribute, kernel):
         return STATIC_SHARED
 
-    def _cuMemAllocAsync(self, size, stream):
+    def _cuMemAllocAsync(self, size, stream=None):
         memory = ctypes.create_string_buffer(size)
         self.memory[ctypes.addressof(memory)] = memory, self._cuCtxGetDevice()
         return ctypes.addressof(memory)
 
-    def _cuMemFreeAsync(self, pointer, stream):
+    def _cuMemFreeAsync(self, pointer, stream=None):
         self.memory.pop(pointer, None)
+
+    _cuMemAlloc, _cuMemFree = _cuMemAllocAsync, _cuMemFreeAsync
 
     def _cuMemcpyHtoDAsync(self, destination, source, size, stream):
         ctypes.memmove(destination, source, size)
 
-    _cuMemcpyDtoHAsync = _cuMemcpyHtoDAsync
+    _cuMemcpyDtoHAsync = _cuMemcpyDtoDAsync = _cuMemcpyHtoDAsync
+
+    def _cuStreamIsCapturing(self, stream):
+        return real.CUstreamCaptureStatus(int(stream in self.capturing))
 
     def _cuEventCreate(self, flags):
         self.events.append(None)

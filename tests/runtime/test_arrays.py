@@ -37,6 +37,31 @@ class OldDLPack(OnlyDLPack):
         return self.array.__dlpack__(stream=stream)
 
 
+class EditedDLPack(OnlyDLPack):
+    """Sets fields of the DLTensor, as another producer might have."""
+
+    def __init__(self, array, **fields):
+        self.array, self.fields = array, fields
+
+    def __dlpack__(self, stream=None):
+        capsule = self.array.__dlpack__(stream=stream)
+        for name, value in self.fields.items():
+            setattr(tensor_in(capsule), name, value)
+        return capsule
+
+    def __dlpack_device__(self):
+        kind, ordinal = self.array.__dlpack_device__()
+        return self.fields.get("device_type", kind), self.fields.get("device_id", ordinal)
+
+
+def tensor_in(capsule):
+    return dlpack._Tensor.from_address(dlpack._contents(capsule, b"dltensor"))
+
+
+def versioned_in(capsule):
+    return dlpack._Versioned.from_address(dlpack._contents(capsule, b"dltensor_versioned"))
+
+
 class OnlyInterface:
     def __init__(self, array, **changes):
         self.array = array
@@ -125,6 +150,19 @@ def test_dlpack_on_the_host(wrap):
     assert y.dtype == ml_dtypes.bfloat16 and y.tolist() == [2, 2, 2]
 
 
+def test_dlpack_with_an_offset_and_no_strides():
+    memory = np.concatenate([np.zeros_like(X[:1]), X])
+    x = EditedDLPack(memory[:-1], byte_offset=X[0].nbytes, strides=None)
+    support.assert_matches(norm("numpy")(x), EXACT)
+    assert dlpack.borrow(EditedDLPack(np.ones(()), shape=None, strides=None), "x").shape == ()
+
+
+@pytest.mark.parametrize("fields", [{"lanes": 2}, {"bits": 1}, {"bits": 32}, {"code": 3}])
+def test_dlpack_types_that_only_resemble_ours_are_refused(fields):
+    with pytest.raises(BadType, match="got dtype"):
+        nc.jit(lambda x: x.astype("float32"))(EditedDLPack(np.ones(64, bool)[:8], **fields))
+
+
 def test_lazily_negated_tensors(target, device):
     fn, x = norm(target), torch.from_numpy(X).to(device)
     fn(x)
@@ -179,13 +217,58 @@ def test_device_arrays_round_trip(gpu, dtype, shape):
 def test_a_consumer_of_dlpack_sees_the_values_and_keeps_them_alive(gpu):
     capsule = nc.to_device(torch.arange(6.0).bfloat16().view(2, 3).T).__dlpack__(stream=77)
     assert gpu.waits() == [(77, LEGACY_STREAM)]
-    dlpack._Tensor.from_address(dlpack._contents(capsule, b"dltensor")).device_type = 1  # the CPU
+    tensor_in(capsule).device_type = 1  # the CPU
     tensor = torch.from_dlpack(capsule)
     del capsule
     assert len(gpu.memory) == 1
     assert (tensor.dtype, tensor.tolist()) == (torch.bfloat16, [[0, 3], [1, 4], [2, 5]])
     del tensor
     assert not gpu.memory
+
+
+def test_a_consumer_of_dlpack_gets_the_version_that_it_knows(gpu):
+    array = nc.to_device(X)
+    assert dlpack._name(array.__dlpack__(max_version=(0, 8))) == b"dltensor"
+    managed = versioned_in(capsule := array.__dlpack__(max_version=(1, 0)))
+    assert (managed.major, managed.flags, managed.tensor.device_type) == (1, 0, dlpack.CUDA)
+    del array
+    assert managed.tensor.data in gpu.memory
+    del capsule
+    assert not gpu.memory
+
+
+def test_an_empty_array_is_lent_with_no_pointer(gpu):
+    array = nc.to_device(X[:0])
+    capsule = array.__dlpack__()
+    assert tensor_in(capsule).data is None
+    assert array.__cuda_array_interface__["data"] == (0, False)
+
+
+@pytest.mark.parametrize("host", [X, X.T, X[:0]], ids=["dense", "transposed", "empty"])
+def test_a_consumer_of_dlpack_can_ask_for_the_cpu(gpu, host):
+    array = nc.to_device(host)
+    np.testing.assert_array_equal(np.from_dlpack(array, device="cpu"), host)
+    capsule = array.__dlpack__(max_version=(1, 0), dl_device=(1, 0))
+    assert versioned_in(capsule).flags == 2  # copied
+    for refused in ({"dl_device": (1, 0), "copy": False}, {"dl_device": (dlpack.CUDA, 1)}):
+        with pytest.raises(BufferError):
+            array.__dlpack__(**refused)
+
+
+def test_a_consumer_of_dlpack_can_ask_for_a_copy(gpu):
+    array = nc.to_device(X.T)
+    managed = versioned_in(capsule := array.__dlpack__(max_version=(1, 0), copy=True))
+    assert (managed.flags, managed.tensor.device_type, len(gpu.memory)) == (2, dlpack.CUDA, 2)
+    del array
+    managed.tensor.device_type = 1  # the CPU
+    np.testing.assert_array_equal(torch.from_dlpack(capsule), X.T)
+
+
+def test_managed_memory_is_used_on_its_own_device(gpu):
+    gpu.thread.contexts.append(CONTEXTS[1])
+    x = EditedDLPack(nc.to_device(X), device_type=13, device_id=0)
+    gpu.thread.contexts[-1] = CONTEXTS[0]
+    assert norm("cuda")(x).__dlpack_device__() == (dlpack.CUDA, 1)
 
 
 def test_a_device_array_is_never_copied_unasked(gpu):
@@ -249,6 +332,16 @@ def test_protocols_on_a_gpu(wrap):
     support.assert_matches(torch.as_tensor(OnlyInterface(y), device="cuda"), EXACT)
     norm("cuda")(nc.to_device(X), out=wrap(x))
     support.assert_matches(x, EXACT)
+
+
+@pytest.mark.gpu
+def test_dlpack_copies_and_empty_arrays_on_a_gpu():
+    array = nc.to_device(X)
+    np.testing.assert_array_equal(np.from_dlpack(array, device="cpu"), X)
+    copy = torch.from_dlpack(array.__dlpack__(max_version=(1, 0), copy=True))
+    np.testing.assert_array_equal(copy.cpu(), X)
+    assert copy.data_ptr() != torch.from_dlpack(array).data_ptr()
+    assert torch.from_dlpack(nc.to_device(X[:0])).shape == (0, 8)
 
 
 @pytest.mark.gpu
