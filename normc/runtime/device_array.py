@@ -87,9 +87,10 @@ class DeviceArray:
 
 def allocate(view: View) -> DeviceArray:
     """An array laid out as `view`, whose strides are not negative, in new memory."""
-    gpu = driver.gpu(view.device)
+    gpu, size = driver.gpu(view.device), max(view.span[1], 1)
+    request = ("cuMemAllocAsync", size, LEGACY_STREAM) if gpu.has_pools else ("cuMemAlloc", size)
     with gpu.current():
-        pointer = int(driver.call("cuMemAllocAsync", max(view.span[1], 1), LEGACY_STREAM))
+        pointer = int(driver.call(*request))
     array = DeviceArray(view._replace(pointer=pointer))
     weakref.finalize(array, _free, gpu, pointer).atexit = False
     return array
@@ -97,7 +98,11 @@ def allocate(view: View) -> DeviceArray:
 
 def _free(gpu: driver.Gpu, pointer: int) -> None:
     with gpu.current():
-        driver.call("cuMemFreeAsync", pointer, LEGACY_STREAM)
+        if gpu.has_pools:
+            driver.call("cuMemFreeAsync", pointer, LEGACY_STREAM)
+        else:
+            driver.call("cuStreamSynchronize", LEGACY_STREAM)
+            driver.call("cuMemFree", pointer)
 
 
 def upload(host: View, device: int) -> DeviceArray:

@@ -14,6 +14,10 @@ from normc.errors import BackendError
 _OLDEST_DRIVER = 13000  # cubins load on any driver of their compiler's major version
 _ON_THE_CPU = 'or use target="cpu"'
 _UPGRADE = f"Install NVIDIA driver 580 or later, {_ON_THE_CPU}."
+_ONE_STREAM = (
+    "While a CUDA graph is captured, a call's arrays must all be on the captured stream, "
+    "which those of normc, JAX and DLPack never are."
+)
 _ADVICE = {
     "OUT_OF_MEMORY": "The GPU is out of memory: free some, or use smaller arrays, and call again.",
     "NOT_INITIALIZED": 'CUDA does not survive a fork: start processes with the "spawn" method.',
@@ -21,6 +25,8 @@ _ADVICE = {
     "INVALID_IMAGE": _UPGRADE,
     "NO_BINARY_FOR_GPU": 'The kernel was built for another chip: use target="cuda".',
     "INVALID_HANDLE": "The current stream must belong to the primary context of the arrays' GPU.",
+    "STREAM_CAPTURE_ISOLATION": _ONE_STREAM,
+    "STREAM_CAPTURE_IMPLICIT": _ONE_STREAM,
     "COOPERATIVE_LAUNCH_TOO_LARGE": (
         "Too little of the GPU is this process's for blocks to wait for each other: "
         "compile with schedule=normc.Schedule().gang(1)."
@@ -115,6 +121,7 @@ def device_of(pointer: int) -> int:
 class Gpu:
     def __init__(self, ordinal: int) -> None:
         self._device = call("cuDeviceGet", ordinal)
+        self.has_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
         self._lock = threading.Lock()
         self._kernels: dict[tuple[str, bytes], Any] = {}
 
@@ -175,6 +182,10 @@ class Gpu:
     def configure(self, kernel: Any, attribute: str, value: int) -> None:
         with self.current():
             call("cuFuncSetAttribute", kernel, _attribute(attribute), value)
+
+    def capturing(self, stream: int) -> bool:
+        with self.current():
+            return bool(call("cuStreamIsCapturing", stream))
 
     def record(self, stream: int) -> Any:
         """A new event after the work that is now in `stream`. The caller destroys it."""

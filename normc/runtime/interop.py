@@ -146,11 +146,19 @@ def ordered(views: Sequence[View], device: int, stream: int) -> Iterator[None]:
     gpu, others = driver.gpu(device), {view.stream for view in views} - {stream}
     for other in others:
         gpu.follow(stream, other)
-    yield
-    for other in others:
-        gpu.follow(other, stream)
-    if loans := [view.loan for view in views if view.loan is not None]:
-        _keeper().submit(_hold, gpu, gpu.record(stream), loans)
+    try:
+        yield
+    finally:  # a call that fails may have launched its first kernels
+        for other in others:
+            gpu.follow(other, stream)
+        loans = [view.loan for view in views if view.loan is not None]
+        # Captured work does not run now, and a wait for it would spoil the capture.
+        if loans and not gpu.capturing(stream):
+            event = gpu.record(stream)
+            try:
+                _keeper().submit(_hold, gpu, event, loans)
+            except RuntimeError:  # Python is exiting, and its pools take no more work
+                _hold(gpu, event, loans)
 
 
 @functools.cache
@@ -163,4 +171,4 @@ def _hold(gpu: driver.Gpu, event: object, loans: list[object]) -> None:
     with gpu.current():
         driver.call("cuEventSynchronize", event)
         driver.call("cuEventDestroy", event)
-    loans.clear()
+        loans.clear()  # in here, since an owner may call the driver to free its memory

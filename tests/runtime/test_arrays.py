@@ -1,7 +1,10 @@
 """Arrays of every library: on the host, on a fake GPU that the interpreter runs, and on a GPU."""
 
 import pickle
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -11,11 +14,11 @@ import torch
 import normc as nc
 from normc import targets
 from normc.errors import BadType, BadValue
-from normc.runtime import dlpack
+from normc.runtime import dlpack, interop
 from normc.runtime.arrays import LEGACY_STREAM
 from normc.runtime.device_array import DeviceArray
 from tests import support
-from tests.runtime.fake_driver import CONTEXTS
+from tests.runtime.fake_driver import CONTEXTS, GLOBAL
 
 X = support.randn(6, 8).numpy()
 EXACT = support.layer_norm(torch.from_numpy(X))
@@ -313,6 +316,50 @@ def test_borrowed_memory_is_held_until_the_work_is_done(gpu):
     assert not alive()
 
 
+def test_a_call_that_fails_midway_is_still_waited_for(gpu):
+    view = interop.ARRAY_INTERFACE.view(OnlyInterface(nc.to_device(X), stream=77), "x")
+    with pytest.raises(nc.NormcError), interop.ordered([view], 0, 88):
+        raise nc.NormcError("the second launch failed")
+    gpu.settle()
+    assert gpu.waits() == [(88, 77), (77, 88)] and gpu.calls("cuEventSynchronize")
+
+
+def test_a_captured_call_waits_for_no_event(gpu):
+    x, out = (OnlyInterface(nc.to_device(X), stream=77) for _ in range(2))
+    gpu.capturing.add(77)
+    norm("cuda")(x, out=out)
+    gpu.settle()
+    assert not gpu.calls("cuEventSynchronize")
+
+
+def test_borrowed_memory_is_given_back_in_its_context_and_spoils_no_capture(gpu):
+    x, seen = OnlyInterface(nc.to_device(X)), []
+    weakref.finalize(x, lambda: seen.append((gpu.thread.contexts[-1], gpu.thread.mode == GLOBAL)))
+    gpu.work_done.clear()
+    norm("cuda")(x)
+    del x
+    gpu.work_done.set()
+    gpu.settle()
+    assert seen == [(CONTEXTS[0], False)]
+
+
+def test_memory_can_be_borrowed_while_python_exits():
+    script = """
+import atexit, cuda.bindings
+from normc.runtime import arrays, interop
+from tests.runtime.fake_driver import FakeDriver
+cuda.bindings.driver = fake = FakeDriver()
+
+@atexit.register
+def call():
+    with interop.ordered([arrays.View((), (), "int8", 1, 0, 16, loan=object())], 0, 1):
+        pass
+    print(len(fake.calls("cuEventSynchronize")))
+"""
+    root = Path(__file__).parents[2]
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True) == "1\n"
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [({"mask": 1}, "masked"), ({"stream": 0}, "stream 0"), ({"strides": (-32, 4)}, "negative")],
@@ -342,6 +389,20 @@ def test_dlpack_copies_and_empty_arrays_on_a_gpu():
     np.testing.assert_array_equal(copy.cpu(), X)
     assert copy.data_ptr() != torch.from_dlpack(array).data_ptr()
     assert torch.from_dlpack(nc.to_device(X[:0])).shape == (0, 8)
+
+
+@pytest.mark.gpu
+def test_interfaces_on_the_captured_stream():
+    fn, graph = norm("cuda"), torch.cuda.CUDAGraph()
+    x, out = torch.zeros(2, 6, 8, device="cuda")
+    fn(OnlyInterface(x), out=OnlyInterface(out))
+    with torch.cuda.graph(graph):
+        stream = torch.cuda.current_stream().cuda_stream
+        fn(OnlyInterface(x, stream=stream), out=OnlyInterface(out, stream=stream))
+        interop._keeper().submit(lambda: None).result()  # its waits would spoil the capture
+    x.copy_(torch.from_numpy(X))
+    graph.replay()
+    support.assert_matches(out, EXACT)
 
 
 @pytest.mark.gpu

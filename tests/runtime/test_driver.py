@@ -179,6 +179,23 @@ def test_a_chip_that_is_too_old(fake):
         nc.compile(double(), target="cuda")
 
 
+def test_a_gpu_without_memory_pools(fake):
+    fake.attributes["MEMORY_POOLS_SUPPORTED"] = 0
+    array = nc.to_device(np.ones(3))
+    assert array.numpy().tolist() == [1, 1, 1]
+    fake.log.clear()
+    del array
+    order = [name for name, *_ in fake.log if name in ("cuStreamSynchronize", "cuMemFree")]
+    assert order == ["cuStreamSynchronize", "cuMemFree"] and not fake.memory
+
+
+@pytest.mark.parametrize("error", ["STREAM_CAPTURE_ISOLATION", "STREAM_CAPTURE_IMPLICIT"])
+def test_a_wait_that_a_capture_forbids_is_not_blamed_on_a_kernel(fake, error):
+    fake.failures["cuStreamWaitEvent"] = error
+    with pytest.raises(BackendError, match="CUDA graph"):
+        driver.gpu(0).follow(STREAM, 1)
+
+
 def test_out_of_memory(fake):
     fake.failures["cuMemAllocAsync"] = "OUT_OF_MEMORY"
     with pytest.raises(BackendError, match="out of memory"):
