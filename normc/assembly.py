@@ -20,6 +20,7 @@ from normc.runtime.launch import Code, Scalar
 from normc.schedules.expr import Expr, add, maximum, mul, round_up
 from normc.schedules.facts import Facts
 from normc.schedules.layouts import Layout
+from normc.schedules.lending import Loan
 from normc.schedules.planner import Turn
 from normc.schedules.roles import lead_order
 from normc.schedules.work import Work
@@ -66,8 +67,9 @@ class Assembly:
         facts: Facts,
         buffers: Sequence[Buffer],
         plan: Sequence[tuple[Turn, Work]],
+        loan: Loan | None = None,
     ) -> None:
-        self._program, self._facts, self._plan = program, facts, plan
+        self._program, self._facts, self._plan, self._loan = program, facts, plan, loan
         self._works = works = [work for _, work in plan]
         read = {access.buffer for work in works for access in work.task.loads}
         written = {store.access.buffer for work in works for store in work.task.stores}
@@ -76,9 +78,7 @@ class Assembly:
         }
         self._last_use = {a.buffer: i for i, work in enumerate(works) for a in _accesses(work)}
         self._offsets: dict[Buffer, Expr] = {}
-        self._blocks: list[
-            tuple[Expr, Expr, int]
-        ] = []  # offset, size, and the last kernel to use it
+        self._blocks: list[tuple[Expr, Expr, int]] = []  # offset, size, the last kernel to use it
         self._covers = self._covered()
 
     def role(self, number: int) -> str:
@@ -135,6 +135,8 @@ class Assembly:
             at = blocks.index(free) if free else len(blocks)
             blocks[at : at + 1] = [block]
             self._offsets[buffer] = block[0]
+        if self._loan and (slot := self._loan.buffer.slot) is not None:
+            return Address(slot, add(self._loan.start, self._offsets[buffer]))
         return Address(len(self._program.buffers), self._offsets[buffer])
 
     def _scratch(self) -> Expr:
@@ -182,13 +184,15 @@ class Assembly:
         )
 
     def variant(self, layouts: Sequence[Layout], steps: Sequence[Step], source: str) -> Variant:
-        guards = tuple(self._facts.guards)
-        return Variant(tuple(layouts), guards, tuple(steps), self._scratch(), source, self._notes())
+        guards, scratch = tuple(self._facts.guards), 0 if self._loan else self._scratch()
+        return Variant(tuple(layouts), guards, tuple(steps), scratch, source, self._notes())
 
     def _notes(self) -> tuple[str, ...]:
         notes = [buffer.reason for buffer in self._last_use if buffer.reason]
         for number, (turn, work) in enumerate(self._plan):
-            if work.roles.split:
+            if self._loan and number == len(self._plan) - 1:
+                why = f"the end of {self._loan.buffer.name} serves as scratch memory until then"
+            elif work.roles.split:
                 why = "each row is shared among blocks, and a later kernel merges their results"
             elif work.roles.sweep:
                 why = "its blocks leave partial sums over the rows, which a later kernel merges"

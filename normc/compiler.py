@@ -16,7 +16,7 @@ from normc.ir.program import Program
 from normc.passes.task import Access, Buffer, Task
 from normc.runtime import nvrtc
 from normc.runtime.launch import Code
-from normc.schedules import planner
+from normc.schedules import lending, planner
 from normc.schedules.choice import Chooser, Kernel
 from normc.schedules.device import Device
 from normc.schedules.expr import Expr, add, mul
@@ -24,7 +24,7 @@ from normc.schedules.facts import Facts
 from normc.schedules.geometry import SPARE_REGISTERS, Geometry
 from normc.schedules.layouts import Layout
 from normc.schedules.schedule import Schedule, Schedules
-from normc.variant import Variant
+from normc.variant import SCRATCH_ALIGNMENT, Variant
 
 OVERLAP_CAPABILITY = 90  # programmatic dependent launch came with Hopper
 
@@ -54,6 +54,14 @@ def make_variant(
 
         planned = list(planner.plan(tasks, buffers[: len(program.arrays)], choose))
         variant = _generate(program, layouts, buffers, planned, chooser)
+        size, works = variant.scratch, [kernel.work for _, kernel in planned]
+        # The rows that are worked out again would sum in another order than the rest of the batch.
+        if loan := None if batch_invariant else lending.find(works, size, SCRATCH_ALIGNMENT):
+            turn = planner.Turn(planned[loan.lender][0].region, planner.REPAYING)
+            last = choose(loan.rest, turn)
+            if not last.work.rest.stores and last.geometry.meet != "gang":  # it needs no scratch
+                planned.append((turn, last))
+                variant = _generate(program, layouts, buffers, planned, chooser, loan)
         return variant, [(turn, kernel.geometry) for turn, kernel in planned]
 
     variant, chosen = draft()
@@ -75,9 +83,10 @@ def _generate(
     buffers: Sequence[Buffer],
     planned: Sequence[tuple[planner.Turn, Kernel]],
     chooser: Chooser,
+    loan: lending.Loan | None = None,
 ) -> Variant:
     facts, device = chooser.facts, chooser.device
-    assembly = Assembly(program, facts, buffers, [(turn, k.work) for turn, k in planned])
+    assembly = Assembly(program, facts, buffers, [(turn, k.work) for turn, k in planned], loan)
     kernels = [kernel for _, kernel in planned]
     # A cooperative launch cannot overlap its neighbours.
     alone = [k.geometry.meet == "gang" or device.capability < OVERLAP_CAPABILITY for k in kernels]
@@ -103,6 +112,7 @@ def _generate(
             turn.position > 0 and not work.task.reduces,
             batches,
             gang,
+            loan if loan and loan.lender == i else None,
         )
         text, params, arguments = kernel_source(kernel, setting)
         texts.append(text)

@@ -17,6 +17,7 @@ from normc.passes.task import Buffer, extent
 from normc.schedules.choice import Kernel
 from normc.schedules.cost import stagger
 from normc.schedules.expr import Expr, ceil, mul
+from normc.schedules.lending import Loan
 
 _HEADERS = ("ptx.cuh", "math.cuh", "formats.cuh", "memory.cuh", "reduce.cuh")
 COUNTER_WORDS = 32  # a gang's counter has a cache line to itself
@@ -35,6 +36,7 @@ class Setting:
     backwards: bool
     batches: Dim
     gang: tuple[Buffer, Buffer] | None  # its counters and its mailboxes
+    loan: Loan | None  # of the end of one of its outputs
 
 
 def _wrapped(line: str) -> list[str]:
@@ -54,6 +56,15 @@ def gang_words(kernel: Kernel) -> Expr:
     return mul(2, kernel.geometry.rows, kernel.parts, _mail_words(kernel))
 
 
+def _wait(kernel: Kernel, unstable: Collection[Buffer]) -> str:
+    """How far it can get while the previous kernel runs: nowhere, or "fetched", or "reduced"."""
+    work = kernel.work
+    fresh = [t for t in work.task.terms if t.op == "load" and t.attr.buffer in unstable]
+    if work.roles.sweep or kernel.geometry.persistent or any(map(work.varies, fresh)):
+        return "first"
+    return "fetched" if fresh else "reduced"
+
+
 def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Argument, ...]]:
     """The kernel's text without its helpers, its `Code.params`, and its arguments."""
     work, vectors, g = kernel.work, kernel.vectors, kernel.geometry
@@ -71,8 +82,7 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "at + VECTOR <= length" if vectors.ragged else "" if covered == length else "at < length"
     )
     inside = " && ".join(["live"] * spare_threads + [along] * bool(along))
-    slots, size = Slots(kernel, signature, guarded=bool(inside)), signature.size
-    steady = all(term.attr.buffer not in setting.unstable for term in work.streamed)
+    slots, size = Slots(kernel, signature, bool(inside), setting.loan), signature.size
     gang = ""
     if setting.gang:
         counters, mail = (f"(unsigned*){signature.pointer(buffer)}" for buffer in setting.gang)
@@ -117,8 +127,7 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "grouping": slots.grouping() if work.folds else None,
         "gang": gang,
         "releases": setting.releases,
-        "waits": setting.overlaps
-        and ("fetched" if steady and not (roles.sweep or g.persistent) else "first"),
+        "waits": setting.overlaps and _wait(kernel, setting.unstable),
         "backwards": setting.backwards,
     }
     declarations, codes, arguments = zip(*signature.parameters(), strict=True)

@@ -1,7 +1,8 @@
-"""Rewrites of a Task that move work out of the element loop."""
+"""Rewrites of a Task: moving work out of the element loop, and cutting its axes."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from normc.ir import sizes
@@ -104,11 +105,37 @@ def split_axis(task: Task, axis: Axis, size: int) -> tuple[Task, Axis, Axis]:
         return replace(access, strides=tuple(kept + added))
 
     def rule(term: Term, args: list[Term]) -> Term:
-        if term.op == "load":
-            return pool.load(divided(term.attr))
         if term.op in REDUCTIONS and axis in term.attr:
             return apply(term.op, *args, attr=term.attr - {axis} | {outer, inner}, name=term.name)
         return rebuilt(term, args)
 
-    stores = task.rewrite(rule).stores
-    return Task(tuple(Store(divided(s.access), s.term) for s in stores)), outer, inner
+    return _moved(task, divided, rule), outer, inner
+
+
+def last_of(task: Task, space: Sequence[Axis], count: int) -> Task | None:
+    """Only the last `count` places of `space`, which nothing reduces. None if it steps unevenly."""
+    accesses = (*task.loads, *(store.access for store in task.stores))
+    if any(len(access.runs(space)) > 1 for access in accesses):
+        return None
+    axis = task.stores[0].term.pool.axis(count)
+
+    def narrowed(access: Access) -> Access:
+        if access.axes.isdisjoint(space):
+            return access
+        ((size, stride),) = access.runs(space)
+        kept = [step for step in access.strides if step[0] not in space]
+        assert isinstance(size, int)
+        added = [(axis, stride)] * (count > 1)
+        return Access(access.buffer, tuple(kept + added), (*access.offset, stride * (size - count)))
+
+    return _moved(task, narrowed, rebuilt)
+
+
+def _moved(
+    task: Task, move: Callable[[Access], Access], rule: Callable[[Term, list[Term]], Term]
+) -> Task:
+    """`move` rewrites every load and store, and `rule` the other terms."""
+    new = task.rewrite(
+        lambda t, args: t.pool.load(move(t.attr)) if t.op == "load" else rule(t, args)
+    )
+    return Task(tuple(Store(move(store.access), store.term) for store in new.stores))

@@ -17,6 +17,7 @@ class Planned(Protocol):
 
 
 K = TypeVar("K", bound=Planned)
+COPYING, REPAYING = -1, -2  # the positions of kernels that follow all the regions
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def plan(
     for region, task in enumerate(regions):
         yield from kernels(task, region, inputs)
     for turn, kernel in kernels(Task(tuple(copies)), len(regions) - 1, ()):
-        yield replace(turn, position=-1), kernel
+        yield replace(turn, position=COPYING), kernel
 
 
 def _races(work: Work, store: Store, target: Buffer) -> bool:
