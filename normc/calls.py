@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from normc import operands
 from normc.ir.program import Program
 from normc.operands import Operand, read
 from normc.problem import Problem, shape_of
@@ -15,9 +17,13 @@ from normc.runtime.launch import Runner
 from normc.variant import SCRATCH_ALIGNMENT
 
 MAX_SIGNATURES = 4096
+MISSES_PER_GUARD = 16  # building a guard costs a few scans, and this spreads that thin
 
-Scan = tuple[tuple[Any, ...], list[int], list[float], bool]
+Scan = tuple[object, list[int], list[float], bool]
 """The key of a call's signature, its pointers, its floats, and whether autograd must see it."""
+
+Guard = Callable[[Sequence[Any]], "Scan | None"]
+"""Scans the values of one signature quickly. Returns None for any others."""
 
 Warm = Callable[[Sequence[Any], list[int], list[float]], "tuple[Any, ...] | None"]
 """Takes scanned values, their pointers and their floats. Returns None if arrays may overlap."""
@@ -39,6 +45,33 @@ def keep(table: dict[Any, _Value], key: object, value: _Value) -> _Value:
         table.clear()
     table[key] = value
     return value
+
+
+class Scanner:
+    """Reads the signatures of one function's calls, by the guards of two recent ones if it can.
+
+    A key is a number, which is quick to look up. None is used twice, so threads need no lock.
+    """
+
+    def __init__(self, static: Container[type] = ()) -> None:
+        self._static = static
+        self._guards: tuple[Guard, ...] = ()
+        self._numbers: dict[object, int] = {}
+        self._misses = itertools.count(1)
+
+    def scan(self, values: Sequence[Any]) -> Scan | None:
+        """None unless each value is a plain torch tensor, a float or of a static type."""
+        for guard in self._guards:
+            if scan := guard(values):
+                return scan
+        if not (scan := operands.tensors and operands.tensors.scan(values, self._static)):
+            return None
+        key, pointers, floats, grad = scan
+        miss = next(self._misses)
+        number = self._numbers.get(key) or keep(self._numbers, key, miss)
+        if miss % MISSES_PER_GUARD == 1 and all(p and not p & 15 for p in pointers):
+            self._guards = (operands.tensors.guard(values, number), *self._guards[:1])
+        return number, pointers, floats, grad
 
 
 def prepare(
@@ -75,22 +108,22 @@ def _interpreter(program: Program, views: Sequence[View], values: Mapping[str, i
 
 def execute(
     call: Call,
-    operands: Mapping[int, Operand],
+    given: Mapping[int, Operand],
     first_output: int,
     floats: list[float],
     lead: Operand | None,
     device: int,
 ) -> list[Any]:
-    """Launch on the stream of `lead`, whose library also allocates what `operands` lacks."""
+    """Launch on the stream of `lead`, whose library also allocates what `given` lacks."""
     kind, like = (lead.kind, lead.array) if lead else (interop.DEVICE, None)
     stream = lead.view.stream if lead else LEGACY_STREAM
 
     def allocate(blueprint: Blueprint) -> Operand:
         return read(kind.empty(blueprint, like, device), "a result")
 
-    buffers = [operands[slot] for slot in range(first_output)]
+    buffers = [given[slot] for slot in range(first_output)]
     for slot, blueprint in enumerate(call.outputs, first_output):
-        buffers.append(operands.get(slot) or allocate(blueprint))
+        buffers.append(given.get(slot) or allocate(blueprint))
     pointers = [buffer.view.pointer for buffer in buffers]
     results = buffers[first_output:]
     if call.scratch:
@@ -102,6 +135,6 @@ def execute(
         with interop.ordered([buffer.view for buffer in buffers], device, stream):
             call.run(pointers, floats + call.constants, stream)
     return [
-        result.array if slot in operands else kind.result(result.array, like)
+        result.array if slot in given else kind.result(result.array, like)
         for slot, result in enumerate(results, first_output)
     ]

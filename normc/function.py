@@ -9,7 +9,7 @@ from typing import Any
 
 from normc import binding, operands
 from normc.binding import Out
-from normc.calls import Call, Scan, Warm, execute, keep, prepare
+from normc.calls import Call, Scan, Scanner, Warm, execute, keep, prepare
 from normc.errors import BadType, BadValue
 from normc.ir.graph import Graph, finish
 from normc.ir.program import Program
@@ -94,10 +94,12 @@ class Function:
         self._single = len(program.outputs) == 1
         self._calls: dict[Any, Call] = {}  # by the views of any arrays
         self._warm: dict[Any, Warm] = {}  # by the scan of torch tensors
+        self._scan = Scanner().scan
+        self._steps: dict[tuple[bool, ...], Any] = {}  # autograd's, by the gradients it needs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         results = None
-        if not kwargs and (scan := operands.scan(args, ())):
+        if not kwargs and (scan := self._scan(args)):
             key, pointers, floats, grad = scan
             if not grad and (warm := self._warm.get(key)):
                 results = warm(args, pointers, floats)
@@ -176,7 +178,7 @@ class Function:
         """As `_run`, but with `out=`, and through autograd if a tensor requires grad."""
         given = binding.bind_out(self._program, out)
         values = [*arguments, *[array for _, array in given.values()]]
-        scan = operands.scan(values, ())
+        scan = self._scan(values)
         if not (scan[3] if scan else any(map(operands.needs_grad, values))):
             return self._launch(values, given, scan)
         if given:
@@ -187,11 +189,14 @@ class Function:
         return self._record(arguments)
 
     def _record(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        return _autograd().call(self, list(arguments))
+        return _autograd().call(self, arguments)
 
     def _run(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """The outputs for arguments in the order of `program.inputs`, unseen by autograd."""
-        return self._launch(arguments, {}, operands.scan(arguments, ()))
+        scan = self._scan(arguments)
+        warm = scan and self._warm.get(scan[0])
+        results = warm(arguments, scan[1], scan[2]) if scan and warm else None
+        return self._launch(arguments, {}, scan) if results is None else results
 
     def _launch(self, values: Sequence[Any], out: Out, scan: Scan | None) -> tuple[Any, ...]:
         """`values` holds the arguments and then the arrays of `out`; `scan` is theirs."""
@@ -200,10 +205,8 @@ class Function:
             if results is not None:
                 return results
         results, call, given = self._run_views(values[: len(self._program.inputs)], out)
-        if call and given and (scan := operands.scan(values, ())):
-            from normc.torch import tensors
-
-            keep(self._warm, _key(scan, out), tensors.warm(self._program, call, given))
+        if call and given and (scan := scan or self._scan(values)):
+            keep(self._warm, _key(scan, out), operands.tensors.warm(self._program, call, given))
         return results
 
     def _run_views(

@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, overload
 
-from normc import operands, tracing
-from normc.calls import Warm, keep
+from normc import tracing
+from normc.calls import Scanner, Warm, keep
 from normc.errors import BadType, BadValue, NeedsStaticSize
 from normc.function import Function
 from normc.ir.graph import Value
@@ -126,6 +126,7 @@ class Jit:
         self._takes_out = not any(p.name == "out" or p.kind is p.VAR_KEYWORD for p in parameters)
         self._lock = threading.RLock()
         self._static: set[type] = set()  # the types that have been seen to specialize
+        self._scan = Scanner(self._static).scan
         self._forms: dict[Any, Form] = {}
         self._histories: dict[Any, _History] = {}  # by all of a signature but its sizes
         self._traces: dict[Any, _Traced] = {}  # by signature, with or without symbols
@@ -141,9 +142,9 @@ class Jit:
         values = form.arrange(args, kwargs)
         leaves: Any = values
         tree = None
-        if not (scan := operands.scan(leaves, self._static)):
+        if not (scan := self._scan(leaves)):
             tree, leaves = flatten(values)
-            scan = operands.scan(leaves, self._static)
+            scan = self._scan(leaves)
         if scan and (known := self._warm.get((form, tree, scan[0]))):
             traced, warm = known
             if scan[3] and out is None:
@@ -162,7 +163,7 @@ class Jit:
         arguments = traced.arguments(leaves)
         results = traced.function._call(arguments, out if out is None else flatten(out)[1])
         if scan and not warm:
-            if out is None and (own := operands.scan(arguments, ())):
+            if out is None and (own := traced.function._scan(arguments)):
                 warm = traced.function._warm.get(own[0])
             keep(self._warm, (form, tree, scan[0]), (traced, warm))
         return traced.rebuild(results)

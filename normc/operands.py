@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from normc.errors import BadType, BadValue
 from normc.ir.dtypes import as_dtype
@@ -13,11 +13,8 @@ from normc.runtime.arrays import HOST, NUMPY, Kind, View, as_numpy
 from normc.runtime.device_array import DeviceArray, upload
 from normc.runtime.overlap import identical, overlap, overlaps_itself
 
-if TYPE_CHECKING:
-    from normc.calls import Scan
-
-# Only torch tensors take the fast path. This becomes `tensors.scan` once one has been seen.
-scan: Callable[[Sequence[Any], Container[type]], Scan | None] = lambda *_: None  # noqa: E731
+# Only torch tensors take the fast path. This is `normc.torch.tensors` once one has been seen.
+tensors: Any = None
 
 
 class Operand(NamedTuple):
@@ -29,11 +26,10 @@ class Operand(NamedTuple):
 
 def kind_of(value: object) -> Kind | None:
     """The library of an array, or None for anything else."""
-    global scan
+    global tensors
     if _is(value, "torch", "Tensor"):
         from normc.torch import tensors
 
-        scan = tensors.scan
         return tensors.TORCH
     if _is(value, "numpy", "ndarray") or _is(value, "numpy", "generic"):
         return NUMPY

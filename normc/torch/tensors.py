@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.autograd.graph import increment_version
 
-from normc.calls import Call, Scan, Warm
+from normc.calls import Call, Guard, Scan, Warm
 from normc.errors import BadType, BadValue
 from normc.ir.program import Program
 from normc.operands import Operand
@@ -17,7 +17,12 @@ from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, Kind, View
 from normc.runtime.overlap import near
 from normc.variant import SCRATCH_ALIGNMENT
 
-_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+Picker = Callable[[Sequence[Any]], Sequence[Any]]
+
+PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+_is_grad_enabled = torch.is_grad_enabled
+# Dynamo itself has no more use for it, so a later torch may drop it.
+_TensorGuards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
 class Torch(Kind):
@@ -67,7 +72,7 @@ class Torch(Kind):
         return array.requires_grad and torch.is_grad_enabled()
 
     def written(self, array: Any) -> None:
-        increment_version(array)
+        torch._C._increment_version((array,))
 
 
 TORCH = Torch()
@@ -82,14 +87,14 @@ def _has_memory(tensor: torch.Tensor) -> bool:
         return False
 
 
-def scan(arguments: Sequence[Any], static: Container[type] = ()) -> Scan | None:
+def scan(arguments: Sequence[Any], static: Container[type]) -> Scan | None:
     """All that a warm call reads, or None unless each argument is a tensor, float or `static`."""
     key: list[Any] = []
     pointers, floats, grad = [], [], False
     try:
         for x in arguments:
             cls = type(x)
-            if cls in _PLAIN:
+            if cls in PLAIN:
                 pointer = x.data_ptr()
                 pointers.append(pointer)
                 alignment = pointer & 15 if pointer else None
@@ -106,7 +111,52 @@ def scan(arguments: Sequence[Any], static: Container[type] = ()) -> Scan | None:
         return None
     if forward_ad._current_level >= 0:
         return None
-    return tuple(key), pointers, floats, grad and torch.is_grad_enabled()
+    return tuple(key), pointers, floats, grad and _is_grad_enabled()
+
+
+def guard(example: Sequence[Any], key: object) -> Guard:
+    """`scan` for what has the signature of `example`, whose tensors are aligned. It keeps none."""
+    if not _TensorGuards:
+        return lambda values: None
+    types = [*map(type, example)]
+    tensors_of = picker([i for i, cls in enumerate(types) if cls in PLAIN])
+    floats_of = picker([i for i, cls in enumerate(types) if cls is float])
+    rest_of = picker([i for i, cls in enumerate(types) if cls not in (*PLAIN, float)])
+    count, mixed, rest = len(types), not PLAIN.issuperset(types), {tuple(rest_of(example))}
+    grad = any(x.requires_grad for x in tensors_of(example))
+    # It compares type, dispatch keys (so layout and the negative bit), dtype, device,
+    # requires_grad, sizes and strides in C++. It also refuses a tensor that is given twice.
+    check = _TensorGuards(
+        *tensors_of(example), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+
+    def match(values: Sequence[Any]) -> Scan | None:
+        if len(values) != count:
+            return None
+        tensors = tensors_of(values) if mixed else values
+        if not check(*tensors) or forward_ad._current_level >= 0:
+            return None
+        if mixed and ([*map(type, values)] != types or tuple(rest_of(values)) not in rest):
+            return None
+        pointers = []
+        try:
+            for x in tensors:
+                pointer = x.data_ptr()
+                if pointer & 15 or not pointer:
+                    return None
+                pointers.append(pointer)
+        except RuntimeError:
+            return None
+        return key, pointers, [*floats_of(values)] if mixed else [], grad and _is_grad_enabled()
+
+    return match
+
+
+def picker(places: Sequence[int]) -> Picker:
+    """`itemgetter`, which for fewer than two places would give no sequence."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1 or None) if places else slice(0))
 
 
 def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
@@ -140,6 +190,7 @@ def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
         for slot, (shape, strides, dtype, _) in enumerate(call.outputs, first_output)
     ]
     run, constants, scratch = call.run, call.constants, call.scratch
+    written_of, increment_version = picker(written), torch._C._increment_version
     device = next(iter(given.values())).array.device
     ordinal, scratch_shape, empty = device.index, (scratch + SCRATCH_ALIGNMENT,), _allocator(device)
     current_stream = torch._C._cuda_getCurrentRawStream if device.type == "cuda" else None
@@ -148,7 +199,8 @@ def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
         for a, b, close in hazards:
             if pointers[a] - pointers[b] in close:
                 return None
-        del pointers[first_output:]
+        if out:
+            del pointers[first_output:]
         outputs = []
         for at, shape, strides, dtype in blueprints:
             output = empty(shape, strides, dtype) if at is None else values[at]
@@ -160,7 +212,7 @@ def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
             pointers.append((memory.data_ptr() + SCRATCH_ALIGNMENT - 1) & -SCRATCH_ALIGNMENT)
         run(pointers, floats + constants, current_stream(ordinal) if current_stream else 0)
         if written:
-            increment_version([values[i] for i in written])
+            increment_version(written_of(values))
         return tuple(outputs)
 
     return launch
