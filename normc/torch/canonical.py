@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -62,6 +62,32 @@ def restore_biases(graph: Graph) -> None:
         _set_bias(conv, bias)
         node.replace_all_uses_with(conv)
         graph.erase_node(node)
+
+
+def gather_counters(graph: Graph) -> None:
+    """Make one op of batch norms' `num_batches_tracked += 1`, which each take a launch."""
+    uses = Counter(s for node in graph.nodes for s in nodes.storages(node.all_input_nodes))
+    groups: dict[object, list[Node]] = defaultdict(list)
+    barrier = None
+    for node in graph.nodes:
+        if _is_count(node) and all(uses[s] == 1 for s in nodes.storages(node)):
+            groups[barrier, example(node).device].append(node)
+        elif nodes.is_opaque(node):
+            barrier = node
+    for group in groups.values():
+        if len(group) > 1:
+            with graph.inserting_after(group[-1]):
+                graph.call_function(torch._foreach_add_, ([*map(operand, group)], 1))
+            for node in group:
+                graph.erase_node(node)
+
+
+def _is_count(node: Node) -> bool:
+    if nodes.spelling(node) not in ("add_", "iadd") or len(node.args) != 2 or node.users:
+        return False
+    x, step = node.args
+    counter = nodes.is_plain(x) and example(x).dtype is torch.int64 and not example(x).ndim
+    return counter and type(step) is int and step == 1 and not node.kwargs
 
 
 def _is_identity(node: Node) -> bool:

@@ -73,6 +73,8 @@ def _rewrite(graph: Graph, options: Options, nested: bool) -> list[reporting.Nor
         reordered |= {node for node, order in results if not strides.is_eager_order(node, order)}
     _protect_saved(graph, calls, nested)
     orders = strides.restore_where_seen(graph, reordered)
+    if not nested:
+        canonical.gather_counters(graph)
     for call, program in programs.items():
         pairs = zip(call.users, program.outputs, strict=True)
         outputs = tuple(replace(out, order=orders.get(node, out.order)) for node, out in pairs)

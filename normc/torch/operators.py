@@ -22,6 +22,7 @@ from normc.ir import sizes
 from normc.ir.layout import memory_order, output_strides
 from normc.ir.program import Output, Program
 from normc.passes.partition import Backward, partition
+from normc.plans import fingerprint
 from normc.torch import inductor
 from normc.torch.nodes import hint
 from normc.variants import Options
@@ -52,18 +53,9 @@ def _digest(*parts: object) -> str:
 
 
 def _describe(program: Program) -> object:
-    """All that `program` holds, as values whose repr is the same in every process."""
-    nodes = dict.fromkeys((*program.inputs, *program.nodes))
-    index = {node: i for i, node in enumerate(nodes)}
-    return (
-        [
-            (n.op, [index[a] for a in n.args], n.shape, n.dtype, n.attr, n.name, n.weak)
-            for n in nodes
-        ],
-        [(index[output.node], output.order) for output in program.outputs],
-        [(index[state], index[new]) for state, new in program.updates],
-        program.checks,
-    )
+    """All that `program` holds: what decides its kernels, and what only its calls see."""
+    floats, orders = [n.attr for n in program.floats], [out.order for out in program.outputs]
+    return fingerprint(program), floats, orders, program.checks
 
 
 class _Step:
@@ -166,7 +158,7 @@ def _kernel(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> A
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"normc::{name}", fake, lib=_LIBRARY)
     operator = getattr(torch.ops.normc, name).default
-    inductor.match_layouts(operator)
+    inductor.register(operator, run)
     return operator
 
 

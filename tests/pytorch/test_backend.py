@@ -294,6 +294,35 @@ def test_inductors_cuda_graphs_replay_regions(leaf, device, monkeypatch):
         assert_twins(twin, model, leaf(2, 4, 6, 6))
 
 
+def test_counters_of_batches_take_one_op_unless_they_are_read(leaf, device, graphs):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norms = nn.ModuleList(nn.BatchNorm1d(4) for _ in range(5))
+
+        def forward(self, x):
+            for i in (0, 1, 2, 3, 1, 4):
+                x = self.norms[i](x).sin()
+            return x + self.norms[3].num_batches_tracked
+
+    check(Model().to(device, torch.float64), leaf(6, 4))
+    (counters,) = [n.args[0] for n in graphs[0].graph.nodes if n.target is torch._foreach_add_]
+    assert len(counters) == 3
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_calls_kernels_past_the_dispatcher(leaf, device, monkeypatch, dynamic):
+    monkeypatch.undo()  # the real Inductor
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU(), nn.BatchNorm1d(4))
+    model = randomized(model.to(device, torch.float64))
+    twin = compiled(copy.deepcopy(model), dynamic=dynamic)
+    assert_twins(twin, model, leaf(6, 4))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for rows in (6, 9 if dynamic else 6, 6):
+            assert_twins(twin, model, leaf(rows, 4))
+    assert not [event.name for event in profile.events() if event.name.startswith("normc::")]
+
+
 SCRIPT = """
 import sys, torch, normc.torch
 assert "torch._dynamo" not in sys.modules
