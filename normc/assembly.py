@@ -81,9 +81,13 @@ class Assembly:
         self._blocks: list[tuple[Expr, Expr, int]] = []  # offset, size, the last kernel to use it
         self._covers = self._covered()
 
+    def written_before(self, number: int) -> set[Buffer]:
+        stores = (store for work in self._works[:number] for store in work.task.stores)
+        return {b for s in stores for b in (s.access.buffer, s.access.buffer.alias) if b}
+
     def role(self, number: int) -> str:
         work = self._works[number]
-        if not work.task.reduces:
+        if not work.task.reduces or work.roles.joins:
             return "map"
         partial = all(term.attr.buffer.slot is None for term in work.streamed)
         return "combine" if partial and self._plan[number][0].position else work.roles.template

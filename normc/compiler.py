@@ -95,7 +95,7 @@ def _generate(
 
     steps, texts = [], []
     for i, (turn, kernel) in enumerate(planned):
-        g, work = kernel.geometry, kernel.work
+        g = kernel.geometry
         once = g.batches == 1 and g.meet != "split"
         batches = 1 if once else facts.define("batch count", kernel.batches)
         gang = _gang_buffers(kernel, facts) if g.meet == "gang" else None
@@ -108,8 +108,9 @@ def _generate(
             assembly.wide(i) or overshoot >= NARROW_OFFSETS,
             assembly.unstable | {*(gang or ())},
             overlaps[i],
+            assembly.written_before(i) if overlaps[i] else (),
             overlaps[i + 1],
-            turn.position > 0 and not work.task.reduces,
+            turn.position > 0 and assembly.role(i) == "map",
             batches,
             gang,
             loan if loan and loan.lender == i else None,

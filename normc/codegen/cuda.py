@@ -13,7 +13,7 @@ from normc.codegen.signature import Argument, Signature, grouped
 from normc.codegen.slots import Slots
 from normc.ir.dtypes import FLOAT64
 from normc.ir.sizes import Dim
-from normc.passes.task import Buffer, extent
+from normc.passes.task import Buffer, Term, extent
 from normc.schedules.choice import Kernel
 from normc.schedules.cost import stagger
 from normc.schedules.expr import Expr, ceil, mul
@@ -32,6 +32,7 @@ class Setting:
     wide: bool  # offsets need 64 bits
     unstable: Collection[Buffer]  # written by one of the plan's kernels, and read by one too
     overlaps: bool  # may start before the previous kernel ends
+    pending: Collection[Buffer]  # what earlier kernels may then still be writing
     releases: bool  # the next one may
     backwards: bool
     batches: Dim
@@ -56,12 +57,12 @@ def gang_words(kernel: Kernel) -> Expr:
     return mul(2, kernel.geometry.rows, kernel.parts, _mail_words(kernel))
 
 
-def _wait(kernel: Kernel, unstable: Collection[Buffer]) -> str:
-    """How far it can get while the previous kernel runs: nowhere, or "fetched", or "reduced"."""
-    work = kernel.work
-    fresh = [t for t in work.task.terms if t.op == "load" and t.attr.buffer in unstable]
-    if work.roles.sweep or kernel.geometry.persistent or any(map(work.varies, fresh)):
-        return "first"
+def _wait(kernel: Kernel, fresh: Collection[Term]) -> str:
+    """How far it can get while the previous kernel runs."""
+    if kernel.work.roles.sweep or kernel.geometry.persistent:
+        return "nowhere"
+    if any(map(kernel.work.varies, fresh)):
+        return "placed"
     return "fetched" if fresh else "reduced"
 
 
@@ -82,7 +83,8 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "at + VECTOR <= length" if vectors.ragged else "" if covered == length else "at < length"
     )
     inside = " && ".join(["live"] * spare_threads + [along] * bool(along))
-    slots, size = Slots(kernel, signature, bool(inside), setting.loan), signature.size
+    fresh = {t for t in work.task.terms if t.op == "load" and t.attr.buffer in setting.pending}
+    slots, size = Slots(kernel, signature, bool(inside), fresh, setting.loan), signature.size
     gang = ""
     if setting.gang:
         counters, mail = (f"(unsigned*){signature.pointer(buffer)}" for buffer in setting.gang)
@@ -94,6 +96,7 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "comment": [part for line in setting.comment.splitlines() for part in _wrapped(line)],
         "slots": slots,
         "g": g,
+        "team": kernel.demand.team(g),
         "column": column,
         "sweep": roles.sweep,
         "width": vectors.width,
@@ -127,7 +130,7 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "grouping": slots.grouping() if work.folds else None,
         "gang": gang,
         "releases": setting.releases,
-        "waits": setting.overlaps and _wait(kernel, setting.unstable),
+        "waits": setting.overlaps and _wait(kernel, fresh),
         "backwards": setting.backwards,
     }
     declarations, codes, arguments = zip(*signature.parameters(), strict=True)

@@ -45,11 +45,6 @@ class Geometry(NamedTuple):
     prefetch: int = 0  # the vectors of each operand that a thread asks the L2 for ahead of time
     boundary: int = 1  # a ragged row's vectors start at a multiple of this many elements
 
-    @property
-    def team(self) -> int:
-        """The threads that work out one channel's scalars in a column."""
-        return min(WARP, 1 << (self.threads // self.rows).bit_length() - 1)
-
 
 def totals_bytes(reductions: Sequence[Term]) -> int:
     """The size of a struct of these reductions' results."""
@@ -123,6 +118,12 @@ class Demand:
         return [totals_bytes(terms) for terms in self.vectors.work.folds.values()]
 
     @cached_property
+    def joins(self) -> list[tuple[int, int]]:
+        """How many partial results a row has from each earlier kernel, and the bytes of one."""
+        joins = self.vectors.work.joins
+        return [(int(extent(terms[0].attr)), totals_bytes(terms)) for terms in joins]  # type: ignore[arg-type]
+
+    @cached_property
     def spread(self) -> list[int]:
         return [term.type.itemsize for terms in self.vectors.spread for term in terms]
 
@@ -158,7 +159,12 @@ class Demand:
             words = max(words, sums + scale * (constants + arithmetic))
         awkward = sum(kind in ("shifted", "strided") for kind in vectors.kinds.values())
         edges = len(work.streamed) + len(self.swept) + 4 if vectors.ragged else 0
+        words = max([words, *(size + 8 for _, size in self.joins)])  # four are fetched at once
         return 14 + words + self.weight_words + 4 * awkward + edges + 8 * self.sweep
+
+    def team(self, g: Geometry) -> int:
+        """The neighbouring threads that work out one row's scalars together."""
+        return min(WARP, 1 << (g.threads // g.rows).bit_length() - 1 if self.column else g.lanes)
 
     def flush_period(self, g: Geometry, number: int) -> int:
         """After how many batches a thread's running sums go into its totals; 0 for only at the end.
