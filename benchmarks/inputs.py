@@ -1,7 +1,7 @@
 """Random input sets for a workload, and one forward or training step on a set."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ UNIT_SCALE = {  # a role's mean and standard deviation
 class InputSet:
     operands: tuple[Tensor, ...]
     trained: tuple[bool, ...]  # for each operand, whether it gets a gradient
-    output_gradients: tuple[Tensor, ...]  # in x's layout
+    output_gradients: tuple[Tensor, ...]  # in the outputs' layout
 
 
 def make_sets(workload: Workload, count: int | None = None, device: str = "cuda") -> list[InputSet]:
@@ -34,11 +34,12 @@ def make_sets(workload: Workload, count: int | None = None, device: str = "cuda"
     if count is None:
         enough = math.ceil(ROTATED_BYTES / sum(operand.nbytes for operand in job.operands))
         count = min(max(enough, FEWEST_SETS), MOST_SETS)
+    y = replace(job.x, layout=job.output_layout or job.x.layout)
     return [
         InputSet(
             tuple(_draw(operand, device) for operand in job.operands),
             tuple(operand.trained for operand in job.operands),
-            tuple(_draw(job.x, device) for _ in range(job.traffic.writes)),
+            tuple(_draw(y, device) for _ in range(job.traffic.writes)),
         )
         for _ in range(count)
     ]

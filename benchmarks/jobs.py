@@ -63,6 +63,7 @@ class Job:
     traffic: Traffic = Traffic()
     before_corner: Function | None = None  # the exact input of an activation with a corner at 0
     updated: Function | None = None  # the exact running statistics after a call
+    output_layout: str | None = None  # where it is not x's
 
     @property
     def x(self) -> Operand:
@@ -270,6 +271,26 @@ def running_batch_norm(x: Operand, activation: str, *, training: bool = True) ->
     )
     description = f"batch norm, {'updating' if training else 'from'} running statistics"
     return _activated(Job(description, operands, normc, eager, exact, updated=updated), activation)
+
+
+def turned(job: Job) -> Job:
+    """`job` with its output in the other layout, as when the code after a norm can see strides."""
+    last = torch.channels_last if len(job.x.shape) == 4 else torch.channels_last_3d
+    layout = "channels_last" if job.x.layout == "contiguous" else "contiguous"
+    order = torch.contiguous_format if layout == "contiguous" else last
+
+    @functools.wraps(job.normc)
+    def normc(*operands: Any, **named: Any) -> Any:
+        return job.normc(*operands, **named).with_layout(layout)
+
+    return replace(
+        job,
+        description=f"{job.description}, written {layout.replace('_', '-')}",
+        normc=normc,
+        eager=lambda *operands: job.eager(*operands).contiguous(memory_format=order),
+        liger=None,
+        output_layout=layout,
+    )
 
 
 def _affine(channels: int, dtype: str) -> tuple[Operand, Operand]:

@@ -103,12 +103,18 @@ _SWEPT = {
     "gn-poolformer": jobs.group_norm(images((64, 64, 56, 56), BF16, LAST), groups=1),
     "gn-64-groups": jobs.group_norm(images((32, 512, 28, 28), FP16, LAST), "relu", groups=64),
     "gn-fcos": jobs.group_norm(images((2, 256, 100, 167), FP32), "relu"),
+    "gn-turn": jobs.turned(jobs.group_norm(images((8, 512, 64, 64), BF16, LAST))),
+    "gn-turn-odd": jobs.turned(jobs.group_norm(images((16, 320, 45, 37), FP16, LAST), "silu")),
+    "gn-turn-back": jobs.turned(jobs.group_norm(images((16, 256, 56, 56), FP32), "silu")),
     "in-wav2vec": jobs.instance_norm(images((4, 512, 15999), FP16), "gelu"),
     "in-style": jobs.instance_norm(images((4, 64, 255, 255), FP32), "relu"),
     "in-rgb": jobs.instance_norm(images((8, 3, 513, 513), FP16, LAST), "relu"),
     "in3d-swin": jobs.instance_norm(images((1, 48, 96, 96, 96), FP16), "leaky_relu"),
     "in3d-middle": jobs.instance_norm(images((2, 64, 40, 56, 40), FP16, LAST), "leaky_relu"),
     "in3d-bottom": jobs.instance_norm(images((2, 320, 5, 7, 5), FP16, LAST), "leaky_relu"),
+    "in3d-turn": jobs.turned(
+        jobs.instance_norm(images((2, 32, 64, 64, 64), FP16, LAST), "leaky_relu")
+    ),
     "bn-stem": jobs.running_batch_norm(images((64, 64, 112, 112), FP16, LAST), "relu"),
     "bn-7-nhwc": jobs.running_batch_norm(images((256, 2048, 7, 7), FP16, LAST), "relu"),
     "bn-7-nchw": jobs.running_batch_norm(images((256, 512, 7, 7), FP16), "relu"),
