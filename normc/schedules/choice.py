@@ -104,7 +104,7 @@ class Chooser:
                     yield f"the {extent(roles.rows)} channels are not a multiple of {width}"
                     continue
                 if self.typical and not isinstance(extent(roles.domain), int):
-                    demand = Demand.typical(vectors, self.device, self.spilled)
+                    demand = Demand.typical(vectors, self.facts, self.device, self.spilled)
                 else:
                     demand = Demand.of(vectors, self.facts, self.device, self.spilled)
                 if demand.streams or not self.typical:

@@ -293,18 +293,18 @@ class Estimate:
         return 1 / (1 + (size / (_L2_SHARE * self.demand.device.l2_bytes)) ** 2)
 
 
-def stagger(demand: Demand, g: Geometry) -> tuple[int, int] | None:
+def stagger(demand: Demand, g: Geometry) -> tuple[int, float] | None:
     """The sets of blocks in the first wave, and the cycles by which each trails the one before.
 
     It pays when large tiles take a few waves. A set waits about as long as those before it need
-    the memory for.
+    the memory for, so the cycles are for each element of a row's length.
     """
     sets, jobs = demand.capacity(g) // g.parts, demand.outer * math.ceil(demand.rows / g.rows)
-    holds = g.hold != "memory" and not demand.streams and not demand.sweep and demand.static
+    holds = g.hold != "memory" and not demand.streams and not demand.sweep
     if not holds or not (demand.column or g.meet == "gang") or jobs < 1.5 * sets:
         return None
-    size = g.rows * demand.length * demand.held_bytes / demand.vectors.width
-    return sets, int(size * _STAGGER_CYCLES / demand.device.processors)
+    size = g.rows * demand.held_bytes / demand.vectors.width
+    return sets, size * _STAGGER_CYCLES / demand.device.processors
 
 
 def estimate(demand: Demand) -> Estimate:

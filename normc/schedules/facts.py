@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -69,6 +70,10 @@ class Facts:
         if isinstance(expr, Size) and not self._meanings.keys().isdisjoint(expr.symbols):
             return False  # a count of blocks is not worth a kernel for each remainder
         return self._ask("multiple_of", expr, number)
+
+    def eventual(self, expr: Expr) -> int:
+        """Its value when every size is huge. That holds for no one call, and needs no guard."""
+        return evaluate(self.expanded(expr), defaultdict(lambda: HUGE))
 
     def bound(self, expr: Expr, base: int = 2) -> int:
         """A number's own value. For a symbolic size, the next power of `base`, or HUGE."""

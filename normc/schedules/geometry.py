@@ -75,16 +75,18 @@ class Demand:
         return Demand(vectors, device, outer, rows, facts.bound(length, base), spilled)
 
     @staticmethod
-    def typical(vectors: Vectors, device: Device, spilled: frozenset[Geometry]) -> Demand:
+    def typical(
+        vectors: Vectors, facts: Facts, device: Device, spilled: frozenset[Geometry]
+    ) -> Demand:
         """For a kernel that serves every size, as if its innermost symbolic space were large."""
         roles = vectors.work.roles
         spaces = [extent(axes) for axes in (roles.outer, roles.rows, roles.along)]
         counts = [math.ceil(sizes.factor(space)) for space in spaces]
         inner = max(i for i, space in enumerate(spaces) if not isinstance(space, int))
-        merging = any(axis.partial for axis in roles.domain)
-        counts[inner] *= (
-            _TYPICAL_PARTS if merging else max(_TYPICAL_ELEMENTS // math.prod(counts), 1)
-        )
+        partials = [facts.eventual(axis.size) for axis in roles.domain if axis.partial]
+        # A count of parts that falls as the batch grows comes to 1, which tells nothing.
+        parts = min(n for n in (*partials, _TYPICAL_PARTS) if n > 1)
+        counts[inner] *= parts if partials else max(_TYPICAL_ELEMENTS // math.prod(counts), 1)
         return Demand(vectors, device, counts[0], counts[1], counts[2], spilled, False)
 
     @cached_property
@@ -193,7 +195,7 @@ class Demand:
         return self.vectors.width * (g.threads + 4) * max(self.totals)
 
     def can_borrow(self, g: Geometry) -> bool:
-        roomy = self.static and self.batch_bytes(g) * g.batches >= self._exchange(g)
+        roomy = self.batch_bytes(g) * g.batches >= self._exchange(g)
         return self.column and roomy and len(self.totals) == 2 and not self.totals[1]
 
     def tables(self, g: Geometry) -> dict[str, int]:
@@ -223,6 +225,8 @@ class Demand:
     def shared(self, g: Geometry, batches: Expr | None = None) -> tuple[int, Expr]:
         """The bytes of the tables, and of what follows them."""
         held = mul(self.batch_bytes(g), 2 if self.sweep else batches or g.batches)
+        if g.borrows and not self.static:
+            held = maximum(held, self._exchange(g))
         if self.gathers(g):
             span = (g.lanes * g.unroll + 2 * self.vectors.ragged) * self.vectors.width
             held = maximum(held, g.rows * span * max(self.swept))
