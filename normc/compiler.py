@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -25,6 +23,7 @@ from normc.schedules.geometry import SPARE_REGISTERS, Geometry
 from normc.schedules.layouts import Layout
 from normc.schedules.schedule import Schedule, Schedules
 from normc.variant import SCRATCH_ALIGNMENT, Variant
+from normc.variants import build_all
 
 OVERLAP_CAPABILITY = 90  # programmatic dependent launch came with Hopper
 
@@ -67,8 +66,7 @@ def make_variant(
     variant, chosen = draft()
     build = partial(nvrtc.build, chip=device.chip, ahead=True)
     for _ in range(len(SPARE_REGISTERS) - 1 if device.checks_spills else 0):
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            binaries = pool.map(build, [step.code for step in variant.steps])
+        binaries = build_all(build, variant.codes)
         spilling = {key for key, binary in zip(chosen, binaries, strict=True) if binary.spills}
         if spilling <= spilled:
             break

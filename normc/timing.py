@@ -119,6 +119,8 @@ class Bench:
         return handle
 
     def _allocate(self, size: int) -> int:
+        if not driver.gpu(driver.current_device()).has_pools:
+            return int(self._own("cuMemFree", "cuMemAlloc", size))
         pointer = int(driver.call("cuMemAllocAsync", size + SCRATCH_ALIGNMENT, self._stream))
         self._cleanup.callback(driver.api().cuMemFreeAsync, pointer, self._stream)
         return _aligned(pointer)

@@ -51,6 +51,10 @@ class Variant:
     source: str = ""  # all the kernels as one file
     notes: tuple[str, ...] = ()  # why regions became several kernels
 
+    @property
+    def codes(self) -> list[Code]:
+        return [step.code for step in self.steps]
+
     def accepts(self, values: Mapping[str, int]) -> bool:
         return all(guard.passes(values) for guard in self.guards)
 

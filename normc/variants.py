@@ -14,7 +14,7 @@ from normc.errors import BadType, BadValue
 from normc.ir.program import Program
 from normc.ir.symbolic import as_bool
 from normc.problem import Problem
-from normc.runtime.launch import Backend, Binary, Code
+from normc.runtime.launch import Binary, Code
 from normc.schedules.device import Device
 from normc.schedules.layouts import Layout
 from normc.schedules.schedule import Schedule, Schedules
@@ -77,7 +77,7 @@ class Variants:
     def build(self, problem: Problem, schedule: Schedules) -> Built:
         variant, device = self._plan(problem, schedule), self._toolchain.limits(problem.ordinal)
         backend = self._toolchain.backend(device, problem.ordinal)
-        return Built(variant, build_all(backend, [step.code for step in variant.steps]), device)
+        return Built(variant, build_all(backend.build, variant.codes), device)
 
     def _plan(self, problem: Problem, schedule: Schedules) -> Variant:
         device = self._toolchain.limits(problem.ordinal)
@@ -89,11 +89,12 @@ class Variants:
 Tuner = Callable[[Variants, Problem, Schedules], Schedules]
 
 
-def build_all(backend: Backend, codes: Sequence[Code]) -> tuple[Binary, ...]:
-    if len(codes) <= 1:
-        return tuple(map(backend.build, codes))
+def build_all(build: Callable[[Code], Binary], codes: Sequence[Code]) -> tuple[Binary, ...]:
+    # Python starts no pool once the main thread has ended, though other threads may go on.
+    if len(codes) <= 1 or not threading.main_thread().is_alive():
+        return tuple(map(build, codes))
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # the compilers run without the GIL
-        return tuple(pool.map(backend.build, codes))
+        return tuple(pool.map(build, codes))
 
 
 def check_program(program: Program, options: Options) -> None:

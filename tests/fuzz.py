@@ -6,12 +6,23 @@ import sys
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
-from tests.random_graphs import MODES, Case, check
+from tests.random_graphs import MODES, Case, check, random_schedule
 
 CASE_SECONDS = 300  # past this a case counts as hung
+
+
+def _check(seed, options):
+    run = partial(check, seed, options.target, options.scale, options.mode)
+    try:
+        run(schedule=random_schedule(seed) if options.schedules else None)
+    except ValueError as error:
+        if not str(error).startswith("schedule: "):
+            raise
+        run()
 
 
 def _serve(pipe, options):
@@ -19,7 +30,7 @@ def _serve(pipe, options):
     while True:
         seed = pipe.recv()
         try:
-            check(seed, options.target, options.scale, options.mode)
+            _check(seed, options)
             pipe.send(None)
         except Exception:
             pipe.send(traceback.format_exc(limit=-6))
@@ -80,6 +91,7 @@ def main(arguments=None):
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the element count")
     parser.add_argument("--mode", choices=MODES, help="by default the seed decides")
+    parser.add_argument("--schedules", action="store_true", help="random ones, where legal")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case later")
     options = parser.parse_args(arguments)
 

@@ -13,6 +13,7 @@ from normc.ir.dtypes import BOOL, DType
 from normc.ir.graph import finish
 from normc.ir.interpreter import _round
 from normc.ir.layout import dense_strides
+from normc.schedules.schedule import scheduled
 from tests.error_bounds import bounds
 from tests.support import as_tensor
 
@@ -22,6 +23,19 @@ QUANTIZED = ("float8_e4m3fn", "float8_e5m2", "int8")
 GUARD_BYTES = 256
 GUARD = 0xFF  # NaN in every float type, so that a stray read shows too
 ELEMENTS = 3000  # the most in a graph's main shape, at scale 1
+DIRECTIVES = {
+    "template": ("row", "column"),
+    "threads": (32, 64, 96, 256),
+    "rows": (1, 2, 3, 8, 16, 40),
+    "vectorize": (1, 2, 4, 8, 16),
+    "hold": ("registers", "shared", "memory"),
+    "cluster": (1, 2, 3, 8),
+    "gang": (2, 5),
+    "split": (1, 2, 7),
+    "unroll": (1, 2, 5),
+    "resident": (1, 2),
+    "persistent": (True,),
+}
 
 # Arguments are kept inside each function's domain, and results near unit scale.
 UNARY = (
@@ -420,6 +434,12 @@ class Case:
         outputs, gradients = zip(*pairs, strict=True)
         found = torch.autograd.grad(outputs, wrt, gradients, allow_unused=True)
         return [torch.zeros_like(x) if g is None else g for x, g in zip(wrt, found, strict=True)]
+
+
+def random_schedule(seed):
+    rng = random.Random(seed)
+    names = rng.sample(sorted(DIRECTIVES), rng.randint(1, 4))
+    return scheduled(nc.Schedule(), **{name: rng.choice(DIRECTIVES[name]) for name in names})
 
 
 def _as_list(results):

@@ -62,8 +62,9 @@ def export(
     for device, toolchain in toolchains.items():
         coverage = Coverage(program, typical.layouts, device, options, toolchain.make_variant)
         variants = coverage.variants(given if program.symbols else [{}], spread)
-        codes = list(dict.fromkeys(step.code for variant in variants for step in variant.steps))
-        binaries = dict(zip(codes, build_all(toolchain.backend(device, None), codes), strict=True))
+        codes = list(dict.fromkeys(code for variant in variants for code in variant.codes))
+        built = build_all(toolchain.backend(device, None).build, codes)
+        binaries = dict(zip(codes, built, strict=True))
         builds.append(Build(device.chip, device.processors, tuple(variants), binaries))
 
     name = launcher.identifier("nc", folder.name)

@@ -2,6 +2,8 @@
 
 import random
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,30 +13,10 @@ from normc import compiler
 from normc.errors import BadValue
 from normc.schedules import choice
 from normc.schedules.machine import duration
-from normc.schedules.schedule import scheduled
 from tests import random_graphs, sanitize, support
 from tests.schedules.plans import PLANS, S, check
 
 SMALL = {"processors": 4, "shared_per_processor": 24 << 10, "max_threads": 128, "held_words": 16}
-DIRECTIVES = {
-    "template": ("row", "column"),
-    "threads": (32, 64, 96, 256),
-    "rows": (1, 2, 3, 8, 16, 40),
-    "vectorize": (1, 2, 4, 8, 16),
-    "hold": ("registers", "shared", "memory"),
-    "cluster": (1, 2, 3, 8),
-    "gang": (2, 5),
-    "split": (1, 2, 7),
-    "unroll": (1, 2, 5),
-    "resident": (1, 2),
-    "persistent": (True,),
-}
-
-
-def random_schedule(seed):
-    rng = random.Random(seed)
-    names = rng.sample(sorted(DIRECTIVES), rng.randint(1, 4))
-    return scheduled(S, **{name: rng.choice(DIRECTIVES[name]) for name in names})
 
 
 @pytest.mark.parametrize("name", PLANS)
@@ -88,7 +70,7 @@ def test_random_graphs_are_right_when_maps_join_partial_results(seed, target, li
 
 @pytest.mark.parametrize("seed", range(200, 230))
 def test_a_random_schedule_is_right_or_is_refused_by_name(seed, target, limit):
-    schedule = random_schedule(seed)
+    schedule = random_graphs.random_schedule(seed)
     try:
         random_graphs.check(seed, target, schedule=schedule)
     except BadValue as error:
@@ -208,3 +190,20 @@ def test_a_hundred_image_sizes_compile_a_handful_of_kernels(layout, target, devi
         x = support.channels_last(x) if layout == "channels_last" else x
         support.assert_matches(function(x), torch.nn.functional.silu(support.group_norm(x, 8)))
     assert nc.cache_info().compiles - before <= 8
+
+
+def test_a_thread_can_compile_after_the_main_one_has_ended():
+    script = """
+import threading
+import normc as nc
+
+def work():
+    threading.main_thread().join()
+    g = nc.Graph()
+    g.output(nc.layer_norm(g.input("x", (4, 4096), "float16")))
+    print(len(nc.compile(g, target="sm_90", schedule=nc.Schedule().split(2)).kernels) > 1)
+
+threading.Thread(target=work).start()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout == "True\n", result.stderr
