@@ -86,4 +86,4 @@ def test_batch_invariant_rows_all_come_from_one_kernel(lends, target):
 
 
 def test_a_large_layer_norms_backward_needs_no_scratch():
-    assert "of scratch." not in backward((16384, 2048), (2048,), target="sm_90").explain()
+    assert "of scratch." not in backward((65536, 2048), (2048,), target="sm_90").explain()
