@@ -87,7 +87,7 @@ class Assembly:
 
     def role(self, number: int) -> str:
         work = self._works[number]
-        if not work.task.reduces or work.roles.joins:
+        if not work.task.reduces:
             return "map"
         partial = all(term.attr.buffer.slot is None for term in work.streamed)
         return "combine" if partial and self._plan[number][0].position else work.roles.template

@@ -46,13 +46,6 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Join:
-    totals: Totals
-    count: int
-    item: str  # the partial result `k` of this row
-
-
-@dataclass(frozen=True)
 class Spread:
     """A value that one thread of a channel works out, and all that walk the channel need."""
 
@@ -160,22 +153,17 @@ class Slots:
             if self.ring and vectors.ragged and o.heavy
         ]
         # What waits for no reduction is loaded at the start, along with the data.
-        joined = {term for terms in work.joins for term in terms}
         roots = [term for walk in work.passes for term in walk.constants]
         roots += [] if work.roles.sweep else [store.term for store in work.task.stores]
-        given = [
-            t for t in cone(roots, joined.__contains__) if t.op == "load" and not work.varies(t)
-        ]
+        given = [t for t in cone(roots) if t.op == "load" and not work.varies(t)]
         self._lasting.update(given)
         self.steady = self._rows.define([t for t in given if t not in fresh], keep=self._lasting)
         self.first = self._rows.define(given, keep=self._lasting)
-        self.joins = list(map(self._join, work.joins))
         self.first_folds = self._folds(0)
         self.walks = [self._walk(number, walk) for number, walk in enumerate(work.passes)]
         self.last = self._small_stores()
         folds = (*self.first_folds, *(fold for walk in self.walks for fold in walk.folds))
         self.totals = [w.totals for w in self.walks if w.totals] + [fold.totals for fold in folds]
-        self.totals += [join.totals for join in self.joins]
 
     def _scalar(self, term: Term) -> str:
         if not self.ring:
@@ -282,16 +270,6 @@ class Slots:
         return lines + [
             target.format(scope[term]) for target, term in zip(targets, stored, strict=True)
         ]
-
-    def _join(self, terms: Sequence[Term]) -> Join:
-        (axis,) = terms[0].attr
-
-        def partial(load: Term) -> str:
-            step = self._signature.offset(load.attr, [axis], "k")
-            return f"load({self.addresses.scalar(load.attr)} + {step})[0]"
-
-        item = ", ".join(f"{{{', '.join(map(partial, term.args))}}}" for term in terms)
-        return Join(self._totals(terms, "joined"), axis.size, item)
 
     def _folds(self, passes: int) -> list[Fold]:
         """Those that come after this many passes."""

@@ -89,8 +89,7 @@ class Chooser:
 
     def _models(self, task: Task, wanted: Wanted) -> Iterator[tuple[Task, Estimate] | str]:
         """Each way to walk the task, with each vector width."""
-        joining = () if self.batch_invariant else walks.joining(task, self.facts)
-        for staged, roles in (*walks.options(task, self.facts), *joining):
+        for staged, roles in walks.options(task, self.facts):
             if task.reduces and wanted.get("template", roles.template) != roles.template:
                 continue
             work = carve(staged, roles)

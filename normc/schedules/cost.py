@@ -17,7 +17,6 @@ _L1_EXTRA = 28 << 10  # the L1 has this much, and whatever shared memory leaves
 _CACHED_INSTRUCTIONS = 600  # longer stretches of code begin to miss the instruction cache
 _L2_SHARE = 0.4  # what is cached in one half of the L2 is often copied to the other
 
-_MAP_ELEMENTS = 1 << 14  # about the most that one block of a map takes
 _STAGGER_CYCLES = 0.095  # for a byte at one processor's share of the bandwidth, with some to spare
 
 _INSTRUCTIONS = {
@@ -177,8 +176,6 @@ class Estimate:
         demand, width = self.demand, self.demand.vectors.width
         team = demand.team(g)
         words = float(len(demand.spread) + sum(demand.folds))
-        for count, size in demand.joins:
-            words += (math.ceil(count / team) + math.log2(min(team, count))) * size / 4
         for size in filter(None, demand.totals):
             merges = math.log2(team) + (g.lanes / team + width if demand.column else 0)
             if not demand.column and g.lanes > WARP:
@@ -261,8 +258,6 @@ class Estimate:
             cluster_size=math.log2(g.parts) * (g.meet == "cluster"),
             gangs=meetings * (g.meet == "gang"),
             gathers=(g.meet == "gang") * math.ceil(g.parts / 4 / demand.team(g)),
-            joins=sum(math.ceil(count / 4 / demand.team(g)) for count, _ in demand.joins),
-            joined=g.rows * sum(count * size for count, size in demand.joins),
             mail=(g.meet == "gang") * g.rows * g.parts * sum(demand.totals),
             ring=ring,
             prefetches=demand.sweep * g.prefetch / items,
@@ -277,17 +272,7 @@ class Estimate:
             later_cached=self._cached(elements * self.element_bytes),
             later_kernels=self.later_kernels,
             later_walks=self.later_walks,
-            later_joined=self._later_joined(g, elements),
         )
-
-    def _later_joined(self, g: Geometry, elements: float) -> float:
-        """How much the blocks of a map would read, were each to merge its rows' partial results."""
-        demand, roles = self.demand, self.demand.vectors.work.roles
-        if not roles.split or not self.later_walks or not isinstance(extent(roles.domain), int):
-            return math.inf
-        rows = min(demand.rows, 32) if demand.column else 1
-        blocks = max(elements / _MAP_ELEMENTS / demand.device.processors, 1)
-        return blocks * rows * g.parts * sum(demand.totals)
 
     def _cached(self, size: float) -> float:
         return 1 / (1 + (size / (_L2_SHARE * self.demand.device.l2_bytes)) ** 2)

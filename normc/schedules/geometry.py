@@ -120,12 +120,6 @@ class Demand:
         return [totals_bytes(terms) for terms in self.vectors.work.folds.values()]
 
     @cached_property
-    def joins(self) -> list[tuple[int, int]]:
-        """How many partial results a row has from each earlier kernel, and the bytes of one."""
-        joins = self.vectors.work.joins
-        return [(int(extent(terms[0].attr)), totals_bytes(terms)) for terms in joins]  # type: ignore[arg-type]
-
-    @cached_property
     def spread(self) -> list[int]:
         return [term.type.itemsize for terms in self.vectors.spread for term in terms]
 
@@ -161,7 +155,6 @@ class Demand:
             words = max(words, sums + scale * (constants + arithmetic))
         awkward = sum(kind in ("shifted", "strided") for kind in vectors.kinds.values())
         edges = len(work.streamed) + len(self.swept) + 4 if vectors.ragged else 0
-        words = max([words, *(size + 8 for _, size in self.joins)])  # four are fetched at once
         return 14 + words + self.weight_words + 4 * awkward + edges + 8 * self.sweep
 
     def team(self, g: Geometry) -> int:

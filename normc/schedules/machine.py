@@ -45,8 +45,6 @@ class Profile(NamedTuple):
     gang_blocks: float
     gathers: float  # rounds of loads at a gang's meetings
     mail: float  # the bytes that a block reads at them
-    joins: float  # rounds of loads of an earlier kernel's partial results
-    joined: float  # the bytes of those that a block reads
     ring: float  # the next tile is on its way to shared memory all through a turn
     prefetches: float  # the share of the next tile that is on its way to the L2
     rolls: float  # the next tile is on its way during the last pass
@@ -64,7 +62,6 @@ class Profile(NamedTuple):
     later_cached: float
     later_kernels: float
     later_walks: float
-    later_joined: float  # what a processor would read, were the next map to join the results
 
 
 class Machine(NamedTuple):
@@ -76,7 +73,6 @@ class Machine(NamedTuple):
     side: float = 4.12
     refetch: float = 0.453
     mail: float = 4.66
-    joined: float = 1.0
     piece: float = 7.1  # bytes of bus time that each piece wastes
     straddle: float = 69.1
     strip: float = 11.2
@@ -99,7 +95,6 @@ class Machine(NamedTuple):
     gang: float = 5.5
     skew: float = 0.0164  # the wait for the slowest of twice as many blocks
     gather: float = 0.685
-    join: float = 0.2
     ring: float = 1.19  # how much of the waiting a fetch ahead hides
     prefetch: float = 0.0737
     roll: float = 0.0253
@@ -124,8 +119,6 @@ class Machine(NamedTuple):
     streaming: float = 1.37  # a later kernel's time over that of its bytes
     later_issue: float = 0.000166
     later_reread: float = 0.49
-    joining: float = 1.0  # what a map saves at best by doing the combine's work
-    joinable: float = 30000  # the bytes with which it saves half of that
 
 
 def _overlapped(sharpness: float, *times: float) -> float:
@@ -145,10 +138,9 @@ def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
     issuing = m.issue * instructions * (1 + m.idle_warps / p.resident_warps)
     moving = m.access * p.accesses + m.line * p.lines + m.stage * p.staged
     work = p.warps * _overlapped(2, issuing, moving, m.special * p.special)
-    fetched = m.refetch * p.refetched + m.mail * p.mail + m.joined * p.joined
-    transfer = (p.turn_bytes + fetched) / m.burst
+    transfer = (p.turn_bytes + m.refetch * p.refetched + m.mail * p.mail) / m.burst
 
-    waits = m.trip * p.trips + m.cached_trip * p.cached_trips + m.join * p.joins
+    waits = m.trip * p.trips + m.cached_trip * p.cached_trips
     waits += m.cluster * p.clusters + m.gang * p.gangs + m.gather * p.gathers
     waits += m.skew * p.cluster_size + m.gang_block * p.gang_blocks
     ahead = 1 + m.ring * p.ring + m.prefetch * p.prefetches + m.roll * p.rolls
@@ -165,5 +157,4 @@ def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
     streaming = p.later_bytes * (m.streaming - m.later_reread * p.later_cached) / bandwidth
     later = _overlapped(m.sharpness, streaming, m.later_issue * p.later_instructions)
     launches = m.launch * p.later_kernels + m.walk * p.later_walks + m.cooperative * (p.gangs > 0)
-    launches -= m.joining / (1 + (p.later_joined / m.joinable) ** 2)
     return time * (1 + penalty) + later + launches

@@ -30,7 +30,6 @@ class Roles:
     fold: frozenset[Axis] = frozenset()  # rows that are reduced together, after `along` is
     sweep: bool = False  # a block visits many tiles, and keeps sums over the rows as it goes
     split: bool = False  # reductions along the rows are left as partial results
-    joins: bool = False  # every block merges an earlier split's partial results for its own rows
 
     @property
     def domain(self) -> frozenset[Axis]:
@@ -63,33 +62,13 @@ def operand_axes(reduction: Term) -> frozenset[Axis]:
 
 def options(task: Task, facts: Facts) -> Iterator[tuple[Task, Roles]]:
     """Each choice of roles, with the task rewritten to suit it."""
-    return _around(task, _primary(task), facts)
-
-
-def joining(task: Task, facts: Facts) -> Iterator[tuple[Task, Roles]]:
-    """The roles in which a split plan's map does the combine's work too, and saves its launch."""
-    if any(map(is_join, task.terms)):
-        for same, roles in _around(task, None, facts):
-            if not (folding := next(_reducing(same, roles))).sweep:
-                yield same, replace(folding, joins=True)
-
-
-def is_join(term: Term) -> bool:
-    """Whether it merges a fixed number of partial results, straight from memory."""
-    if term.op not in REDUCTIONS or any(arg.op != "load" for arg in term.args):
-        return False
-    return len(term.attr) == 1 and all(a.partial and isinstance(a.size, int) for a in term.attr)
-
-
-def _around(task: Task, primary: Term | None, facts: Facts) -> Iterator[tuple[Task, Roles]]:
-    """For a kernel that is built round the reduction `primary`, or else round the largest store."""
+    primary = _primary(task)
     accesses = [*task.loads, *(store.access for store in task.stores)]
     if primary:
         domain = operand_axes(primary)
     else:
         domain = max((store.access.axes for store in task.stores), key=len)
-    reach = domain.union(*(term.attr for term in task.terms if is_join(term) and not primary))
-    accesses = [access for access in accesses if access.axes <= reach]
+    accesses = [access for access in accesses if access.axes <= domain]
     leads = [[access] for access in accesses if access.axes == domain] or [accesses]
     reductions = [term.attr for term in task.terms if term.op in REDUCTIONS]
 

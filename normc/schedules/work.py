@@ -22,7 +22,7 @@ from normc.passes.task import (
     rebuilt,
     temporary,
 )
-from normc.schedules.roles import Roles, is_join, operand_axes
+from normc.schedules.roles import Roles, operand_axes
 
 Level = tuple[int, int]  # a term needs this many passes along the rows, and then this many folds
 
@@ -59,9 +59,7 @@ class Work:
 
     @property
     def idle(self) -> bool:
-        """Whether the roles leave it nothing to walk, nothing to sweep or nothing to join."""
-        if self.roles.joins and not (self.joins and self.passes and self.passes[-1].stores):
-            return True
+        """Whether the roles leave it nothing to walk, or nothing to sweep."""
         return not self.passes or (self.roles.sweep and not any(p.sweeps for p in self.passes))
 
     @cached_property
@@ -101,15 +99,6 @@ class Work:
             if term.op in REDUCTIONS and term.attr == self.roles.fold:
                 found.setdefault(self.levels[term], []).append(term)
         return found
-
-    @cached_property
-    def joins(self) -> list[list[Term]]:
-        """The merges of partial results that come before all else, by the kernel that left them."""
-        found: dict[frozenset[Axis], list[Term]] = {}
-        for term in filter(is_join, self.task.terms if self.roles.joins else ()):
-            if term.attr.isdisjoint(self.roles.domain):
-                found.setdefault(term.attr, []).append(term)
-        return list(found.values())
 
     @cached_property
     def streamed(self) -> list[Term]:
@@ -179,9 +168,6 @@ def _levels(task: Task, roles: Roles) -> tuple[dict[Term, Level], set[Term]]:
     domain, along = roles.domain, frozenset(roles.along)
     begun = frozenset(roles.rows) if roles.sweep else along if roles.split else None
     for term in task.terms:
-        if roles.joins and is_join(term) and term.axes <= domain - along:
-            levels[term] = 0, 1
-            continue
         if not term.axes <= domain or not all(
             a in levels and a not in unfinished for a in term.args
         ):

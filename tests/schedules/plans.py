@@ -31,7 +31,6 @@ class Plan:
     marks: tuple  # what shows in the source that the plan was taken, forward or backward
     last: bool = False
     turned: bool = False  # the output takes the other layout
-    joins: bool = False  # a map merges the partial results, rather than a kernel of its own
 
     def body(self, x, weight, bias):
         y = nc.silu(self.norm(nc, x, weight, bias))
@@ -86,8 +85,6 @@ PLANS = {
     ),
     "column gang": Plan(_batch, IMAGES, COLUMN.rows(8).threads(32).gang(3), ("gang.across",), True),
     "column split": Plan(_group, IMAGES, COLUMN.split(3), ("_combine", "_map"), True),
-    "column join": Plan(_group, IMAGES, COLUMN.split(3), ("_map1", "joined"), True, joins=True),
-    "row join": Plan(_batch, IMAGES, ROW.split(2), ("_map1", "joined"), joins=True),
     "three channels": Plan(_batch, (4, 3, 16, 24), COLUMN, ("across_group<",), True),
     "transposed": Plan(_group, IMAGES, COLUMN.rows(40), ("[VECTOR][VECTOR]",), True, True),
     "transposed back": Plan(_group, IMAGES, COLUMN.rows(40), ("_data[j][i]",), False, True),

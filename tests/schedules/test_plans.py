@@ -25,12 +25,7 @@ def test_each_kind_of_kernel_is_right_forward_and_backward(
 ):
     limit(processors=4, l2_bytes=12345)  # so that blocks take several tiles, and no plan is cached
     sources, whole = [], compiler.with_helpers
-    joining = -1e3 if PLANS[name].joins else 1e3
-    monkeypatch.setattr(  # sweeps are preferred too
-        choice,
-        "duration",
-        lambda p: duration(p) + 1e3 * p.later_walks + 2 * joining * (p.joins > 0),
-    )
+    monkeypatch.setattr(choice, "duration", lambda p: duration(p) + 1e3 * p.later_walks)  # sweep
     monkeypatch.setattr(
         compiler, "with_helpers", lambda texts: sources.extend(texts) or whole(texts)
     )
@@ -58,14 +53,6 @@ print("clean")
 def test_random_graphs_are_right_on_a_tiny_device(seed, target, limit):
     limit(**SMALL, l2_bytes=1 << 14, max_cluster=(1, 8)[seed % 2])
     random_graphs.check(seed, target, scale=3)
-
-
-@pytest.mark.parametrize("seed", [*range(300, 306), *range(309, 315)])
-def test_random_graphs_are_right_when_maps_join_partial_results(seed, target, limit, monkeypatch):
-    limit(l2_bytes=54321)
-    monkeypatch.setattr(choice, "duration", lambda p: duration(p) - 1e3 * (p.joins > 0))
-    monkeypatch.setattr("normc.plans._release", lambda: str(random.random()))
-    random_graphs.check(seed, target, schedule=S.split(3))
 
 
 @pytest.mark.parametrize("seed", range(200, 230))
