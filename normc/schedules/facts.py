@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from normc.ir import sizes
 from normc.ir.sizes import Dim, Size
-from normc.schedules.expr import Expr, evaluate, substitute
+from normc.schedules.expr import OPERATIONS, Apply, Expr, evaluate, substitute
 
 HUGE = 1 << 40  # the class of a size about which nothing is known
 
@@ -73,7 +73,7 @@ class Facts:
 
     def eventual(self, expr: Expr) -> int:
         """Its value when every size is huge. That holds for no one call, and needs no guard."""
-        return evaluate(self.expanded(expr), defaultdict(lambda: HUGE))
+        return _when_huge(self.expanded(expr))
 
     def bound(self, expr: Expr, base: int = 2) -> int:
         """A number's own value. For a symbolic size, the next power of `base`, or HUGE."""
@@ -88,3 +88,9 @@ class Facts:
         if power > 1:
             self.at_most(expr, power // base)
         return power
+
+
+def _when_huge(expr: Expr) -> int:
+    if isinstance(expr, Apply):
+        return OPERATIONS[expr.op](_when_huge(expr.left), _when_huge(expr.right))
+    return math.ceil(sizes.factor(expr) * int(HUGE ** len(sizes.symbols(expr))))

@@ -45,6 +45,14 @@ def test_add_and_rms_norm_take_one_long_row(width, target, device):
     assert_matches(y, support.rms_norm(h, weight[0]))
 
 
+def test_symbolic_channels_split_into_groups_that_are_no_power_of_two(target, device):
+    g = nc.Graph()
+    g.output(nc.sum(nc.group_norm(g.input("x", (4, "c", 8), "float32"), 5), 1))
+    x = randn(4, 5000, 8, device=device)
+    exact = torch.nn.functional.group_norm(x.double(), 5).sum(1)
+    assert_accurate(nc.compile(g, target=target)(x), exact)
+
+
 def test_rms_norm_of_no_rows_is_empty_with_a_zero_weight_gradient(target, device):
     x, weight, _ = NORMS["rms"].operands((3, 0, 2520), device, torch.bfloat16)
     fn = nc.jit(lambda x, weight: nc.rms_norm(x, weight), target=target)
