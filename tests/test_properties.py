@@ -18,6 +18,11 @@ def test_a_random_case_matches_the_interpreter(seed, target):
         raise
 
 
+def test_totals_that_only_a_helper_constructs_compile(target):
+    # NVRTC 13.0 leaves out an implicit constructor that only another implicit one calls.
+    check(300041, target, scale=30)
+
+
 def test_a_seed_always_draws_the_same_case():
     first, second = Case(5), Case(5)
     assert str(first) == str(second)

@@ -1,16 +1,19 @@
 // Reductions. A thread adds its elements to an accumulator and takes a total from it. Totals then
 // merge in a fixed order, so the same inputs give the same bits.
+// The constructors are written out because NVRTC 13.0 can fail to emit implicit ones.
 
 //: Sum
 template <class T> struct Sum {
-  T value = 0;
+  T value;
+  __device__ Sum(T value = 0) : value(value) {}
   __device__ void add(T x) { value += x; }
   __device__ void merge(const Sum& other) { value += other.value; }
 };
 
 //: Max
 template <class T> struct Max {
-  T value = -infinity();
+  T value;
+  __device__ Max(T value = -infinity()) : value(value) {}
   __device__ void add(T x) { value = max_nan(value, x); }
   __device__ void merge(const Max& other) { add(other.value); }
 };
@@ -18,7 +21,8 @@ template <class T> struct Max {
 //: Moments
 // m2 is the sum of squared deviations from the mean. The merge is that of Chan, Golub and LeVeque.
 template <class T> struct Moments {
-  T count = 0, mean = 0, m2 = 0;
+  T count, mean, m2;
+  __device__ Moments(T count = 0, T mean = 0, T m2 = 0) : count(count), mean(mean), m2(m2) {}
   __device__ void merge(const Moments& other) {
     const T share = count == 0 ? 1 : other.count * fast_rcp(count + other.count), delta = other.mean - mean;
     mean = fma(delta, share, mean);
