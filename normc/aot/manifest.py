@@ -212,7 +212,7 @@ def _signature(manifest: _Json) -> Program:
     numbers += [number("constant", size) for size in _decode(manifest["sizes"])]
     return Program(
         tuple(inputs),
-        (*numbers, *results),
+        (*(node for node in inputs if node.op == "input"), *numbers, *results),
         tuple(Output(node, node.attr) for node in results),
         tuple((node, node) for node, x in zip(inputs, given, strict=True) if x.get("updated")),
         tuple(

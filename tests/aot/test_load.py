@@ -97,6 +97,13 @@ def test_it_can_be_looked_at_and_pickled_without_a_gpu(fake):  # noqa: F811
     assert "stand-in" in fn.source and "gangs of 8" in fn.explain() and "format_1" in repr(fn)
 
 
+def test_explain_counts_the_inputs_of_an_export(tmp_path):
+    g = nc.Graph()
+    g.output(nc.rms_norm(g.input("x", (64, 64), "float32")))
+    nc.export(g, tmp_path / "rms", targets=["sm_90"])
+    assert "inputs and outputs are 32.8 kB" in nc.load(tmp_path / "rms").explain()
+
+
 def test_line_endings_and_spacing_do_not_matter(folder):
     path = folder / manifest.NAME
     text = json.dumps(json.loads(path.read_text()), indent=4, sort_keys=True)
