@@ -69,9 +69,14 @@ class Scanner:
         key, pointers, floats, grad = scan
         miss = next(self._misses)
         number = self._numbers.get(key) or keep(self._numbers, key, miss)
-        if miss % MISSES_PER_GUARD == 1 and all(p and not p & 15 for p in pointers):
+        if miss % MISSES_PER_GUARD == 1 and _can_guard(pointers):
             self._guards = (operands.tensors.guard(values, number), *self._guards[:1])
         return number, pointers, floats, grad
+
+
+def _can_guard(pointers: Sequence[int]) -> bool:
+    """No guard passes a tensor that is empty, unaligned or given twice."""
+    return all(p and not p & 15 for p in pointers) and len({*pointers}) == len(pointers)
 
 
 def prepare(

@@ -20,7 +20,7 @@ class View(NamedTuple):
     pointer: int
     writable: bool = True
     stream: int = LEGACY_STREAM  # where the work that makes and frees the array is ordered
-    encoded: bool = False  # the bytes are not the values: they are swapped, or to be negated
+    encoded: bool = False  # the bytes are not the values: they are swapped, negated or absent
     loan: object = None  # keeps memory alive whose owner does not follow `stream`
 
     @property

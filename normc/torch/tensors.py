@@ -37,7 +37,8 @@ class Torch(Kind):
 
     def view(self, array: Any, what: str) -> View:
         shape, dtype, device = self.describe(array, what)
-        if not _has_memory(array):
+        zeros = array._is_zerotensor()  # autograd's, which get memory by being copied
+        if not zeros and not _has_memory(array):
             raise BadType(
                 f"{what}: got a {type(array).__name__} with no memory of its own, as are wrappers "
                 "and the tensors inside torch.func transforms; expected a plain tensor"
@@ -55,7 +56,7 @@ class Torch(Kind):
             device,
             array.data_ptr(),
             stream=stream or LEGACY_STREAM,
-            encoded=array.is_neg(),
+            encoded=zeros or array.is_neg(),
         )
 
     def empty(self, blueprint: Blueprint, like: Any, device: int) -> Any:

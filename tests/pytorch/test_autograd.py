@@ -247,3 +247,15 @@ def test_forward_and_backward_can_be_captured_in_a_cuda_graph(fn, inputs):
     graph.replay()
     changed = [x.detach() for x in inputs]
     assert_all_accurate(found, support.gradients(lambda *xs: reference(*xs)[0], changed, dy))
+
+
+def test_a_gradient_that_is_zeros_without_memory_is_taken():
+    def penalty(norm):
+        x, weight = leaves((4, 8), (8,))
+        (dx,) = grad(norm(x, weight).abs().sum(), x, create_graph=True)  # abs'' has no memory
+        return grad(dx.square().sum(), (x, weight))
+
+    ours = nc.jit(lambda x, weight: nc.rms_norm(x, weight), target=THOROUGH)
+    expected = penalty(lambda x, weight: torch.nn.functional.rms_norm(x, (8,), weight, 1e-6))
+    for _ in range(2):
+        torch.testing.assert_close(penalty(ours), expected)

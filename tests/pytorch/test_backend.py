@@ -323,6 +323,13 @@ def test_inductor_calls_kernels_past_the_dispatcher(leaf, device, monkeypatch, d
     assert not [event.name for event in profile.events() if event.name.startswith("normc::")]
 
 
+def test_inductor_may_pass_a_gradient_that_is_zeros_without_memory(leaf, monkeypatch):
+    monkeypatch.undo()  # the real Inductor
+    x = leaf(4, 8)
+    compiled(norm)(x).sgn().sum().backward()
+    assert torch.equal(x.grad, torch.zeros_like(x))
+
+
 SCRIPT = """
 import sys, torch, normc.torch
 assert "torch._dynamo" not in sys.modules
