@@ -21,7 +21,7 @@ from normc.schedules.expr import Expr, add, maximum, mul, round_up
 from normc.schedules.facts import Facts
 from normc.schedules.layouts import Layout
 from normc.schedules.lending import Loan
-from normc.schedules.planner import Turn
+from normc.schedules.planner import REPAYING, Turn
 from normc.schedules.roles import lead_order
 from normc.schedules.work import Work
 from normc.variant import SCRATCH_ALIGNMENT, Address, Step, Variant
@@ -194,7 +194,7 @@ class Assembly:
     def _notes(self) -> tuple[str, ...]:
         notes = [buffer.reason for buffer in self._last_use if buffer.reason]
         for number, (turn, work) in enumerate(self._plan):
-            if self._loan and number == len(self._plan) - 1:
+            if self._loan and turn.position == REPAYING:
                 why = f"the end of {self._loan.buffer.name} serves as scratch memory until then"
             elif work.roles.split:
                 why = "each row is shared among blocks, and a later kernel merges their results"

@@ -10,7 +10,7 @@ from normc.ir.ops import OPS
 from normc.passes.task import REDUCTIONS, Access, Axis, Term, extent
 from normc.schedules.geometry import MAX_REGISTERS, WARP, Demand, Geometry
 from normc.schedules.machine import Profile
-from normc.schedules.roles import feeds_back, operand_axes
+from normc.schedules.roles import feeds_back, memory_order, operand_axes
 
 SECTOR, LINE = 32, 128  # bytes
 _L1_EXTRA = 28 << 10  # the L1 has this much, and whatever shared memory leaves
@@ -43,6 +43,7 @@ class Estimate:
     later_instructions: float
     later_kernels: int
     later_walks: int  # those of them that walk as much as this one
+    later_transposes: bool  # their full-size operands differ in their innermost axis
 
     def count(self, axes: frozenset[Axis]) -> float:
         """The elements over some of the kernel's axes."""
@@ -218,6 +219,10 @@ class Estimate:
             turns=each * starts,
             rounds=each * (math.ceil(waves) + max(waves, 1)) / 2,
             starts=starts,
+            slack=(waves > 1) * (1 - waves / math.ceil(waves)),
+            sparse=math.log(max(device.processors / blocks, 1)),
+            lone=g.resident == 1 and not ring,
+            spillover=g.meet == "cluster" and g.parts > 2 and 1 < waves < 2,
             warps=math.ceil(resident * g.threads / WARP / 4) * 4 / resident,
             resident_warps=resident * g.threads / WARP,
             bytes=elements * self.element_bytes,
@@ -272,6 +277,7 @@ class Estimate:
             later_cached=self._cached(elements * self.element_bytes),
             later_kernels=self.later_kernels,
             later_walks=self.later_walks,
+            later_transposes=self.later_transposes,
         )
 
     def _cached(self, size: float) -> float:
@@ -294,14 +300,15 @@ def stagger(demand: Demand, g: Geometry) -> tuple[int, float] | None:
 
 def estimate(demand: Demand) -> Estimate:
     """Takes stock of what the kernel leaves: each further walk over its domain is another read."""
-    work, blank = demand.vectors.work, Estimate(demand, 0, 0, 0, 0)
+    work, blank = demand.vectors.work, Estimate(demand, 0, 0, 0, 0, False)
     rest, domain = work.rest, work.roles.domain
     walks = {(operand_axes(t), t.attr) for t in rest.terms if t.op in REDUCTIONS}
     stores = [store.access for store in rest.stores if store.access.axes >= domain]
     again = sum(axes >= domain for axes, _ in walks)
     reads = again + bool(stores)
-    sizes = sum(access.buffer.dtype.itemsize for access in rest.loads if access.axes >= domain)
-    moved = reads * sizes + sum(access.buffer.dtype.itemsize for access in stores)
+    loads = [access for access in rest.loads if access.axes >= domain]
+    moved = sum(access.buffer.dtype.itemsize for access in loads * reads + stores)
+    innermost = {memory_order(domain, [access])[-1:] for access in loads + stores}
     # A reduction within another's domain comes along with it, if it is of use to that kernel.
     domains = {axes for axes, _ in walks}
     inner = [
@@ -311,6 +318,5 @@ def estimate(demand: Demand) -> Estimate:
     kernels += any(not feeds_back(rest, term) for term in inner)
     kernels += any(not any(s.access.axes <= d for d in domains) for s in rest.stores)
     arithmetic = reads * sum(_instructions(term) for term in rest.terms if term.axes >= domain)
-    return Estimate(
-        demand, moved * blank.count(domain), arithmetic * blank.count(domain), kernels, reads
-    )
+    count = blank.count(domain)
+    return Estimate(demand, moved * count, arithmetic * count, kernels, reads, len(innermost) > 1)

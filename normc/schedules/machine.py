@@ -17,6 +17,10 @@ class Profile(NamedTuple):
     turns: float  # on the busiest processor
     rounds: float  # of all the resident blocks
     starts: float  # blocks started on one processor
+    slack: float  # the share of several waves' places that the last one leaves empty
+    sparse: float  # the logarithm of the processors for each block, if there are more
+    lone: float  # no other block or tile keeps the processor busy while this one waits
+    spillover: float  # large clusters that need a second wave, which starts late
     warps: float  # in a block, rounded as a processor's four schedulers share them
     resident_warps: float
     bytes: float  # that must pass to and from memory
@@ -62,6 +66,7 @@ class Profile(NamedTuple):
     later_cached: float
     later_kernels: float
     later_walks: float
+    later_transposes: float
 
 
 class Machine(NamedTuple):
@@ -101,7 +106,11 @@ class Machine(NamedTuple):
     start: float = 0.0678  # a processor's time to start a block
     cluster_start: float = 0.0454
     cooperative: float = 3.34  # clearing the counters, and the slower launch
-    tail: float = 0.459  # the share of a turn in which the GPU fills or drains
+    tail: float = 0.321  # the share of a turn in which the GPU fills or drains
+    slack: float = 0.16
+    sparse: float = 0.04
+    lone: float = 0.08
+    spillover: float = 0.22
     exposed: float = 0.685  # the share of a lone block's work that overlaps with nothing
     exposed_wait: float = 0.141
     shelving: float = 0.0603
@@ -153,8 +162,10 @@ def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
     penalty = m.spill * p.spills + m.code * p.code + m.fragility * p.fragile
     penalty += m.shelving * p.shelved + m.narrow * p.narrow + m.transposing * p.transposes
     penalty += m.thin * p.thin + m.held * p.held + m.unringed * p.unringed + m.uneven * p.uneven
+    penalty += m.lone * p.lone + m.spillover * p.spillover
+    time *= (1 + penalty) / (1 + m.slack * p.slack + m.sparse * p.sparse)
 
     streaming = p.later_bytes * (m.streaming - m.later_reread * p.later_cached) / bandwidth
     later = _overlapped(m.sharpness, streaming, m.later_issue * p.later_instructions)
     launches = m.launch * p.later_kernels + m.walk * p.later_walks + m.cooperative * (p.gangs > 0)
-    return time * (1 + penalty) + later + launches
+    return time + (later + launches) * (1 + m.transposing * p.later_transposes)
