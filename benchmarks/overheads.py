@@ -5,6 +5,7 @@ Each measurement has a forked process of its own, so this one must never start C
 
 import argparse
 import functools
+import gc
 import json
 import os
 import statistics
@@ -104,6 +105,7 @@ def scratch(name: str) -> list[Figure]:
         run = functools.partial(step, fn, mode)
         # Two gradients can be one tensor.
         results = sum({result.data_ptr(): result.nbytes for result in run(inputs)}.values())
+        gc.collect()  # tensors that it freed during the step would hide the step's own
         share = 100 * (timing.peak_bytes(run, inputs) - results) / workload.job.x.nbytes
         target = 5 if mode == "forward" else None
         figures.append(Figure(f"scratch over input, {name} {mode}", share, "%", target))
