@@ -219,7 +219,7 @@ class Estimate:
             turns=each * starts,
             rounds=each * (math.ceil(waves) + max(waves, 1)) / 2,
             starts=starts,
-            slack=(waves > 1) * (1 - waves / math.ceil(waves)),
+            slack=(waves > 1 and g.hold != "memory") * (1 - waves / math.ceil(waves)),
             sparse=math.log(max(device.processors / blocks, 1)),
             lone=g.resident == 1 and not ring,
             spillover=g.meet == "cluster" and g.parts > 2 and 1 < waves < 2,
