@@ -4,11 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial, reduce
+from itertools import product
 
 from normc.ir import sizes
-from normc.passes.task import REDUCTIONS, Access, Axis, Store, Task, Term, apply, extent, rebuilt
+from normc.passes.task import (
+    REDUCTIONS,
+    Access,
+    Axis,
+    Store,
+    Task,
+    Term,
+    apply,
+    cone,
+    extent,
+    rebuilt,
+)
 
 MAX_DISTRIBUTED = 2
+SHORT_SUM = 8
 
 
 def hoist(task: Task) -> Task:
@@ -16,10 +30,10 @@ def hoist(task: Task) -> Task:
 
     def rule(term: Term, args: list[Term]) -> Term:
         for wide, factor in (args, args[::-1]) if term.op == "mul" else ():
-            if product := factor.axes < wide.axes and _absorbed(
+            if absorbed := factor.axes < wide.axes and _absorbed(
                 wide, factor, wide.axes, MAX_DISTRIBUTED
             ):
-                return product
+                return absorbed
         if term.op == "div" and args[1].axes < args[0].axes:
             inverse = apply(
                 "div",
@@ -87,6 +101,31 @@ def stage(task: Task, inner: frozenset[Axis], only_over: frozenset[Axis] | None 
         if term.op == "moments":
             count = term.pool.const(extent(inner), term.type)
         return apply("merge", count, mean, m2, attr=rest, name=term.name)
+
+    return task.rewrite(rule)
+
+
+def write_out_short_sums(task: Task) -> Task:
+    """Spell out short sums of loads that the widest store does not need, as over a small batch.
+
+    The kernel that makes that store can then do them in passing, which saves a launch.
+    """
+    if not task.stores:
+        return task
+    widest = max(task.stores, key=lambda store: len(store.access.axes))
+    needed = set(cone([widest.term]))
+
+    def rule(term: Term, args: list[Term]) -> Term:
+        aside = term.op == "sum" and args[0].op == "load" and term not in needed
+        if not aside or not args[0].axes < widest.access.axes:
+            return rebuilt(term, args)
+        access, axes, count = args[0].attr, sorted(term.attr), extent(term.attr)
+        if not isinstance(count, int) or not 0 < count <= SHORT_SUM or any(a.partial for a in axes):
+            return rebuilt(term, args)
+        kept = tuple(step for step in access.strides if step[0] not in axes)
+        steps = ([access.stride(axis) * i for i in range(axis.size)] for axis in axes)
+        places = (Access(access.buffer, kept, (*access.offset, *at)) for at in product(*steps))
+        return reduce(partial(apply, "add"), map(term.pool.load, places))
 
     return task.rewrite(rule)
 

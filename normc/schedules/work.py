@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from normc.ir.sizes import Dim
-from normc.passes.simplify import stage
+from normc.passes.simplify import stage, write_out_short_sums
 from normc.passes.task import (
     FIELDS,
     REDUCTIONS,
@@ -158,7 +158,7 @@ def carve(task: Task, roles: Roles, parts: Dim = 1) -> Work:
             "merge" if loads[1:] else term.op, *loads, attr=frozenset([part]), name=term.name
         )
     rest = Task(tuple(remaining)).rewrite(lambda term, args: new.get(term) or rebuilt(term, args))
-    return Work(roles, Task(tuple(done)), levels, part, rest)
+    return Work(roles, Task(tuple(done)), levels, part, write_out_short_sums(rest))
 
 
 def _levels(task: Task, roles: Roles) -> tuple[dict[Term, Level], set[Term]]:
