@@ -76,7 +76,10 @@ def pages(root: Path, results: Sequence[Path], whole_models: Sequence[Path]) -> 
 
 
 def merged(documents: Iterable[Document]) -> dict[tuple[str, str], Row]:
-    """A later file replaces the figures of the contenders that it ran, and keeps the others'."""
+    """A later file replaces the figures of the contenders that it ran, and keeps the others'.
+
+    A peer keeps its lowest time, since Inductor's own tuning can settle on a slower kernel.
+    """
     rows: dict[tuple[str, str], Row] = {}
     for record in (record for document in documents for record in document["rows"]):
         key = record["name"], record["mode"]
@@ -90,11 +93,13 @@ def merged(documents: Iterable[Document]) -> dict[tuple[str, str], Row]:
             contender: Accuracy(tuple(Error(**error) for error in found["errors"]))
             for contender, found in record["accuracy"].items()
         }
+        earlier = {peer: row.us[peer] for peer in PEERS if peer in row.us}
         for name in ("us", "peak_bytes", "accuracy", "failures"):
             figures = getattr(row, name)
             for contender in (*record["us"], *record["failures"]):
                 figures.pop(contender, None)
             figures.update(accuracy if name == "accuracy" else record[name])
+        row.us |= {peer: min(us, row.us[peer]) for peer, us in earlier.items() if peer in row.us}
     return rows
 
 

@@ -74,6 +74,12 @@ def test_a_later_file_adds_rows_and_columns_and_replaces_figures():
     assert "tuning gains 17%; symbolic sizes cost 24%" in page and "| Sweep, forward |" in page
 
 
+def test_a_peer_keeps_its_lowest_time():
+    later = [row("ln-vit", normc=105, eager=700, compile=400)]
+    page = published(saved("a.json", ROWS), saved("b.json", later))
+    assert "| `ln-vit` | 100.0 | 105.0 | 1.05 | 110.0 | 700.0 | 200.0 |" in page
+
+
 def test_wrong_and_lost_rows_are_listed_and_never_counted():
     bad = [
         row("rms-llama", error=float("inf"), normc=1, eager=900),
