@@ -22,7 +22,7 @@ from normc.passes.task import (
 )
 
 MAX_DISTRIBUTED = 2
-SHORT_SUM = 8
+SHORT_SUM, MAX_WRITTEN_OUT = 8, 24  # loads in one sum and in all, each of which takes a register
 
 
 def hoist(task: Task) -> Task:
@@ -106,28 +106,32 @@ def stage(task: Task, inner: frozenset[Axis], only_over: frozenset[Axis] | None 
 
 
 def write_out_short_sums(task: Task) -> Task:
-    """Spell out short sums of loads that the widest store does not need, as over a small batch.
+    """Spell out short sums of loads that the widest stores do not need, as over a small batch.
 
-    The kernel that makes that store can then do them in passing, which saves a launch.
+    The kernel that makes those stores can then do them in passing, which saves a launch.
     """
-    if not task.stores:
-        return task
-    widest = max(task.stores, key=lambda store: len(store.access.axes))
-    needed = set(cone([widest.term]))
+    rank = max((len(store.access.axes) for store in task.stores), default=0)
+    widest = [store for store in task.stores if len(store.access.axes) == rank]
+    needed = set(cone(store.term for store in widest))
+    counts = {
+        term: count
+        for term in task.terms
+        if term.op == "sum" and term.args[0].op == "load" and term not in needed
+        if any(term.args[0].axes < store.access.axes for store in widest)
+        if isinstance(count := extent(term.attr), int) and 0 < count <= SHORT_SUM
+        if not any(axis.partial for axis in term.attr)
+    }
 
     def rule(term: Term, args: list[Term]) -> Term:
-        aside = term.op == "sum" and args[0].op == "load" and term not in needed
-        if not aside or not args[0].axes < widest.access.axes:
+        if term not in counts:
             return rebuilt(term, args)
-        access, axes, count = args[0].attr, sorted(term.attr), extent(term.attr)
-        if not isinstance(count, int) or not 0 < count <= SHORT_SUM or any(a.partial for a in axes):
-            return rebuilt(term, args)
+        access, axes = args[0].attr, sorted(term.attr)
         kept = tuple(step for step in access.strides if step[0] not in axes)
         steps = ([access.stride(axis) * i for i in range(axis.size)] for axis in axes)
         places = (Access(access.buffer, kept, (*access.offset, *at)) for at in product(*steps))
         return reduce(partial(apply, "add"), map(term.pool.load, places))
 
-    return task.rewrite(rule)
+    return task.rewrite(rule) if 0 < sum(counts.values()) <= MAX_WRITTEN_OUT else task
 
 
 def split_axis(task: Task, axis: Axis, size: int) -> tuple[Task, Axis, Axis]:

@@ -109,6 +109,20 @@ def test_a_sample_has_the_same_output_and_dx_alone_and_in_a_batch(norm, target, 
     assert_same_bits(dx_alone, dx[-1:])
 
 
+def test_a_sample_shaped_parameter_leaves_dx_batch_invariant(target, device):
+    x, dy = (support.channels_last(randn(4, 32, 16, 16, device=device, seed=i)) for i in (0, 1))
+    position = randn(16, 16, 32, device=device, seed=2).permute(2, 0, 1)
+
+    def first_dx(batch):
+        g = nc.Graph()
+        p = g.input("position", (32, 16, 16), "float32")
+        g.output(nc.group_norm(g.input("x", (batch, 32, 16, 16), "float32"), 4) * p)
+        backward = nc.compile(nc.vjp(g), target=target, batch_invariant=True)
+        return backward(position, x[:batch], dy[:batch])[1][0]
+
+    support.assert_same_bits(first_dx(1), first_dx(4))
+
+
 def test_batch_statistics_refuse_to_be_batch_invariant(target, device):
     norm = NORMS["batch"]
     with pytest.raises(nc.NormcError, match="batch_invariant"):
