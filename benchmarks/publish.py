@@ -29,7 +29,7 @@ class Refused(Exception):
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.publish", description=__doc__)
     add = parser.add_argument
-    add("results", nargs="+", type=Path, help="of python -m benchmarks; the later figure wins")
+    add("results", nargs="+", type=Path, help="of python -m benchmarks")
     add("--models", nargs="+", type=Path, default=[], help="of python -m benchmarks.models")
     add("--root", type=Path, default=Path(__file__).parents[1], help="the checkout to write into")
     options = parser.parse_args(argv)
@@ -64,7 +64,8 @@ def pages(root: Path, results: Sequence[Path], whole_models: Sequence[Path]) -> 
         f"![{chart.caption(card)}](docs/{CHART})\n\n"
         f"On an {card}, without tuning, normc's speed over the best of its peers is {means}, "
         f"as geometric means. Of the {len(targeted)} timings, {_count(targeted, 'met')} meet their "
-        f"targets. Timings that trail a peer: {sum(map(_behind, targeted))}. "
+        f"targets. Timings that trail a peer by over {report.PEER_MARGIN:.0%} and "
+        f"{report.PEER_MARGIN_US} µs: {sum(map(_behind, targeted))}. "
         "[Every loss is listed](docs/performance.md#losses)."
     )
     page, readme = root / "docs" / "performance.md", root / "README.md"

@@ -53,7 +53,7 @@ def test_it_writes_means_losses_and_memory():
     assert "forward: 150.0 µs against a target of 110.0; 150.0 µs against Liger's 120.0." in page
     assert "| `ln-vit` | 2.0 | 5.0 |" in page and "| Tuned |" not in page
     readme = Path("README.md").read_text(encoding="utf-8")
-    assert "1.26× (forward) and 4.00× (train)" in readme and "trail a peer: 1." in readme
+    assert "1.26× (forward) and 4.00× (train)" in readme and "by over 3% and 0.5 µs: 1." in readme
     assert published("a.json") == page
 
 
