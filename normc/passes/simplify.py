@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import product
 
 from normc.ir import sizes
@@ -46,6 +47,31 @@ def hoist(task: Task) -> Task:
             return apply("quotient", *args, inverse, name=term.name)
         return rebuilt(term, args)
 
+    return _share_sums(task.rewrite(rule))
+
+
+def _share_sums(task: Task) -> Task:
+    """Take the constant factors out of a sum if another sum, or its first stage, is then the same.
+
+    A batch norm's two means and two parameter gradients thus need only two sums.
+    """
+    sums = [term for term in task.terms if term.op == "sum"]
+
+    @cache
+    def shared(axes: frozenset[Axis]) -> set[Term]:
+        covering = [term for term in sums if axes <= term.attr]
+        parts = [part for part, _ in _factors([term.args[0] for term in covering], axes)]
+        uses = Counter(parts)
+        return {term for term, part in zip(covering, parts, strict=True) if uses[part] > 1}
+
+    def rule(term: Term, args: list[Term]) -> Term:
+        if term.op == "sum" and term in shared(term.attr):
+            ((varying, constant),) = _factors(args, term.attr)
+            if varying and constant and constant.axes <= varying.axes:
+                total = apply("sum", varying, attr=term.attr, name=term.name)
+                return apply("mul", term.pool.succeed(term, total), constant)
+        return rebuilt(term, args)
+
     return task.rewrite(rule)
 
 
@@ -68,15 +94,21 @@ def _times(a: Term | None, b: Term | None) -> Term | None:
     return apply("mul", a, b) if a and b else a or b
 
 
-def _factors(term: Term, axes: frozenset[Axis]) -> tuple[Term | None, Term | None]:
-    """`term` as a product of what varies over `axes` and what does not."""
-    if term.axes.isdisjoint(axes):
-        return None, term
-    # What is squared may have been scaled so that its square does not overflow.
-    if term.op != "mul" or term.args[0] is term.args[1]:
-        return term, None
-    left, right = (_factors(arg, axes) for arg in term.args)
-    return _times(left[0], right[0]), _times(left[1], right[1])
+def _factors(terms: Sequence[Term], axes: frozenset[Axis]) -> list[tuple[Term | None, Term | None]]:
+    """Each term as a product of what varies over `axes` and what does not."""
+
+    def whole(term: Term) -> bool:
+        # What is squared may have been scaled so that its square does not overflow.
+        return term.axes.isdisjoint(axes) or term.op != "mul" or term.args[0] is term.args[1]
+
+    parts: dict[Term, tuple[Term | None, Term | None]] = {}
+    for term in cone(terms, stop=whole):
+        if whole(term):
+            parts[term] = (None, term) if term.axes.isdisjoint(axes) else (term, None)
+        else:
+            left, right = (parts[arg] for arg in term.args)
+            parts[term] = _times(left[0], right[0]), _times(left[1], right[1])
+    return [parts[term] for term in terms]
 
 
 def stage(task: Task, inner: frozenset[Axis], only_over: frozenset[Axis] | None = None) -> Task:
@@ -94,7 +126,7 @@ def stage(task: Task, inner: frozenset[Axis], only_over: frozenset[Axis] | None 
         rest = term.attr - inner
         if term.op in ("sum", "max"):
             hoists = term.op == "sum" and only_over is None
-            varying, constant = _factors(args[0], inner) if hoists else (args[0], None)
+            varying, constant = _factors(args, inner)[0] if hoists else (args[0], None)
             assert varying is not None
             first = term.pool.succeed(term, apply(term.op, varying, attr=inner, name=term.name))
             return apply(term.op, _times(first, constant) or first, attr=rest, name=term.name)

@@ -4,6 +4,11 @@ import numpy as np
 import pytest
 
 import normc as nc
+from normc.assembly import regions
+from normc.ir.graph import finish
+from normc.passes.simplify import stage
+from normc.problem import from_hints
+from normc.schedules.facts import Facts
 
 
 def by_hand(x, w):
@@ -84,6 +89,23 @@ def test_inference_batch_norm_is_one_map_kernel():
     mean, var = (g.input(name, (16,), "float32") for name in ("mean", "var"))
     g.output(nc.relu(nc.batch_norm(x, running_mean=mean, running_var=var, training=False)))
     assert [kernel.name for kernel in nc.compile(g, target="emulator").kernels] == ["graph_map"]
+
+
+@pytest.mark.parametrize("batch", [1, 4, "batch"])
+@pytest.mark.parametrize(
+    "norm",
+    [lambda x, w, b: nc.group_norm(x, 2, w, b), nc.instance_norm, nc.batch_norm],
+    ids=["group", "instance", "batch"],
+)
+def test_a_channel_norms_backward_takes_two_sums_over_the_image(norm, batch):
+    g = nc.Graph()
+    x = g.input("x", (batch, 16, 4096), "float32")
+    g.output(nc.silu(norm(x, *(g.input(name, (16,), "float32") for name in "wb"))))
+    program = finish(nc.vjp(g))
+    _, (task,) = regions(program, from_hints(program, {"batch": 4}).layouts, Facts(None), True)
+    image = frozenset(axis for axis in task.stores[0].access.axes if axis.size == 4096)
+    staged = stage(task, image)
+    assert sum(term.op == "sum" and term.attr == image for term in staged.terms) == 2
 
 
 @pytest.mark.parametrize("second", [(2,), (1, 2), (0, 2), (0, 1, 2)])
