@@ -26,6 +26,7 @@ class Member:
     type: str
     accumulator: str
     take: str
+    centers: bool  # it is a `Moments`
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,6 @@ class Totals:
     type: str
     each: str  # in a column, a thread's own totals for each of its channels
     members: list[Member]
-    commutes: bool  # a.merge(b) and b.merge(a) have the same bits
 
 
 @dataclass(frozen=True)
@@ -184,12 +184,10 @@ class Slots:
             shifted = term.op == "moments"
             total = _TOTALS[term.op] + type
             take = member + index + ".moments(count)" * shifted
-            members.append(Member(member, total, "Shifted" + type if shifted else total, take))
-            self._rows.known[term] = f"{name}.{member}" + ".value" * (term.op in ("sum", "max"))
-        commutes = all(term.op in ("sum", "max") for term in terms)
-        return Totals(
-            name, name.title().replace("_", ""), self._names.new(f"{name}_each"), members, commutes
-        )
+            accumulator, plain = "Shifted" + type if shifted else total, term.op in ("sum", "max")
+            members.append(Member(member, total, accumulator, take, not plain))
+            self._rows.known[term] = f"{name}.{member}" + ".value" * plain
+        return Totals(name, name.title().replace("_", ""), self._names.new(f"{name}_each"), members)
 
     def _walk(self, number: int, walk: Pass) -> Walk:
         kernel, rows = self._kernel, self._rows

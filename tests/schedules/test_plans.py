@@ -35,6 +35,16 @@ def test_each_kind_of_kernel_is_right_forward_and_backward(
     assert [mark for mark in PLANS[name].marks if mark not in "".join(sources)] == []
 
 
+@pytest.mark.parametrize("name", ["registers", "gang", "groups", "column", "column cluster"])
+def test_an_outlying_first_thread_does_not_cancel_the_variance(name, target, device, limit):
+    plan = PLANS[name]
+    x, weight, bias = (operand.float() for operand in plan.operands(device))
+    first = x[:, :8] if x.ndim == 2 else x[:, 0, 0, :8]
+    first += 3000
+    y = nc.jit(lambda *operands: plan.norm(nc, *operands), target=target, schedule=plan.schedule)
+    support.assert_accurate(y(x, weight, bias), plan.norm(support, x, weight, bias))
+
+
 def test_the_sanitizers_find_nothing_in_any_kind_of_kernel():
     result = sanitize.run_snippet("""
 import dataclasses

@@ -20,6 +20,8 @@ template <class T> struct Max {
 
 //: Moments
 // m2 is the sum of squared deviations from the mean. The merge is that of Chan, Golub and LeVeque.
+// Up to 64 merge faster if they are centered on the one with the most elements, pooled and settled.
+// Meanwhile `mean` and `m2` hold sums about that pivot's mean. An outlying pivot costs up to six bits.
 template <class T> struct Moments {
   T count, mean, m2;
   __device__ Moments(T count = 0, T mean = 0, T m2 = 0) : count(count), mean(mean), m2(m2) {}
@@ -28,6 +30,17 @@ template <class T> struct Moments {
     mean = fma(delta, share, mean);
     m2 = fma(delta * (count * share), delta, m2 + other.m2);
     count += other.count;
+  }
+  __device__ void center(const Moments& pivot) {
+    const T delta = mean - pivot.mean;
+    mean = fma(count, delta, T(0));  // a product might contract with one lane's sum and not another's
+    m2 = fma(mean, delta, m2);
+  }
+  __device__ void pool(const Moments& other) { count += other.count, mean += other.mean, m2 += other.m2; }
+  __device__ void settle(const Moments& pivot) {
+    const T delta = mean * fast_rcp(max_nan(count, T(1)));
+    m2 = max_nan(fma(-delta, mean, m2), T(0));
+    mean = pivot.mean + delta;
   }
 };
 
@@ -57,23 +70,53 @@ template <class T, class F> __device__ __forceinline__ T by_words(T value, F cha
   return value;
 }
 
-//: across_lanes
-// Merges the totals of each WIDTH neighbouring threads of a warp, and gives all of them the result.
-template <int WIDTH, class T> __device__ __forceinline__ T across_lanes(T totals) {
+//: butterfly
+// Gives each WIDTH neighbouring threads of a warp the same bits. Moments must have been centered.
+template <int WIDTH, class T> __device__ __forceinline__ T butterfly(T totals) {
 #pragma unroll
-  for (int distance = 1; distance < WIDTH; distance *= 2)
-    totals.merge(by_words(totals, [=](unsigned word, int) { return __shfl_xor_sync(~0u, word, distance); }));
-  if (WIDTH == 1 || T::COMMUTES) return totals;
-  return by_words(totals, [](unsigned word, int) { return __shfl_sync(~0u, word, threadIdx.x % 32 / WIDTH * WIDTH); });
+  for (int distance = 1; distance < WIDTH; distance *= 2) {
+    const T other = by_words(totals, [=](unsigned word, int) { return __shfl_xor_sync(~0u, word, distance); });
+    if constexpr (T::CENTERS) totals.pool(other); else totals.merge(other);
+  }
+  return totals;
+}
+
+//: across_lanes
+// Merges the totals of each WIDTH neighbouring threads, of which the first has the most elements.
+template <int WIDTH, class T> __device__ __forceinline__ T across_lanes(T totals) {
+  if constexpr (T::CENTERS && WIDTH > 1) {
+    const T pivot = by_words(totals, [](unsigned word, int) { return __shfl_sync(~0u, word, threadIdx.x % 32 / WIDTH * WIDTH); });
+    totals.center(pivot);
+    totals = butterfly<WIDTH>(totals);
+    totals.settle(pivot);
+    return totals;
+  } else {
+    return butterfly<WIDTH>(totals);
+  }
 }
 
 //: merge_all
 // Merges item(0) to item(count - 1), where count <= MOST, for each TEAM neighbouring threads.
+// None has more elements than the first.
 template <int TEAM, int MOST, class F> __device__ __forceinline__ auto merge_all(int count, F item) {
+  using T = decltype(item(0));
+  T totals;
   if constexpr (TEAM >= 2 * MOST) {
     return merge_all<TEAM / 2, MOST>(count, item);
+  } else if constexpr (T::CENTERS && 1 < MOST && MOST <= 64) {
+    const T pivot = item(0);
+#pragma unroll 8
+    for (int first = 0; first < count; first += TEAM) {
+      if (const int k = first + threadIdx.x % TEAM; k < count) {
+        T other = item(k);
+        other.center(pivot);
+        totals.pool(other);
+      }
+    }
+    totals = butterfly<TEAM>(totals);
+    totals.settle(pivot);
+    return totals;
   } else {
-    decltype(item(0)) totals;
 #pragma unroll 4
     for (int first = 0; first < count; first += TEAM)
       if (const int k = first + threadIdx.x % TEAM; k < count) totals.merge(item(k));
@@ -157,12 +200,14 @@ struct Gang {
 
 //: across_group
 // Merges the totals of each SIZE rows whose `place`s are consecutive, and gives every row its group's.
-template <int ROWS, int SIZE, int TEAM, class T>
+// A TEAM takes each group, unless a column's OWN team is large enough to save the second barrier.
+template <int ROWS, int SIZE, int TEAM, int OWN, class T>
 __device__ __forceinline__ T across_group(T totals, T* table, int place, bool leader) {
   if (leader) table[place] = totals;
   __syncthreads();
-  const int group = min(int(threadIdx.x / TEAM), ROWS / SIZE - 1);
-  totals = merge_all<TEAM, SIZE>(SIZE, [=](int k) { return table[group * SIZE + k]; });
+  const int group = SIZE <= OWN ? place / SIZE : min(int(threadIdx.x / TEAM), ROWS / SIZE - 1);
+  totals = merge_all<SIZE <= OWN ? OWN : TEAM, SIZE>(SIZE, [=](int k) { return table[group * SIZE + k]; });
+  if (SIZE <= OWN) return totals;
   if (threadIdx.x == group * TEAM) table[ROWS + group] = totals;
   __syncthreads();
   return table[ROWS + place / SIZE];

@@ -13,18 +13,20 @@ extern "C" __global__ void __launch_bounds__(64, 1) body_column(
   const Index rows = 40, length = 384;
   const Index tiles = (rows + ROWS - 1) / ROWS, parts = 4, batches = 2;
   struct Totals {
-    enum { COMMUTES = false };
+    enum { CENTERS = true };
     Moments<float> moments;
-    __device__ void merge(const Totals& other) {
-      moments.merge(other.moments);
-    }
+    __device__ void merge(const Totals& other) { moments.merge(other.moments); }
+    __device__ void center(const Totals& other) { moments.center(other.moments); }
+    __device__ void pool(const Totals& other) { moments.pool(other.moments); }
+    __device__ void settle(const Totals& other) { moments.settle(other.moments); }
   };
   struct GroupTotals {
-    enum { COMMUTES = false };
+    enum { CENTERS = true };
     Moments<float> moments2;
-    __device__ void merge(const GroupTotals& other) {
-      moments2.merge(other.moments2);
-    }
+    __device__ void merge(const GroupTotals& other) { moments2.merge(other.moments2); }
+    __device__ void center(const GroupTotals& other) { moments2.center(other.moments2); }
+    __device__ void pool(const GroupTotals& other) { moments2.pool(other.moments2); }
+    __device__ void settle(const GroupTotals& other) { moments2.settle(other.moments2); }
   };
 
   constexpr int ACROSS = ROWS / VECTOR, STEP = LANES, SPAN = LANES * UNROLL, TEAM = 1;
@@ -92,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(64, 1) body_column(
       totals_each, (Totals*)(shared_memory()), slot);
   totals = across_cluster<THREADS, ROWS, 4, TEAM>(
       totals, (Chunk<16>*)(shared_memory() + 6560), int(parts), int(blockIdx.x % parts), signals + 0, slot, leader, 0);
-  const auto group_totals = across_group<ROWS, 10, 16>(
+  const auto group_totals = across_group<ROWS, 10, 16, TEAM>(
       GroupTotals{{384.0f, totals.moments.mean, totals.moments.m2}}, (GroupTotals*)(shared_memory() + 8480), slot, leader);
 
   const float var = quotient(group_totals.moments2.m2, 3840.0f, 1.0f / 3840.0f);
