@@ -4,9 +4,11 @@ Each measurement has a forked process of its own, so this one must never start C
 """
 
 import argparse
+import compileall
 import functools
 import gc
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -15,6 +17,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -74,6 +77,12 @@ def host_time() -> list[Figure]:
 
 
 def first_calls(state: str, target: float, cache: str) -> list[Figure]:
+    """In a new interpreter: a forked one would also pay to copy each page that it touches."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_first_calls, state, target, cache).result()
+
+
+def _first_calls(state: str, target: float, cache: str) -> list[Figure]:
     """A process's first graph also pays for the imports that normc puts off."""
     _use_cache(cache)
     figures: list[Figure] = []
@@ -143,6 +152,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown := set(names) - set(_sections("")):
         parser.error(f"--only: {', '.join(sorted(unknown))} is none of {', '.join(_sections(''))}")
 
+    compileall.compile_dir(Path(nc.__file__).parent, quiet=2)  # as pip does when it installs
     (machine,) = run_in_turn([describe_machine], lambda: False, TIMEOUT)
     print(machine, flush=True)
     figures, failed = [], False

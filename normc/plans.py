@@ -5,19 +5,16 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib
+import os
 import pickle
-from pathlib import Path
 from typing import Any
 
 from normc.ir.program import Node, Program
-from normc.runtime import cache
+from normc.runtime import cache, launch
 from normc.variant import Variant
 
-# The files that decide a plan, or define what it is pickled as.
-_PLANNERS = (
-    *("*.py", "ir/*.py", "passes/*.py", "schedules/*.py", "runtime/launch.py"),
-    *("codegen/*.py", "codegen/include/*.*", "codegen/templates/*.j2"),
-)
+# The folders whose files decide a plan, or define what it is pickled as.
+_PLANNERS = ("", "ir", "passes", "schedules", "codegen", "codegen/include", "codegen/templates")
 
 
 def planned(compiler: str, program: Program, *request: Any) -> Variant:
@@ -51,8 +48,10 @@ def _fixed(node: Node) -> object:
 @functools.cache
 def _release() -> str:
     """A digest of the package itself, so that neither an upgrade nor an edit meets an old plan."""
-    root, digest = Path(__file__).parent, hashlib.sha256()
-    for pattern in _PLANNERS:
-        for path in sorted(root.glob(pattern)):
-            digest.update(path.read_bytes())
+    # Every process's first call waits for this, and pathlib would take twice as long.
+    root, digest = os.path.dirname(__file__), hashlib.sha256()
+    entries = (entry for folder in _PLANNERS for entry in os.scandir(os.path.join(root, folder)))
+    for path in (launch.__file__, *sorted(entry.path for entry in entries if entry.is_file())):
+        with open(path, "rb", buffering=0) as file:
+            digest.update(file.read())
     return digest.hexdigest()
