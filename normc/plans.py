@@ -1,4 +1,4 @@
-"""Keeps planned variants on disk: planning needs jinja2 and networkx, which are slow to import."""
+"""Keeps planned variants on disk: planning is slow, and so is importing the planner."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from graphlib import TopologicalSorter
 
 from normc.passes.task import (
     REDUCTIONS,
@@ -31,22 +32,21 @@ def fuse(task: Task, order: Callable[[Term], Sequence[Axis]]) -> list[Task]:
     stores = _cut(task, order)
     if len(stores) == 1:
         return [Task(tuple(stores))]
-    import networkx as nx  # it takes longer to import than such a graph does to compile
-
     cones = [cone([store.term]) for store in stores]
-    waits: nx.DiGraph[int] = nx.DiGraph()
+    waits: TopologicalSorter[int] = TopologicalSorter()
     writers: dict[Buffer, list[int]] = {}
     for i, store in enumerate(stores):
-        waits.add_node(i)
-        waits.add_edges_from((j, i) for j in writers.get(store.access.buffer, ()))
+        waits.add(i, *writers.get(store.access.buffer, ()))
         writers.setdefault(store.access.buffer, []).append(i)
     for i, terms in enumerate(cones):
         read = (t.attr.buffer for t in terms if t.op == "load" and t.attr.buffer.slot is None)
-        waits.add_edges_from((j, i) for buffer in read for j in writers[buffer])
+        waits.add(i, *(j for buffer in read for j in writers[buffer]))
 
     regions: list[list[int]] = []
-    for generation in nx.topological_generations(waits):
-        for component in _related(sorted(generation), stores, cones):
+    waits.prepare()
+    while generation := waits.get_ready():
+        waits.done(*generation)
+        for component in _related(sorted(generation), cones):
             regions.append([])
             terms = []
             for i in component:
@@ -83,18 +83,20 @@ def _share_reductions(regions: list[Task], order: Callable[[Term], Sequence[Axis
     return [shared(number, region) for number, region in enumerate(regions)]
 
 
-def _related(indices: list[int], stores: list[Store], cones: list[list[Term]]) -> list[list[int]]:
-    """Group stores that share a reduction or a full-size value."""
-    import networkx as nx
+def _related(indices: list[int], cones: list[list[Term]]) -> list[list[int]]:
+    """Group stores that share a reduction or a full-size value.
 
-    sharing: nx.Graph[object] = nx.Graph()
+    networkx would do this, but takes longer to import than a small graph does to compile.
+    """
+    groups: list[tuple[list[int], set[Term]]] = []
     for i in indices:
         widest = max(len(term.axes) for term in cones[i])
-        shared = (t for t in cones[i] if t.op in REDUCTIONS or 0 < len(t.axes) == widest)
-        sharing.add_node(i)
-        sharing.add_edges_from((i, term) for term in shared)
-    groups = nx.connected_components(sharing)
-    return sorted(sorted(i for i in group if isinstance(i, int)) for group in groups)
+        shared = {t for t in cones[i] if t.op in REDUCTIONS or 0 < len(t.axes) == widest}
+        joined = [group for group in groups if not shared.isdisjoint(group[1])]
+        groups = [group for group in groups if shared.isdisjoint(group[1])]
+        members = [j for others, _ in joined for j in others]
+        groups.append(([*members, i], shared.union(*(terms for _, terms in joined))))
+    return sorted(sorted(members) for members, _ in groups)
 
 
 def _excess(terms: Iterable[Term], slack: int = 1) -> str:
