@@ -118,7 +118,8 @@ class Assembly:
         space = (*work.roles.outer, *work.roles.rows, work.part, *work.roles.along)
         spans: list[Expr] = [extent(work.roles.domain)]
         for access in _accesses(work):
-            runs = access.runs([axis for axis in space if axis in access.axes])
+            axes = (*sorted(access.axes - {*space}), *space)  # the first are collected
+            runs = access.runs([axis for axis in axes if axis in access.axes])
             terms = [*access.offset, *(size * stride for size, stride in runs)]
             spans.append(add(*(term * (-1 if sizes.factor(term) < 0 else 1) for term in terms)))
         # A size such as c/32 is worked out in the kernel, from c.

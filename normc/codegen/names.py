@@ -17,7 +17,8 @@ false float for friend goto if inline int long mutable namespace new noexcept no
 operator or or_eq private protected public register reinterpret_cast requires restrict return short
 signed sizeof static static_assert static_cast struct switch template this thread_local throw true
 try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor
-xor_eq errno stdin stdout stderr linux unix i386 math_errhandling memcpy min max merge center pool settle
+xor_eq errno stdin stdout stderr linux unix i386 math_errhandling memcpy min max
+merge center pool settle
 """
 
 

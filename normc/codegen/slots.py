@@ -11,7 +11,7 @@ from normc.codegen.operands import Addresses, Operand
 from normc.codegen.signature import Signature, held_type, stored_type
 from normc.passes.task import Access, Store, Term, cone, extent
 from normc.schedules.choice import Kernel
-from normc.schedules.geometry import WARP
+from normc.schedules.geometry import WARP, Collecting
 from normc.schedules.lending import Loan
 from normc.schedules.work import Level, Pass
 
@@ -43,6 +43,17 @@ class Fold:
     totals: Totals
     own: str  # this row's totals
     table: int
+
+
+@dataclass(frozen=True)
+class Collect:
+    """A map's merge of `count` partial results. The rest spells the one numbered `k`."""
+
+    totals: Totals
+    count: str
+    shape: Collecting
+    before: list[str]
+    item: str
 
 
 @dataclass(frozen=True)
@@ -155,15 +166,18 @@ class Slots:
         # What waits for no reduction is loaded at the start, along with the data.
         roots = [term for walk in work.passes for term in walk.constants]
         roots += [] if work.roles.sweep else [store.term for store in work.task.stores]
-        given = [t for t in cone(roots) if t.op == "load" and not work.varies(t)]
+        needed = cone(roots, stop=lambda term: term.op == "collect")
+        given = [t for t in needed if t.op == "load" and not work.varies(t)]
         self._lasting.update(given)
         self.steady = self._rows.define([t for t in given if t not in fresh], keep=self._lasting)
         self.first = self._rows.define(given, keep=self._lasting)
+        self.collects = self._collects(work.collects)
         self.first_folds = self._folds(0)
         self.walks = [self._walk(number, walk) for number, walk in enumerate(work.passes)]
         self.last = self._small_stores()
         folds = (*self.first_folds, *(fold for walk in self.walks for fold in walk.folds))
-        self.totals = [w.totals for w in self.walks if w.totals] + [fold.totals for fold in folds]
+        merges: list[Collect | Walk | Fold] = [*self.collects, *self.walks, *folds]
+        self.totals = [merge.totals for merge in merges if merge.totals]
 
     def _scalar(self, term: Term) -> str:
         if not self.ring:
@@ -180,14 +194,32 @@ class Slots:
         name, members = self._names.new(name), []
         index = "[j]" * self._kernel.demand.column
         for term in terms:
-            member, type = self._names.new(term.name or term.op), f"<{held_type(term.type)}>"
-            shifted = term.op == "moments"
-            total = _TOTALS[term.op] + type
+            op = term.attr.op if term.op == "collect" else term.op
+            member, type = self._names.new(term.name or op), f"<{held_type(term.type)}>"
+            shifted = op == "moments"
+            total = _TOTALS[op] + type
             take = member + index + ".moments(count)" * shifted
-            accumulator, plain = "Shifted" + type if shifted else total, term.op in ("sum", "max")
+            accumulator, plain = "Shifted" + type if shifted else total, op in ("sum", "max")
             members.append(Member(member, total, accumulator, take, not plain))
             self._rows.known[term] = f"{name}.{member}" + ".value" * plain
         return Totals(name, name.title().replace("_", ""), self._names.new(f"{name}_each"), members)
+
+    def _collects(self, terms: Sequence[Term]) -> list[Collect]:
+        if not terms:
+            return []
+        (axis,), signature = {term.attr.axis for term in terms}, self._signature
+
+        def load(term: Term) -> str:
+            step = signature.offset(term.attr, (axis,), "k")
+            return f"load({self.addresses.scalar(term.attr)} + {step})[0]"
+
+        scope = Scope(signature, load)
+        before = scope.define([arg for term in terms for arg in term.args])
+        item = ", ".join(f"{{{', '.join(scope[arg] for arg in term.args)}}}" for term in terms)
+        shape = self._kernel.demand.collecting(self._kernel.geometry)
+        return [
+            Collect(self._totals(terms, "totals"), signature.size(axis.size), shape, before, item)
+        ]
 
     def _walk(self, number: int, walk: Pass) -> Walk:
         kernel, rows = self._kernel, self._rows

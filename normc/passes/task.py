@@ -10,7 +10,9 @@ Beside the elementwise ops of `ir.ops.OPS`, a term is one of:
     sum max    reduce over the axes `attr`
     moments    the count, mean and sum of squared deviations (m2) over the axes `attr`
     merge      (count, mean, m2): the moments of several such groups together
-    field      the member `attr` of a moments or merge term
+    collect    the sum, max or merge `attr.op` over `attr.axis`, of a few partial results in memory,
+               which a map works out in passing
+    field      the member `attr` of a moments, merge or collect term
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from normc.ir import sizes
 from normc.ir.dtypes import DType
@@ -37,6 +39,11 @@ class Axis:
 
     def __repr__(self) -> str:
         return f"i{self.index}"
+
+
+class Collected(NamedTuple):
+    op: str
+    axis: Axis
 
 
 def extent(axes: Iterable[Axis]) -> Dim:
@@ -134,7 +141,7 @@ class Pool:
         key = (op, operands, type, repr(attr) if op == "const" else attr)  # 0.0 is not -0.0
         if key not in self._terms:
             axes = attr.axes if op == "load" else frozenset().union(*(a.axes for a in args))
-            axes -= attr if op in REDUCTIONS else frozenset()
+            axes -= attr if op in REDUCTIONS else {attr.axis} if op == "collect" else set()
             self._terms[key] = Term(op, tuple(args), type, attr, axes, name, len(self._terms), self)
         return self._terms[key]
 

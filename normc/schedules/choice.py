@@ -104,11 +104,11 @@ class Chooser:
 
     def _models(self, task: Task, wanted: Wanted) -> Iterator[tuple[Task, Estimate] | str]:
         """Each way to walk the task, with each vector width."""
-        for staged, roles in walks.options(task, self.facts):
+        for staged, roles in walks.options(task, self.facts, not self.batch_invariant):
             if task.reduces and wanted.get("template", roles.template) != roles.template:
                 continue
             work = carve(staged, roles, few=self.facts.few)
-            if work.idle:
+            if work.idle or work.strands:
                 continue
             for width in (
                 [wanted["vectorize"]] if "vectorize" in wanted else widths(work, self.facts)

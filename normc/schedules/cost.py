@@ -17,6 +17,7 @@ _L1_EXTRA = 28 << 10  # the L1 has this much, and whatever shared memory leaves
 _CACHED_INSTRUCTIONS = 600  # longer stretches of code begin to miss the instruction cache
 _L2_SHARE = 0.4  # what is cached in one half of the L2 is often copied to the other
 
+_COLLECTING = 0.5  # of the time of the combine kernel that it saves
 _STAGGER_CYCLES = 0.095  # for a byte at one processor's share of the bandwidth, with some to spare
 
 _INSTRUCTIONS = {
@@ -192,6 +193,24 @@ class Estimate:
             words += merges * size / 4
         return words
 
+    def _collects(self, g: Geometry) -> tuple[float, float]:
+        """A thread's loads of partial results, and the cache lines that a warp's take."""
+        if not self.demand.collected:
+            return 0, 0
+        groups, _, team, parts = self.demand.collecting(g)
+        loads = math.ceil(parts / team) * self.demand.collected / 4
+        return loads, loads * min(WARP // team, groups)
+
+    @cached_property
+    def collecting(self) -> float:
+        """The instructions that each part of a row adds to the map that will collect them."""
+        roles = self.demand.vectors.work.roles
+        if not roles.collected:
+            return 0
+        runs = [run for _, way, run, _ in self.stretches if way == "along"]
+        neighbours = self.count(roles.fold) if roles.fold else max(runs, default=1)
+        return self.demand.elements / neighbours
+
     def profile(self, g: Geometry) -> Profile:
         demand, vectors = self.demand, self.demand.vectors
         device, width, passes = demand.device, vectors.width, len(demand.totals)
@@ -220,6 +239,8 @@ class Estimate:
         )
         batches = g.batches if g.hold == "memory" or not direct else 1
         ring = demand.sweep and g.hold == "shared"
+        collects, collected_lines = self._collects(g)
+        later_instructions = self.later_instructions + self.collecting * g.parts
         return Profile(
             processors=device.processors,
             turns=each * starts,
@@ -244,11 +265,13 @@ class Estimate:
             straddles=straddles,
             strips=strips,
             instructions=items * (arithmetic + fetch * fetches)
-            + vectors.ragged * (arithmetic / width + 40),
+            + vectors.ragged * (arithmetic / width + 40)
+            + 3 * collects,
             merges=self._merges(g),
             special=items * special,
-            accesses=items * self.accesses * (fetches + 1) / 2,
-            lines=items * (lines * (fetches + 1) / 2 + weights / (g.lanes * items) / 4),
+            accesses=items * self.accesses * (fetches + 1) / 2 + collects,
+            lines=items * (lines * (fetches + 1) / 2 + weights / (g.lanes * items) / 4)
+            + collected_lines,
             staged=items * (g.hold == "shared") * (passes + 1) * demand.held_bytes / 16,
             thin=g.hold == "registers"
             and demand.column
@@ -279,9 +302,9 @@ class Estimate:
             spills=g in demand.spilled
             or demand.registers(g) > min(65536 // (g.threads * g.resident), MAX_REGISTERS),
             later_bytes=self.later_bytes,
-            later_instructions=self.later_instructions / WARP / device.processors,
+            later_instructions=later_instructions / WARP / device.processors,
             later_cached=self._cached(elements * self.element_bytes),
-            later_kernels=self.later_kernels,
+            later_kernels=self.later_kernels + _COLLECTING * vectors.work.roles.collected,
             later_walks=self.later_walks,
             later_transposes=self.later_transposes,
         )

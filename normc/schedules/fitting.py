@@ -7,6 +7,7 @@ from typing import Any
 
 from normc.schedules.expr import ceil
 from normc.schedules.geometry import MAX_REGISTERS, WARP, Demand, Geometry
+from normc.schedules.roles import MOST_COLLECTED
 
 Wanted = Mapping[str, Any]  # a schedule's directives
 
@@ -88,6 +89,8 @@ def _sized(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
         return f"a gang must be resident all at once, and {demand.capacity(g)} such blocks are"
     if g.meet == "split" and parts == 1:
         return ""  # the rows are too short or too many to split
+    if demand.vectors.work.roles.collected and parts > MOST_COLLECTED:
+        return ""  # the plan with a combine kernel takes that many
     if g.meet == "split":
         g = g._replace(batches=ceil(demand.positions, g.lanes * g.unroll * parts))
     return g._replace(parts=parts)

@@ -15,12 +15,14 @@ from normc.passes.task import Term, extent
 from normc.schedules.device import Device
 from normc.schedules.expr import Expr, ceil, ceil_div, floor_div, maximum, minimum, mul
 from normc.schedules.facts import HUGE, Facts
+from normc.schedules.roles import MOST_COLLECTED
 from normc.schedules.vectors import Vectors
 
 WARP = 32
 MAX_REGISTERS = 255
 SPARE_REGISTERS = (0, 0, 8, 24, 56, 120)  # added to the estimate after so many plans have spilled
 _TYPICAL_ELEMENTS, _TYPICAL_PARTS = 1 << 24, 256
+_LARGEST_GROUP = 1 << 20  # of rows that collect together, so that an index past them stays narrow
 
 
 class Geometry(NamedTuple):
@@ -47,10 +49,19 @@ class Geometry(NamedTuple):
     boundary: int = 1  # a ragged row's vectors start at a multiple of this many elements
 
 
+class Collecting(NamedTuple):
+    """A tile touches `groups` of `size` rows, for each of which a `team` merges up to `parts`."""
+
+    groups: int
+    size: int
+    team: int
+    parts: int
+
+
 def totals_bytes(reductions: Sequence[Term]) -> int:
     """The size of a struct of these reductions' results."""
     word = 8 if any(term.type is FLOAT64 for term in reductions) else 4
-    return word * sum(3 if term.op in ("moments", "merge") else 1 for term in reductions)
+    return word * sum(3 if term.op == "moments" else len(term.args) for term in reductions)
 
 
 @dataclass(frozen=True)
@@ -130,6 +141,10 @@ class Demand:
         return [totals_bytes(terms) for terms in self.vectors.work.folds.values()]
 
     @cached_property
+    def collected(self) -> int:
+        return totals_bytes(self.vectors.work.collects)
+
+    @cached_property
     def spread(self) -> list[int]:
         return [term.type.itemsize for terms in self.vectors.spread for term in terms]
 
@@ -170,6 +185,18 @@ class Demand:
     def team(self, g: Geometry) -> int:
         """The neighbouring threads that work out one row's scalars together."""
         return min(WARP, 1 << (g.threads // g.rows).bit_length() - 1 if self.column else g.lanes)
+
+    def collecting(self, g: Geometry) -> Collecting:
+        work, size = self.vectors.work, 1
+        for axis in reversed(work.roles.rows):
+            varies = any(axis in term.axes for term in work.collects)
+            if varies or not isinstance(axis.size, int) or size * axis.size > _LARGEST_GROUP:
+                break
+            size *= axis.size
+        groups = ceil(g.rows + size - math.gcd(g.rows, size), size)
+        team = min(WARP, 1 << (g.threads // groups).bit_length() - 1) if size > 1 else self.team(g)
+        parts = work.collects[0].attr.axis.size
+        return Collecting(groups, size, team, parts if isinstance(parts, int) else MOST_COLLECTED)
 
     def flush_period(self, g: Geometry, number: int) -> int:
         """After how many batches a thread's running sums go into its totals; 0 for only at the end.
@@ -214,6 +241,8 @@ class Demand:
                 sizes[f"warps{i}"] = turns * g.threads // WARP * size
             if g.meet == "cluster":
                 sizes[f"mailbox{i}"] = turns * g.parts * ceil(g.rows * size, 16) * 16
+        if self.collected and (shape := self.collecting(g)).size > 1:
+            sizes["collected"] = shape.groups * self.collected
         sizes.update((f"fold{i}", 2 * g.rows * size) for i, size in enumerate(self.folds))
         sizes.update((f"spread{i}", g.rows * size) for i, size in enumerate(self.spread))
         return {name: ceil(size, 16) * 16 for name, size in sizes.items() if size}
@@ -258,6 +287,7 @@ class Demand:
         if not g.fixed:
             step = g.lanes * g.unroll
             most = ceil_div(positions, step if g.meet == "split" else step * g.batches)
+            most = minimum(most, MOST_COLLECTED) if self.vectors.work.roles.collected else most
             parts = maximum(
                 minimum(most, floor_div(capacity, jobs)) if g.meet == "split" else most, 1
             )

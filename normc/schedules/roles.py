@@ -14,6 +14,7 @@ from normc.schedules.layouts import VECTOR_BYTES, nominal
 
 Axes = tuple[Axis, ...]  # outermost first
 SHORT_STAGE = 256
+MOST_COLLECTED = 64  # parts of a row
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Roles:
     fold: frozenset[Axis] = frozenset()  # rows that are reduced together, after `along` is
     sweep: bool = False  # a block visits many tiles, and keeps sums over the rows as it goes
     split: bool = False  # reductions along the rows are left as partial results
+    collected: bool = False  # those are few, and the map merges them, which saves a launch
 
     @property
     def domain(self) -> frozenset[Axis]:
@@ -60,15 +62,16 @@ def operand_axes(reduction: Term) -> frozenset[Axis]:
     return reduction.axes | frozenset(reduction.attr)
 
 
-def options(task: Task, facts: Facts) -> Iterator[tuple[Task, Roles]]:
-    """Each choice of roles, with the task rewritten to suit it."""
+def options(task: Task, facts: Facts, collects: bool = False) -> Iterator[tuple[Task, Roles]]:
+    """Each choice of roles, with the task rewritten to suit it. Only a GPU's map `collects`."""
     primary = _primary(task)
     accesses = [*task.loads, *(store.access for store in task.stores)]
     if primary:
         domain = operand_axes(primary)
     else:
         domain = max((store.access.axes for store in task.stores), key=len)
-    accesses = [access for access in accesses if access.axes <= domain]
+    collected = {term.attr.axis for term in task.terms if term.op == "collect"}
+    accesses = [access for access in accesses if access.axes - collected <= domain]
     leads = [[access] for access in accesses if access.axes == domain] or [accesses]
     reductions = [term.attr for term in task.terms if term.op in REDUCTIONS]
 
@@ -89,7 +92,7 @@ def options(task: Task, facts: Facts) -> Iterator[tuple[Task, Roles]]:
         for roles in plain:
             for rewritten, widened in _widenings(task, roles, leads[0], facts):
                 staged = stage(rewritten, frozenset(widened.along))
-                for final in _reducing(staged, widened) if primary else [widened]:
+                for final in _reducing(staged, widened, collects) if primary else [widened]:
                     if not primary or not _barely_reduces(final, primary):
                         yield staged, final
 
@@ -134,7 +137,7 @@ def _widenings(
             yield task, replace(roles, rows=(inner, *roles.rows), along=(*roles.along[:-1], outer))
 
 
-def _reducing(task: Task, roles: Roles) -> Iterator[Roles]:
+def _reducing(task: Task, roles: Roles, collects: bool) -> Iterator[Roles]:
     along, rows = frozenset(roles.along), frozenset(roles.rows)
     over_rows = [
         term
@@ -146,8 +149,9 @@ def _reducing(task: Task, roles: Roles) -> Iterator[Roles]:
     if fold and roles.template == "row":
         inside = tuple(sorted(roles.rows, key=lambda axis: axis in fold))
         roles = replace(roles, rows=inside)
+    folded = roles
     if fold and isinstance(extent(replace(roles, fold=fold).unit), int):
-        yield replace(roles, fold=fold)
+        yield (folded := replace(roles, fold=fold))
     sums = [t.attr for t in over_rows if t.op == "sum" and operand_axes(t) == roles.domain]
     merging = any(
         axis.partial for axis in roles.domain
@@ -159,6 +163,10 @@ def _reducing(task: Task, roles: Roles) -> Iterator[Roles]:
     yield roles
     if not merging:
         yield replace(roles, split=True)
+    # In a column, results for each channel would be more for the map to read than its data.
+    whole = roles if roles.template == "row" else folded if {*folded.unit} == fold else None
+    if whole and collects and not merging:
+        yield replace(whole, split=True, collected=True)
 
 
 def _primary(task: Task) -> Term | None:

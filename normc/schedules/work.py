@@ -13,12 +13,14 @@ from normc.passes.task import (
     REDUCTIONS,
     Access,
     Axis,
+    Collected,
     Store,
     Task,
     Term,
     apply,
     cone,
     dense_access,
+    extent,
     rebuilt,
     temporary,
 )
@@ -64,6 +66,16 @@ class Work:
         """Whether the roles leave it nothing to walk, or nothing to sweep."""
         return not self.passes or (self.roles.sweep and not any(p.sweeps for p in self.passes))
 
+    @property
+    def strands(self) -> bool:
+        """Whether it leaves partial results to be collected, and no map over its own domain."""
+        if not any(term.op == "collect" for term in self.rest.terms):
+            return False
+        domain = self.roles.domain
+        spans = {store.access.axes for store in self.rest.stores}
+        small = all(axes <= domain - {*self.roles.along} for axes in spans - {domain})
+        return not self.roles.collected or self.rest.reduces or domain not in spans or not small
+
     @cached_property
     def passes(self) -> list[Pass]:
         full = [s for s in self.task.stores if s.access.axes == self.roles.domain]
@@ -103,6 +115,10 @@ class Work:
         return found
 
     @cached_property
+    def collects(self) -> list[Term]:
+        return [term for term in self.task.terms if term.op == "collect"]
+
+    @cached_property
     def streamed(self) -> list[Term]:
         """The loads along the rows."""
         return [term for term in self.task.terms if term.op == "load" and self.varies(term)]
@@ -117,6 +133,8 @@ def carve(
     """
     if roles.sweep:
         task = stage(task, frozenset(roles.rows), only_over=roles.domain)
+    elif roles.split and roles.fold:
+        task = task.rewrite(_counting)
     pool, along = task.stores[0].term.pool, frozenset(roles.along)
     levels, unfinished = _levels(task, roles)
     done = [
@@ -154,21 +172,38 @@ def carve(
         if term not in unfinished:
             new[term] = send(term, [*outer, *rows])
             continue
-        # What one block writes lies together.
-        order = [*outer, part, *rows] if roles.template == "column" else [*outer, *rows, part]
+        # What one block writes lies together, or else what many blocks will collect.
+        by_block = roles.template == "column" and not roles.collected
+        order = [*outer, part, *rows] if by_block else [*outer, *rows, part]
         order += roles.along * roles.sweep
         fields = (
             [term]
             if term.op in ("sum", "max")
             else [apply("field", term, attr=f, name=f) for f in FIELDS]
         )
-        counts = [pool.const(each, term.type)] if each and term.op == "moments" else []
+        first = (term.attr == roles.fold and _first_stage(term)) or term
+        count = each and first.op == "moments" and extent(first.axes - term.axes) * each
+        counts = [pool.const(count, term.type)] if count else []
         loads = counts + [send(field, order) for field in fields[len(counts) :]]
-        new[term] = apply(
-            "merge" if loads[1:] else term.op, *loads, attr=frozenset([part]), name=term.name
-        )
+        op = "merge" if loads[1:] else term.op
+        op, attr = ("collect", Collected(op, part)) if roles.collected else (op, frozenset([part]))
+        new[term] = apply(op, *loads, attr=attr, name=term.name)
     rest = Task(tuple(remaining)).rewrite(lambda term, args: new.get(term) or rebuilt(term, args))
     return Work(roles, Task(tuple(done)), levels, part, write_out_short_sums(rest, few))
+
+
+def _first_stage(term: Term) -> Term | None:
+    """The reduction that `term` only carries on over further axes."""
+    if term.op == "merge" and term.args[-1].op == "field":
+        return term.args[-1].args[0]
+    return term.args[0] if term.op in ("sum", "max") and term.args[0].op == term.op else None
+
+
+def _counting(term: Term, args: list[Term]) -> Term:
+    """A second stage takes each row's count from the first, which may cover only part of it."""
+    if term.op == "merge" and args[-1].op == "field":
+        args[0] = apply("field", *args[-1].args, attr="count")
+    return rebuilt(term, args)
 
 
 def _levels(task: Task, roles: Roles) -> tuple[dict[Term, Level], set[Term]]:
@@ -178,6 +213,11 @@ def _levels(task: Task, roles: Roles) -> tuple[dict[Term, Level], set[Term]]:
     domain, along = roles.domain, frozenset(roles.along)
     begun = frozenset(roles.rows) if roles.sweep else along if roles.split else None
     for term in task.terms:
+        if term.op == "collect" and term.axes <= domain - along:
+            levels[term] = 0, 0
+        elif roles.split and term.attr == roles.fold and _first_stage(term) in unfinished:
+            levels[term] = 1, 1
+            unfinished.add(term)
         if not term.axes <= domain or not all(
             a in levels and a not in unfinished for a in term.args
         ):

@@ -61,7 +61,8 @@ PLANS = {
     "ragged cluster": Plan(_layer, ODD, ROW.threads(32).cluster(3), ("across_cluster<",)),
     "cluster": Plan(_layer, ROWS, ROW.threads(32).hold("shared").cluster(2), ("across_cluster<",)),
     "gang": Plan(_layer, ROWS, ROW.threads(32).gang(4), ("gang.across",)),
-    "split": Plan(_layer, ROWS, ROW.threads(32).split(2), ("_combine",)),
+    "split": Plan(_layer, (3, 17000), ROW.threads(32).split(65), ("_combine1", "_map2")),
+    "collected": Plan(_layer, ODD, ROW.threads(32).split(3), ("collect<",)),
     "groups": Plan(_group, IMAGES, ROW.rows(10).threads(160), ("across_group<",)),
     "persistent": Plan(
         _group, IMAGES, ROW.rows(10).hold("shared").persistent(True).cluster(2), ("request(job",)
@@ -84,7 +85,8 @@ PLANS = {
         True,
     ),
     "column gang": Plan(_batch, IMAGES, COLUMN.rows(8).threads(32).gang(3), ("gang.across",), True),
-    "column split": Plan(_group, IMAGES, COLUMN.split(3), ("_combine", "_map"), True),
+    "column split": Plan(_group, IMAGES, COLUMN.rows(8).split(3), ("_combine1", "_map2"), True),
+    "column collected": Plan(_group, IMAGES, COLUMN.rows(40).split(3), ("collect<",), True),
     "three channels": Plan(_batch, (4, 3, 16, 24), COLUMN, ("across_group<",), True),
     "transposed": Plan(_group, IMAGES, COLUMN.rows(40), ("[VECTOR][VECTOR]",), True, True),
     "transposed back": Plan(_group, IMAGES, COLUMN.rows(40), ("_data[j][i]",), False, True),

@@ -11,7 +11,7 @@ import torch
 import normc as nc
 from normc import compiler
 from normc.errors import BadValue
-from normc.schedules import choice
+from normc.schedules import choice, cost
 from normc.schedules.machine import duration
 from tests import random_graphs, sanitize, support
 from tests.schedules.plans import PLANS, S, check
@@ -35,7 +35,7 @@ def test_each_kind_of_kernel_is_right_forward_and_backward(
     assert [mark for mark in PLANS[name].marks if mark not in "".join(sources)] == []
 
 
-@pytest.mark.parametrize("name", ["registers", "gang", "groups", "column", "column cluster"])
+@pytest.mark.parametrize("name", ["registers", "gang", "groups", "column", "column collected"])
 def test_an_outlying_first_thread_does_not_cancel_the_variance(name, target, device, limit):
     plan = PLANS[name]
     x, weight, bias = (operand.float() for operand in plan.operands(device))
@@ -52,7 +52,8 @@ from normc import targets
 from tests.schedules.plans import PLANS, check
 small = dataclasses.replace(targets.EMULATED_DEVICE, processors=4, checks_spills=False)
 targets.EMULATED_DEVICE = small
-for name in ("ragged shared", "gang", "persistent", "column cluster", "column split", "transposed"):
+columns = ("column cluster", "column split", "column collected", "transposed")
+for name in ("ragged shared", "gang", "persistent", *columns):
     check(PLANS[name], "emulator")
 print("clean")
 """)
@@ -63,6 +64,32 @@ print("clean")
 def test_random_graphs_are_right_on_a_tiny_device(seed, target, limit):
     limit(**SMALL, l2_bytes=1 << 14, max_cluster=(1, 8)[seed % 2])
     random_graphs.check(seed, target, scale=3)
+
+
+@pytest.mark.parametrize("seed", range(120, 140))
+def test_random_graphs_are_right_when_every_map_that_can_collects(seed, target, limit, monkeypatch):
+    monkeypatch.setattr(cost, "_COLLECTING", -100)
+    limit(**SMALL, l2_bytes=1 << 13)
+    random_graphs.check(seed, target, scale=3)
+
+
+@pytest.mark.parametrize(("height", "calls"), [(23, [23]), ("h", [23, 20, 31])])
+def test_a_map_collects_groups_that_straddle_its_tiles(
+    height, calls, target, device, limit, monkeypatch
+):
+    monkeypatch.setattr(cost, "_COLLECTING", -100)
+    limit(max_threads=64)
+    g = nc.Graph()
+    g.output(
+        nc.group_norm(g.input("x", (2, 160, height, 13), "float32", layout="channels_last"), 16)
+    )
+    sizes = {"h": 23} if height == "h" else None
+    fn = nc.compile(g, target=target, schedule=S.template("column"), sizes=sizes)
+    assert re.search(r"collect<\d+, 10,", fn.source)
+    assert int(re.findall(r"ROWS = (\d+)", fn.source)[-1]) % 10
+    for h in calls:
+        x = support.channels_last(support.randn(2, 160, h, 13, device=device)) + 3
+        support.assert_matches(fn(x), support.group_norm(x, 16))
 
 
 @pytest.mark.parametrize("seed", range(200, 230))

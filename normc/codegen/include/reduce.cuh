@@ -106,12 +106,11 @@ template <int TEAM, int MOST, class F> __device__ __forceinline__ auto merge_all
   } else if constexpr (T::CENTERS && 1 < MOST && MOST <= 64) {
     const T pivot = item(0);
 #pragma unroll 8
-    for (int first = 0; first < count; first += TEAM) {
-      if (const int k = first + threadIdx.x % TEAM; k < count) {
-        T other = item(k);
-        other.center(pivot);
-        totals.pool(other);
-      }
+    for (int first = 0; first < MOST; first += TEAM) {
+      const int k = first + threadIdx.x % TEAM;
+      T other = item(min(k, count - 1));  // loads under a condition would wait for each other
+      other.center(pivot);
+      if (k < count) totals.pool(other);
     }
     totals = butterfly<TEAM>(totals);
     totals.settle(pivot);
@@ -211,4 +210,18 @@ __device__ __forceinline__ T across_group(T totals, T* table, int place, bool le
   if (threadIdx.x == group * TEAM) table[ROWS + group] = totals;
   __syncthreads();
   return table[ROWS + place / SIZE];
+}
+
+//: collect
+// Merges the partial results item(row, 0) to item(row, count - 1), which an earlier kernel left.
+// They are the same for each SIZE rows, so a TEAM takes each of the GROUPS that the tile touches.
+template <int GROUPS, int SIZE, int TEAM, int MOST, class T, class Index, class F>
+__device__ __forceinline__ T collect(int count, T* table, Index first, Index row, Index rows, F item) {
+  const int group = min(int(threadIdx.x / TEAM), GROUPS - 1);
+  const Index own = SIZE == 1 ? row : min((first / SIZE + group) * SIZE, rows - 1);
+  const T totals = merge_all<TEAM, MOST>(count, [=](int k) { return item(own, k); });
+  if (SIZE == 1) return totals;
+  if (threadIdx.x == group * TEAM) table[group] = totals;
+  __syncthreads();
+  return table[row / SIZE - first / SIZE];
 }
