@@ -51,7 +51,12 @@ def _release() -> str:
     # Every process's first call waits for this, and pathlib would take twice as long.
     root, digest = os.path.dirname(__file__), hashlib.sha256()
     entries = (entry for folder in _PLANNERS for entry in os.scandir(os.path.join(root, folder)))
-    for path in (launch.__file__, *sorted(entry.path for entry in entries if entry.is_file())):
+    for path in (launch.__file__, *sorted(e.path for e in entries if _is_source(e.name))):
         with open(path, "rb", buffering=0) as file:
             digest.update(file.read())
     return digest.hexdigest()
+
+
+def _is_source(name: str) -> bool:
+    """Editors leave files of their own beside the sources."""
+    return name.endswith((".py", ".cuh", ".hpp", ".j2")) and not name.startswith(".")

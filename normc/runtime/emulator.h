@@ -89,6 +89,10 @@ inline unsigned __shfl_sync(unsigned, unsigned v, int lane) {
 inline unsigned __shfl_xor_sync(unsigned, unsigned v, int lane_mask) {
   return NORMC_MACHINE.shuffle(v, threadIdx.x ^ lane_mask);
 }
+inline bool __any_sync(unsigned mask, bool any) {
+  for (int distance = 1; distance < 32; distance *= 2) any |= __shfl_xor_sync(mask, any, distance);
+  return any;
+}
 
 inline float __uint_as_float(unsigned x) { return normc_emulator::bit_cast<float>(x); }
 inline unsigned __float_as_uint(float x) { return normc_emulator::bit_cast<unsigned>(x); }

@@ -59,7 +59,7 @@ class Collecting(NamedTuple):
 
 
 def totals_bytes(reductions: Sequence[Term]) -> int:
-    """The size of a struct of these reductions' results."""
+    """The size of a struct of these reductions' results. A merge has an operand for each word."""
     word = 8 if any(term.type is FLOAT64 for term in reductions) else 4
     return word * sum(3 if term.op == "moments" else len(term.args) for term in reductions)
 

@@ -161,12 +161,14 @@ def _reducing(task: Task, roles: Roles, collects: bool) -> Iterator[Roles]:
         inside = tuple(axis for axis in roles.rows if axis in swept)
         yield replace(roles, outer=_row(roles.rows, inside).rows, rows=inside, sweep=True)
     yield roles
-    if not merging:
-        yield replace(roles, split=True)
-    # In a column, results for each channel would be more for the map to read than its data.
-    whole = roles if roles.template == "row" else folded if {*folded.unit} == fold else None
-    if whole and collects and not merging:
-        yield replace(whole, split=True, collected=True)
+    if merging:
+        return
+    yield replace(roles, split=True)
+    if collects and roles.template == "row":
+        yield replace(roles, split=True, collected=True)
+    elif collects and folded.fold and {*folded.unit} == folded.fold:
+        # Results for each channel would be more for the map to read than its data.
+        yield replace(folded, split=True, collected=True)
 
 
 def _primary(task: Task) -> Term | None:

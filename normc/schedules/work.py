@@ -215,9 +215,11 @@ def _levels(task: Task, roles: Roles) -> tuple[dict[Term, Level], set[Term]]:
     for term in task.terms:
         if term.op == "collect" and term.axes <= domain - along:
             levels[term] = 0, 0
-        elif roles.split and term.attr == roles.fold and _first_stage(term) in unfinished:
+            continue
+        if roles.split and term.attr == roles.fold and _first_stage(term) in unfinished:
             levels[term] = 1, 1
             unfinished.add(term)
+            continue
         if not term.axes <= domain or not all(
             a in levels and a not in unfinished for a in term.args
         ):

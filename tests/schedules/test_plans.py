@@ -35,14 +35,24 @@ def test_each_kind_of_kernel_is_right_forward_and_backward(
     assert [mark for mark in PLANS[name].marks if mark not in "".join(sources)] == []
 
 
-@pytest.mark.parametrize("name", ["registers", "gang", "groups", "column", "column collected"])
-def test_an_outlying_first_thread_does_not_cancel_the_variance(name, target, device, limit):
-    plan = PLANS[name]
-    x, weight, bias = (operand.float() for operand in plan.operands(device))
-    first = x[:, :8] if x.ndim == 2 else x[:, 0, 0, :8]
-    first += 3000
-    y = nc.jit(lambda *operands: plan.norm(nc, *operands), target=target, schedule=plan.schedule)
-    support.assert_accurate(y(x, weight, bias), plan.norm(support, x, weight, bias))
+@pytest.mark.parametrize("outlier", [1e3, 1e18])
+@pytest.mark.parametrize(
+    ("shape", "first", "schedule"),
+    [
+        ((16, 128), 4, S.threads(32).rows(1)),
+        ((16, 2048), 4, S.threads(512).rows(1)),
+        ((16, 7680), 128, S.threads(32).rows(1).unroll(1).split(60)),
+    ],
+    ids=["lanes", "warps", "parts"],
+)
+def test_an_outlying_pivot_costs_no_accuracy(
+    shape, first, schedule, outlier, target, device, limit
+):
+    x = support.randn(*shape, device=device)
+    x[::2, :first] += outlier * (64 / first) ** 0.5
+    var = nc.jit(lambda x: x * 0 + nc.var(x, 1, keepdims=True), target=target, schedule=schedule)
+    exact = x.double().var(1, correction=0)
+    torch.testing.assert_close(var(x)[:, 0].double(), exact, rtol=1e-6, atol=0)
 
 
 def test_the_sanitizers_find_nothing_in_any_kind_of_kernel():

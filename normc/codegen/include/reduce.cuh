@@ -20,8 +20,8 @@ template <class T> struct Max {
 
 //: Moments
 // m2 is the sum of squared deviations from the mean. The merge is that of Chan, Golub and LeVeque.
-// Up to 64 merge faster if they are centered on the one with the most elements, pooled and settled.
-// Meanwhile `mean` and `m2` hold sums about that pivot's mean. An outlying pivot costs up to six bits.
+// Many merge faster if they are centered on a pivot, pooled and settled. Meanwhile `mean` and `m2`
+// hold sums about the pivot's mean. `settle` tells whether that was so far off as to cost three bits.
 template <class T> struct Moments {
   T count, mean, m2;
   __device__ Moments(T count = 0, T mean = 0, T m2 = 0) : count(count), mean(mean), m2(m2) {}
@@ -37,10 +37,11 @@ template <class T> struct Moments {
     m2 = fma(mean, delta, m2);
   }
   __device__ void pool(const Moments& other) { count += other.count, mean += other.mean, m2 += other.m2; }
-  __device__ void settle(const Moments& pivot) {
-    const T delta = mean * fast_rcp(max_nan(count, T(1)));
+  __device__ bool settle(const Moments& pivot) {
+    const T delta = mean * fast_rcp(max_nan(count, T(1))), squares = m2;
     m2 = max_nan(fma(-delta, mean, m2), T(0));
     mean = pivot.mean + delta;
+    return !(squares - m2 <= 7 * m2);
   }
 };
 
@@ -81,15 +82,29 @@ template <int WIDTH, class T> __device__ __forceinline__ T butterfly(T totals) {
   return totals;
 }
 
+//: pooled
+// `about(pivot)` is this thread's totals, centered. If the pivot turns out to be an outlier, the
+// result takes its place for a second round. The warp's other teams then get the same bits again.
+template <int WIDTH, class T, class F> __device__ __forceinline__ T pooled(T pivot, F about) {
+#pragma unroll 1
+  for (int round = 0;; ++round) {
+    T totals = butterfly<WIDTH>(about(pivot));
+    const bool outlier = totals.settle(pivot);
+    if (round || !__any_sync(~0u, outlier)) return totals;
+    if (outlier) pivot = totals;
+  }
+}
+
 //: across_lanes
-// Merges the totals of each WIDTH neighbouring threads, of which the first has the most elements.
+// Merges the totals of each WIDTH neighbouring threads of a warp, and gives all of them the result.
 template <int WIDTH, class T> __device__ __forceinline__ T across_lanes(T totals) {
   if constexpr (T::CENTERS && WIDTH > 1) {
-    const T pivot = by_words(totals, [](unsigned word, int) { return __shfl_sync(~0u, word, threadIdx.x % 32 / WIDTH * WIDTH); });
-    totals.center(pivot);
-    totals = butterfly<WIDTH>(totals);
-    totals.settle(pivot);
-    return totals;
+    const T first = by_words(totals, [](unsigned word, int) { return __shfl_sync(~0u, word, threadIdx.x % 32 / WIDTH * WIDTH); });
+    return pooled<WIDTH>(first, [=](const T& pivot) {
+      T own = totals;
+      own.center(pivot);
+      return own;
+    });
   } else {
     return butterfly<WIDTH>(totals);
   }
@@ -97,25 +112,24 @@ template <int WIDTH, class T> __device__ __forceinline__ T across_lanes(T totals
 
 //: merge_all
 // Merges item(0) to item(count - 1), where count <= MOST, for each TEAM neighbouring threads.
-// None has more elements than the first.
 template <int TEAM, int MOST, class F> __device__ __forceinline__ auto merge_all(int count, F item) {
   using T = decltype(item(0));
-  T totals;
   if constexpr (TEAM >= 2 * MOST) {
     return merge_all<TEAM / 2, MOST>(count, item);
   } else if constexpr (T::CENTERS && 1 < MOST && MOST <= 64) {
-    const T pivot = item(0);
+    return pooled<TEAM>(item(0), [=](const T& pivot) {
+      T own;
 #pragma unroll 8
-    for (int first = 0; first < MOST; first += TEAM) {
-      const int k = first + threadIdx.x % TEAM;
-      T other = item(min(k, count - 1));  // loads under a condition would wait for each other
-      other.center(pivot);
-      if (k < count) totals.pool(other);
-    }
-    totals = butterfly<TEAM>(totals);
-    totals.settle(pivot);
-    return totals;
+      for (int first = 0; first < MOST; first += TEAM) {
+        const int k = first + threadIdx.x % TEAM;
+        T other = item(min(k, count - 1));  // loads under a condition would wait for each other
+        other.center(pivot);
+        if (k < count) own.pool(other);
+      }
+      return own;
+    });
   } else {
+    T totals;
 #pragma unroll 4
     for (int first = 0; first < count; first += TEAM)
       if (const int k = first + threadIdx.x % TEAM; k < count) totals.merge(item(k));

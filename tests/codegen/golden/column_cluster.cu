@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(64, 1) body_column(
     __device__ void merge(const Totals& other) { moments.merge(other.moments); }
     __device__ void center(const Totals& other) { moments.center(other.moments); }
     __device__ void pool(const Totals& other) { moments.pool(other.moments); }
-    __device__ void settle(const Totals& other) { moments.settle(other.moments); }
+    __device__ bool settle(const Totals& other) { return moments.settle(other.moments); }
   };
   struct GroupTotals {
     enum { CENTERS = true };
@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(64, 1) body_column(
     __device__ void merge(const GroupTotals& other) { moments2.merge(other.moments2); }
     __device__ void center(const GroupTotals& other) { moments2.center(other.moments2); }
     __device__ void pool(const GroupTotals& other) { moments2.pool(other.moments2); }
-    __device__ void settle(const GroupTotals& other) { moments2.settle(other.moments2); }
+    __device__ bool settle(const GroupTotals& other) { return moments2.settle(other.moments2); }
   };
 
   constexpr int ACROSS = ROWS / VECTOR, STEP = LANES, SPAN = LANES * UNROLL, TEAM = 1;

@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(64, 1) body_row(
     __device__ void merge(const Totals& other) { moments.merge(other.moments); }
     __device__ void center(const Totals& other) { moments.center(other.moments); }
     __device__ void pool(const Totals& other) { moments.pool(other.moments); }
-    __device__ void settle(const Totals& other) { moments.settle(other.moments); }
+    __device__ bool settle(const Totals& other) { return moments.settle(other.moments); }
   };
 
   constexpr int STEP = LANES * VECTOR, SPAN = STEP * UNROLL, TEAM = LANES < 32 ? LANES : 32;
