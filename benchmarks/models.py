@@ -2,7 +2,8 @@
 
 Compiling takes minutes and timing seconds, so cases compile side by side in workers. This process
 grants them the GPU: for their first steps as memory allows, and then, for timing, to one at a
-time while the others stand still.
+time while the others stand still. A model's workers take turns at their rounds, so that a slow
+spell of the host hits all alike.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import statistics
 import sys
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -64,7 +66,7 @@ class Row:
 
 @dataclass
 class Worker:
-    """It reports "compiled" and "warm", each time waiting for leave to go on, then its rows."""
+    """It sends rows, and "compiled", "warm" or "resting" when it waits for leave to go on."""
 
     process: Any
     pipe: Connection
@@ -160,8 +162,9 @@ def _schedule(
             warm = [worker for worker in workers if worker.state == "warm"]
             late = time.monotonic() + turn * len(workers) > end
             if warm and (late or len(warm) == len(workers)):
-                workers.remove(warm[0])
-                yield from _turn(warm[0], workers, end, machine)
+                rivals = [w for w in warm if w.rows[0].model == warm[0].rows[0].model]
+                workers = [worker for worker in workers if worker not in rivals]
+                yield from _turns(rivals, workers, end, machine)
             ready = wait([worker.pipe for worker in workers], 0.02)
             for worker in [worker for worker in workers if worker.pipe in ready]:
                 worker.state = _receive(worker, 0)
@@ -176,23 +179,28 @@ def _schedule(
             worker.process.kill()
 
 
-def _turn(
-    worker: Worker, others: list[Worker], end: float, machine: dict[str, str]
+def _turns(
+    rivals: list[Worker], others: list[Worker], end: float, machine: dict[str, str]
 ) -> Iterator[Row]:
-    # Those still compiling would take the host from it, and those warming the GPU.
+    # Those still compiling would take the host from them, and those warming the GPU.
     busy = [other.process.pid for other in others if other.state in ("compiling", "warming")]
     for pid in busy:
         os.kill(pid, signal.SIGSTOP)
-    _let_go(worker)
-    end = min(end, time.monotonic() + LONGEST_TURN_SECONDS)
-    rows = {row.contender: row for row in worker.rows}
-    while message := _receive(worker, end - time.monotonic()):
-        machine["card"], news = message
-        vars(row := rows[news.contender]).update(vars(news))  # a profile follows the timing
-        if row in worker.rows:
-            worker.rows.remove(row)
-            yield row
-    yield from _dismiss(worker, "it died or ran out of time while being timed")
+    queue = deque((worker, {row.contender: row for row in worker.rows}) for worker in rivals)
+    while queue:
+        worker, rows = queue.popleft()
+        _let_go(worker)
+        limit = min(end, time.monotonic() + LONGEST_TURN_SECONDS)
+        while (message := _receive(worker, limit - time.monotonic())) not in (None, "resting"):
+            machine["card"], news = message
+            vars(row := rows[news.contender]).update(vars(news))  # a profile follows the timing
+            if row in worker.rows:
+                worker.rows.remove(row)
+                yield row
+        if message:
+            queue.append((worker, rows))
+        else:
+            yield from _dismiss(worker, "it died or ran out of time while being timed")
     for pid in busy:
         os.kill(pid, signal.SIGCONT)
 
@@ -223,7 +231,7 @@ def _work(rows: list[Row], options: argparse.Namespace, pipe: Connection) -> Non
     model, inputs = model_steps.build(row.model, row.layout, "cuda" if gpu else "cpu", not gpu)
 
     def pause(state: str) -> None:
-        if state not in reported:
+        if state not in reported or state == "resting":
             reported.add(state)
             pipe.send(state)
             pipe.recv()
@@ -249,9 +257,9 @@ def _work(rows: list[Row], options: argparse.Namespace, pipe: Connection) -> Non
     card = gpu.get_device_name() if gpu else "CPU"
     pause("warm")
     # The profiler comes last, since launches stay slower once it has run.
-    timed = partial(_time, rounds=options.rounds)
+    timed = partial(_time, rounds=options.rounds, rest=partial(pause, "resting"))
     for measure in (timed, _profile) if options.profile else (timed,):
-        for row in rows:
+        for row in reversed(rows):  # the compiled ones first, so that their rounds alternate
             if not row.failure:
                 with _recording_failure(row):
                     measure(row, runs[row.contender], gpu)
@@ -268,8 +276,11 @@ def _recording_failure(row: Row) -> Iterator[None]:
         print(f"{row.model}/{row.layout}/{row.contender}: {row.failure[-2000:]}", flush=True)
 
 
-def _time(row: Row, run: Callable[[], torch.Tensor], gpu: Any, rounds: int) -> None:
+def _time(
+    row: Row, run: Callable[[], torch.Tensor], gpu: Any, rounds: int, rest: Callable[[], None]
+) -> None:
     def steps(count: int) -> tuple[float, float]:
+        rest()
         start = time.perf_counter()
         for _ in range(count):
             loss = run()
