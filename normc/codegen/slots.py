@@ -11,7 +11,7 @@ from normc.codegen.operands import Addresses, Operand
 from normc.codegen.signature import Signature, held_type, stored_type
 from normc.passes.task import Access, Store, Term, cone, extent
 from normc.schedules.choice import Kernel
-from normc.schedules.geometry import WARP, Collecting
+from normc.schedules.geometry import Collecting, team_of
 from normc.schedules.lending import Loan
 from normc.schedules.work import Level, Pass
 
@@ -171,13 +171,13 @@ class Slots:
         self._lasting.update(given)
         self.steady = self._rows.define([t for t in given if t not in fresh], keep=self._lasting)
         self.first = self._rows.define(given, keep=self._lasting)
-        self.collects = self._collects(work.collects)
+        self.collect = self._collect(work.collects) if work.collects else None
         self.first_folds = self._folds(0)
         self.walks = [self._walk(number, walk) for number, walk in enumerate(work.passes)]
         self.last = self._small_stores()
         folds = (*self.first_folds, *(fold for walk in self.walks for fold in walk.folds))
-        merges: list[Collect | Walk | Fold] = [*self.collects, *self.walks, *folds]
-        self.totals = [merge.totals for merge in merges if merge.totals]
+        self.totals = [self.collect.totals] if self.collect else []
+        self.totals += [w.totals for w in self.walks if w.totals] + [fold.totals for fold in folds]
 
     def _scalar(self, term: Term) -> str:
         if not self.ring:
@@ -204,9 +204,7 @@ class Slots:
             self._rows.known[term] = f"{name}.{member}" + ".value" * plain
         return Totals(name, name.title().replace("_", ""), self._names.new(f"{name}_each"), members)
 
-    def _collects(self, terms: Sequence[Term]) -> list[Collect]:
-        if not terms:
-            return []
+    def _collect(self, terms: Sequence[Term]) -> Collect:
         (axis,), signature = {term.attr.axis for term in terms}, self._signature
 
         def load(term: Term) -> str:
@@ -217,9 +215,8 @@ class Slots:
         before = scope.define([arg for term in terms for arg in term.args])
         item = ", ".join(f"{{{', '.join(scope[arg] for arg in term.args)}}}" for term in terms)
         shape = self._kernel.demand.collecting(self._kernel.geometry)
-        return [
-            Collect(self._totals(terms, "totals"), signature.size(axis.size), shape, before, item)
-        ]
+        totals = self._totals(terms, "totals")
+        return Collect(totals, signature.size(axis.size), shape, before, item)
 
     def _walk(self, number: int, walk: Pass) -> Walk:
         kernel, rows = self._kernel, self._rows
@@ -334,7 +331,7 @@ class Slots:
             self._kernel.work.numbering(order), roles.unit, f"slot % {unit}"
         )
         place = "slot" if tuple(order) == roles.unit else f"slot / {unit} * {unit} + {inside}"
-        return place, size, min(WARP, 1 << (g.threads * size // g.rows).bit_length() - 1)
+        return place, size, team_of(g.threads * size // g.rows)
 
     def _small_stores(self) -> list[tuple[str, list[str]]]:
         """Stores of one value a row, by the conditions that leave each to one thread."""

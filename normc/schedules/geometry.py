@@ -58,6 +58,11 @@ class Collecting(NamedTuple):
     parts: int
 
 
+def team_of(threads: int) -> int:
+    """The most of these threads that can merge totals by shuffles."""
+    return min(WARP, 1 << threads.bit_length() - 1)
+
+
 def totals_bytes(reductions: Sequence[Term]) -> int:
     """The size of a struct of these reductions' results. A merge has an operand for each word."""
     word = 8 if any(term.type is FLOAT64 for term in reductions) else 4
@@ -184,18 +189,23 @@ class Demand:
 
     def team(self, g: Geometry) -> int:
         """The neighbouring threads that work out one row's scalars together."""
-        return min(WARP, 1 << (g.threads // g.rows).bit_length() - 1 if self.column else g.lanes)
+        return team_of(g.threads // g.rows) if self.column else min(WARP, g.lanes)
 
-    def collecting(self, g: Geometry) -> Collecting:
+    @cached_property
+    def _alike(self) -> int:
+        """How many neighbouring rows collect the same partial results."""
         work, size = self.vectors.work, 1
         for axis in reversed(work.roles.rows):
             varies = any(axis in term.axes for term in work.collects)
             if varies or not isinstance(axis.size, int) or size * axis.size > _LARGEST_GROUP:
                 break
             size *= axis.size
+        return size
+
+    def collecting(self, g: Geometry) -> Collecting:
+        size, parts = self._alike, self.vectors.work.collects[0].attr.axis.size
         groups = ceil(g.rows + size - math.gcd(g.rows, size), size)
-        team = min(WARP, 1 << (g.threads // groups).bit_length() - 1) if size > 1 else self.team(g)
-        parts = work.collects[0].attr.axis.size
+        team = team_of(g.threads // groups) if size > 1 else self.team(g)
         return Collecting(groups, size, team, parts if isinstance(parts, int) else MOST_COLLECTED)
 
     def flush_period(self, g: Geometry, number: int) -> int:
