@@ -20,7 +20,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -226,19 +226,19 @@ def _dismiss(worker: Worker, reason: str) -> Iterator[Row]:
 
 
 def _work(rows: list[Row], options: argparse.Namespace, pipe: Connection) -> None:
-    start, row, reported = time.monotonic(), rows[-1], set()
+    start, row = time.monotonic(), rows[-1]
     gpu: Any = None if options.smoke else torch.cuda
     model, inputs = model_steps.build(row.model, row.layout, "cuda" if gpu else "cpu", not gpu)
 
     def pause(state: str) -> None:
-        if state not in reported or state == "resting":
-            reported.add(state)
-            pipe.send(state)
-            pipe.recv()
+        pipe.send(state)
+        pipe.recv()
+
+    pause_once = cache(pause)  # a model may compile several graphs
 
     def backend(*args: Any) -> Any:
         compiled = torch._dynamo.lookup_backend(name)(*args)
-        pause("compiled")
+        pause_once("compiled")
         return compiled
 
     name = "normc" if row.contender == "normc" else "inductor"
