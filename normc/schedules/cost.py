@@ -142,6 +142,14 @@ class Estimate:
             vectors.width if kind in ("strided", "shifted" * store) else 1 for kind, store in kinds
         )
 
+    @cached_property
+    def direct(self) -> bool:
+        """Whether what it holds can be copied straight to shared memory, all batches at once."""
+        vectors = self.demand.vectors
+        return all(
+            vectors.kinds[t.attr] == "aligned" and vectors.bytes_of([t]) >= 4 for t in vectors.heavy
+        )
+
     def _contiguity(self, g: Geometry, together: float) -> tuple[float, float, float, float]:
         """The profile's pieces, straddles and strips, and the lines for a vector of each."""
         demand, width = self.demand, self.demand.vectors.width
@@ -234,10 +242,7 @@ class Estimate:
         l1 = _L1_EXTRA + device.shared_per_processor - resident * sum(demand.shared(g))  # type: ignore[arg-type]
         meetings = sum(map(bool, demand.totals))
         cached = self._cached(min(blocks, capacity) * share * held)
-        direct = all(
-            vectors.kinds[t.attr] == "aligned" and vectors.bytes_of([t]) >= 4 for t in vectors.heavy
-        )
-        batches = g.batches if g.hold == "memory" or not direct else 1
+        batches = g.batches if g.hold == "memory" or not self.direct else 1
         ring = demand.sweep and g.hold == "shared"
         collects, collected_lines = self._collects(g)
         later_instructions = self.later_instructions + self.collecting * g.parts

@@ -60,7 +60,7 @@ def minus(left: Expr, right: Expr) -> Expr:
 
 
 def mul(*factors: Expr) -> Expr:
-    if all(type(factor) is int for factor in factors):  # the planner's usual case
+    if Apply not in map(type, factors):  # the planner's usual case
         return math.prod(factors)  # type: ignore[arg-type,no-any-return]
     total: Expr = sizes.product(f for f in factors if not isinstance(f, Apply))
     for factor in factors:
@@ -70,6 +70,8 @@ def mul(*factors: Expr) -> Expr:
 
 
 def ceil_div(top: Expr, bottom: Expr) -> Expr:
+    if isinstance(top, int) and isinstance(bottom, int) and bottom:  # the planner's usual case
+        return ceil(top, bottom)
     if bottom == 1:
         return top
     if not isinstance(top, Apply) and not isinstance(bottom, Apply):

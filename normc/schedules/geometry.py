@@ -208,17 +208,22 @@ class Demand:
         team = team_of(g.threads // groups) if size > 1 else self.team(g)
         return Collecting(groups, size, team, parts if isinstance(parts, int) else MOST_COLLECTED)
 
+    @cached_property
+    def _flush_values(self) -> list[int]:
+        """For each pass, the most values that a running sum takes, or 0 if it has none."""
+        ops = ({term.op for term in walk.reductions} for walk in self.vectors.work.passes)
+        return [64 if "moments" in kinds else 512 * bool(kinds) for kinds in ops]
+
     def flush_period(self, g: Geometry, number: int) -> int:
         """After how many batches a thread's running sums go into its totals; 0 for only at the end.
 
         This bounds how far the sums can drift, and how far the values can be from their pivot.
         """
-        reductions = self.vectors.work.passes[number].reductions
-        values = 64 if any(term.op == "moments" for term in reductions) else 512
+        values = self._flush_values[number]
         period = max(values // (g.unroll * (1 if self.column else self.vectors.width)), 1)
         period = 1 << period.bit_length() - 1
         unbounded = not self.bounded and not self.static
-        return period if reductions and (unbounded or g.batches > period) else 0
+        return period if values and (unbounded or g.batches > period) else 0
 
     def registers(self, g: Geometry) -> int:
         """An estimate, which decides how many blocks the compiler is told to leave room for."""
@@ -235,8 +240,14 @@ class Demand:
         return self.vectors.width * (g.threads + 4) * max(self.totals)
 
     def can_borrow(self, g: Geometry) -> bool:
-        roomy = self.batch_bytes(g) * g.batches >= self._exchange(g)
-        return self.column and roomy and len(self.totals) == 2 and not self.totals[1]
+        once = self.column and len(self.totals) == 2 and not self.totals[1]
+        return once and self.batch_bytes(g) * g.batches >= self._exchange(g)
+
+    @cached_property
+    def _row_tables(self) -> dict[str, int]:
+        """The tables with an entry for each row of a tile, and an entry's bytes."""
+        folds = {f"fold{i}": 2 * size for i, size in enumerate(self.folds)}
+        return folds | {f"spread{i}": size for i, size in enumerate(self.spread)}
 
     def tables(self, g: Geometry) -> dict[str, int]:
         """The bytes of each table in shared memory. Held data comes after them."""
@@ -253,8 +264,8 @@ class Demand:
                 sizes[f"mailbox{i}"] = turns * g.parts * ceil(g.rows * size, 16) * 16
         if self.collected and (shape := self.collecting(g)).size > 1:
             sizes["collected"] = shape.groups * self.collected
-        sizes.update((f"fold{i}", 2 * g.rows * size) for i, size in enumerate(self.folds))
-        sizes.update((f"spread{i}", g.rows * size) for i, size in enumerate(self.spread))
+        for name, size in self._row_tables.items():
+            sizes[name] = g.rows * size
         return {name: ceil(size, 16) * 16 for name, size in sizes.items() if size}
 
     def gathers(self, g: Geometry) -> bool:
@@ -307,5 +318,6 @@ class Demand:
             wave = mul(maximum(floor_div(capacity, mul(outer, parts, unit)), 1), unit)
             workers = minimum(tiles, wave)
             return parts, workers, mul(outer, workers)
-        wave = maximum(floor_div(capacity, parts), 1)
-        return parts, 1, minimum(jobs, wave) if g.persistent else jobs
+        if g.persistent:
+            return parts, 1, minimum(jobs, maximum(floor_div(capacity, parts), 1))
+        return parts, 1, jobs
