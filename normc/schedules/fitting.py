@@ -83,8 +83,6 @@ def _sized(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
         roomy = registers < 200 and registers * g.threads * early.resident <= _REGISTERS
         one_wave = demand.outer * ceil(demand.rows, g.rows) * g.parts <= demand.capacity(early)
         g = early if roomy and (one_wave or demand.sweep) else g
-    if g.fixed and g.meet in ("never", "cluster"):  # the grid cannot change it or rule it out
-        return g
     parts, _, sets = demand.grid(g, demand.outer, demand.rows, demand.positions)
     assert isinstance(parts, int) and isinstance(sets, int)
     if g.meet == "gang" and not 0 < sets * parts <= demand.capacity(g):
