@@ -62,11 +62,37 @@ def _time(option: Option) -> float:
     return option.time
 
 
+def _best(found: list[Option | str]) -> Option | None:
+    return min((option for option in found if isinstance(option, Option)), key=_time, default=None)
+
+
+def _rated(model: Estimate, g: Geometry) -> float:
+    return model.scale * duration(model.profile(g))
+
+
 def _tried(task: Task, model: Estimate, wanted: Wanted, first: bool) -> list[Option | str]:
     return [
-        g if isinstance(g, str) else Option(duration(model.profile(g)), task, model, g)
+        g if isinstance(g, str) else Option(_rated(model, g), task, model, g)
         for g in candidates(model.demand, wanted, first)
     ]
+
+
+def _sampled(
+    task: Task, model: Estimate, wanted: Wanted, elements: int
+) -> tuple[Task, Estimate, list[Option | str]]:
+    """A walk and its first few options, whose times are scaled to this many elements.
+
+    Each symbolic space is rounded up on its own. So a walk that keeps batch and pixels apart can
+    count twice the elements of one that merges them, and would lose for that alone.
+    """
+    sample = _tried(task, model, wanted, True)
+    if model.demand.elements > elements and (best := _best(sample)):
+        thin = model.demand.thinned(elements)
+        model = replace(
+            model, scale=_rated(estimate(thin), thin.launched(best.geometry)) / best.time
+        )
+        sample = _tried(task, model, wanted, True)
+    return task, model, sample
 
 
 @dataclass(frozen=True)
@@ -124,22 +150,16 @@ class Chooser:
 
         A walk whose first few options are `margin` times slower than another's is left at that.
         """
-
-        def fastest(found: list[Option | str]) -> float:
-            return min(
-                (option.time for option in found if isinstance(option, Option)), default=math.inf
-            )
-
         models = list(self._models(task, wanted))
-        samples = [
-            (model, _tried(*model, wanted, True)) for model in models if not isinstance(model, str)
-        ]
-        limit = margin * min((fastest(sample) for _, sample in samples), default=0)
+        legal = [model for model in models if not isinstance(model, str)]
+        elements = min((model.demand.elements for _, model in legal), default=0)
+        samples = [_sampled(*model, wanted, elements) for model in legal]
+        leader = _best([option for *_, sample in samples for option in sample])
         found: list[Option | str] = [model for model in models if isinstance(model, str)]
-        for model, sample in samples:
-            found += sample + (
-                _tried(*model, wanted, False) if not limit < fastest(sample) < math.inf else []
-            )
+        for staged, model, sample in samples:
+            best = _best(sample)
+            hopeless = best and leader and best.time > margin * leader.time
+            found += sample + ([] if hopeless else _tried(staged, model, wanted, False))
         return found
 
     def ranked(self, task: Task, wanted: Wanted, margin: float = 1.3) -> list[Option]:
@@ -191,9 +211,8 @@ class Chooser:
         for base, (_, task, model, _) in product(bases, widest):
             here = model.demand
             wide = estimate(here.rounded(self.facts, base) if base else here.typical(self.facts))
-            tried = (o for first in (True, False) for o in _tried(task, wide, wanted, first))
-            option = min((o for o in tried if isinstance(o, Option)), key=_time, default=None)
-            if option and duration(model.profile(here.launched(option.geometry))) <= limit:
+            option = _best(_tried(task, wide, wanted, True) + _tried(task, wide, wanted, False))
+            if option and _rated(model, here.launched(option.geometry)) <= limit:
                 return option
         return best
 

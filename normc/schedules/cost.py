@@ -45,6 +45,7 @@ class Estimate:
     later_kernels: int
     later_walks: int  # those of them that walk as much as this one
     later_transposes: bool  # their full-size operands differ in their innermost axis
+    scale: float = 1  # of its times, to compare them with those of a walk in a smaller size class
 
     def count(self, axes: frozenset[Axis]) -> float:
         """The elements over some of the kernel's axes."""

@@ -104,6 +104,14 @@ class Demand:
         outer, rows, length = map(top, self.spaces)
         return replace(self, outer=outer, rows=rows, length=length)
 
+    def thinned(self, elements: int) -> Demand:
+        """With only so many elements, taken from its outermost symbolic spaces."""
+        counts = [self.outer, self.rows, self.length]
+        for i, space in enumerate(self.spaces):
+            share = ceil(counts[i] * elements, math.prod(counts))
+            counts[i] = max(share, math.ceil(sizes.factor(space)))
+        return replace(self, outer=counts[0], rows=counts[1], length=counts[2])
+
     def typical(self, facts: Facts) -> Demand:
         """For a kernel that serves every size, as if its innermost symbolic space were large."""
         counts = [math.ceil(sizes.factor(space)) for space in self.spaces]

@@ -77,15 +77,12 @@ def widths(work: Work, facts: Facts) -> list[int]:
     sizes = [access.buffer.dtype.itemsize for access in full]
     widest = clean = min(VECTOR_BYTES // max(sizes, default=4), 8)
     inner = [run[0] for access in accesses for run in access.runs(roles.vector)[-1:]]
-    if (
-        roles.template == "row"
-        and not isinstance(length := extent(roles.along), int)
-        and {*inner} <= {length}
-    ):
-        return [widest]  # peeling takes any length, so sizes can share the kernel
     strides = {stride for access in full for _, stride in access.runs(roles.vector)[-1:]}
-    if roles.template == "column" and not isinstance(extent(roles.rows), int) and 1 not in strides:
-        return [1]  # vectors would be gathered, which is not worth a variant for each remainder
+    if not isinstance(length := extent(roles.vector), int):
+        if 1 not in strides:
+            return [1]  # vectors would be gathered, which is not worth a variant for each remainder
+        if roles.template == "row" and {*inner} <= {length}:
+            return [widest]  # peeling takes any length, so sizes can share the kernel
     while not all(facts.multiple_of(size, clean) for size in (extent(roles.vector), *inner)):
         clean //= 2
     half = [widest // 2] if roles.template == "column" and widest == 8 else []  # has fewer totals

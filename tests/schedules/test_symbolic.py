@@ -92,6 +92,22 @@ def test_a_small_batch_is_summed_in_passing(batch, target, device, limit):
         support.assert_accurate(summed, x.double().sum((0, 1)))
 
 
+@pytest.mark.parametrize(("batch", "tokens"), [(33, 248), (44, 160), (64, 256)])
+def test_a_plan_does_not_win_because_its_sizes_round_up_less(batch, tokens):
+    """The first two round to 64 by 256, but their products only to 8,192."""
+
+    def roles(shape, sizes):
+        g = nc.Graph()
+        x, dy = (g.input(name, (*shape, 1152), "bfloat16") for name in ("x", "dy"))
+        y = nc.layer_norm(x) * dy
+        g.output(y, nc.sum(y, 1))
+        kernels = nc.compile(g, target="sm_90", sizes=sizes).kernels
+        return [kernel.name.rpartition("_")[2] for kernel in kernels[:2]]
+
+    symbolic = roles(("batch", "tokens"), {"batch": batch, "tokens": tokens})
+    assert symbolic == roles((batch, tokens), {}) == ["row0", "combine1"]
+
+
 def test_round_sizes_test_a_batch_of_vectors_once(target, device, limit, monkeypatch):
     monkeypatch.setattr(choice, "_LARGE", 0)
     monkeypatch.setattr("normc.plans._release", lambda: str(random.random()))
