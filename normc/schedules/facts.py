@@ -68,7 +68,10 @@ class Facts:
         if number == 1 or (isinstance(expr, Size) and sizes.divide(expr, number) is not None):
             return True
         if isinstance(expr, Size) and not self._meanings.keys().isdisjoint(expr.symbols):
-            return False  # a count of blocks is not worth a kernel for each remainder
+            # A count of blocks is not worth a kernel for each remainder, but its stride may do.
+            rest = [sizes.symbol(name) for name in expr.symbols if name not in self._meanings]
+            whole = expr.factor.denominator == 1
+            return whole and self.multiple_of(sizes.product([int(expr.factor), *rest]), number)
         return self._ask("multiple_of", expr, number)
 
     def eventual(self, expr: Expr) -> int:

@@ -107,6 +107,7 @@ def test_a_group_norm_lends_whole_groups(shape, symbolic, lends, target, device)
     sizes = {"n": shape[0], "length": shape[2]} if symbolic else None
     function = nc.compile(nc.vjp(g), target=target, schedule=S, sizes=sizes)
     assert "serves as scratch memory" in function.explain()
+    assert shape[2] % 8 or "scatter(" not in function.source  # the last rows go in vectors too
     given = operands(shape, shape[1:2], device)
     exact = support.gradients(lambda x, w, b: support.group_norm(x, 4, w, b), given[:3], given[3])
     for gradient, expected in zip(function(*given), exact, strict=True):
