@@ -315,7 +315,11 @@ class Demand:
         parts: Expr = g.parts
         if not g.fixed:
             step = g.lanes * g.unroll
-            most = ceil_div(positions, step if g.meet == "split" else step * g.batches)
+            batches: Expr = 1 if g.meet == "split" else g.batches
+            if g.meet == "cluster" and g.batches > 1:
+                # A shorter row first takes less shared memory, so that more blocks are resident.
+                batches = maximum(ceil_div(positions, step * g.parts), 1)
+            most = ceil_div(positions, mul(step, batches))
             most = minimum(most, MOST_COLLECTED) if self.vectors.work.roles.collected else most
             parts = maximum(
                 minimum(most, floor_div(capacity, jobs)) if g.meet == "split" else most, 1

@@ -65,7 +65,8 @@ def test_a_shorter_row_takes_a_smaller_cluster(
             function = norm.compiled(x, weight, bias)
             clusters.add(tuple(re.findall(r"clusters of (\d)", function.explain())))
             sources.add(function.source)
-    assert len(sources) == 1 and len(clusters) >= 5 and () in clusters
+    assert len(sources) == 1 and len(clusters) >= 5
+    assert (() in clusters) == (hold == "registers")  # shared memory shrinks before a cluster does
 
 
 def test_a_sum_that_is_told_to_hold_its_row_stays_within_shared_memory():
