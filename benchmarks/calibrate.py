@@ -29,7 +29,7 @@ from normc.passes.partition import partition
 from normc.problem import Problem, _complete, from_hints
 from normc.schedules.choice import Chooser
 from normc.schedules.facts import Facts
-from normc.schedules.machine import Machine, Profile, duration
+from normc.schedules.machine import SWEEPING, USUAL, Machine, Profile, duration
 from normc.targets import TARGETS
 from normc.variants import Variants
 
@@ -86,8 +86,11 @@ def collect(name: str, count: int) -> Iterator[Record]:
                     }
 
 
-def fit(records: Sequence[Record], steps: int = 60) -> tuple[Machine, float, float]:
-    """The new constants, and the mean regret before and after."""
+def fit(
+    records: Sequence[Record], steps: int = 60, *, sweeping: bool = False
+) -> tuple[Machine, float, float]:
+    """The new constants of `USUAL` or `SWEEPING`, and the mean regret before and after."""
+    machine, other = (SWEEPING, USUAL) if sweeping else (USUAL, SWEEPING)
     profiles = Profile(*np.array([Profile(**record["profile"]) for record in records], float).T)
     times = np.array([record["us"] for record in records])
     _, groups = np.unique([record["problem"] for record in records], return_inverse=True)
@@ -96,7 +99,8 @@ def fit(records: Sequence[Record], steps: int = 60) -> tuple[Machine, float, flo
         return np.array([values[groups == g].min() for g in range(groups.max() + 1)])[groups]
 
     def estimates(x: np.ndarray) -> np.ndarray:
-        return duration(profiles, Machine(*np.exp(x))) + LAUNCH_US
+        own = duration(profiles, Machine(*np.exp(x)))
+        return np.where(profiles.sweeping == sweeping, own, unchanged) + LAUNCH_US
 
     def regrets(x: np.ndarray, softness: float) -> np.ndarray:
         guesses = estimates(x)
@@ -108,7 +112,8 @@ def fit(records: Sequence[Record], steps: int = 60) -> tuple[Machine, float, flo
         robust = errors / (1 + (errors / 0.04) ** 2) ** 0.25
         return np.concatenate([robust, 2 * np.sqrt(regrets(x, 0.02) + 1e-4), PRIOR * (x - start)])
 
-    slowness, start = times / least(times), np.log(np.array(Machine()))
+    slowness, unchanged = times / least(times), duration(profiles, other)
+    start = np.log(np.array(machine))
     x, damping, unit = start, 1.0, np.eye(len(start))
     for _ in range(steps):  # Levenberg-Marquardt
         now = residuals(x)
@@ -132,8 +137,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             for name in options.only:
                 lines.writelines(json.dumps(r) + "\n" for r in collect(name, options.count))
     else:
-        machine, before, after = fit(list(map(json.loads, options.file.read_text().splitlines())))
-        print(f"{machine}\nMean regret: {before:.1%} before, {after:.1%} after")
+        records = list(map(json.loads, options.file.read_text().splitlines()))
+        for name in ("USUAL", "SWEEPING"):
+            machine, before, after = fit(records, sweeping=name == "SWEEPING")
+            print(f"{name} = {machine}\nMean regret: {before:.1%} before, {after:.1%} after")
 
 
 if __name__ == "__main__":

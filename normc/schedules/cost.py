@@ -245,6 +245,7 @@ class Estimate:
         cached = self._cached(min(blocks, capacity) * share * held)
         batches = g.batches if g.hold == "memory" or not self.direct else 1
         ring = demand.sweep and g.hold == "shared"
+        sweeping = demand.sweep and not self.later_walks
         collects, collected_lines = self._collects(g)
         later_instructions = self.later_instructions + self.collecting * g.parts
         return Profile(
@@ -313,6 +314,9 @@ class Estimate:
             later_kernels=self.later_kernels + _COLLECTING * vectors.work.roles.collected,
             later_walks=self.later_walks,
             later_transposes=self.later_transposes,
+            sweeping=sweeping,
+            single=sweeping and g.rows == 1,
+            lopsided=sweeping and g.threads % (4 * WARP) > 0,
         )
 
     def _cached(self, size: float) -> float:

@@ -1,8 +1,9 @@
 """A model of how long a GPU takes over a kernel, in microseconds.
 
 Its constants were fitted to over 10,000 timings on an H200, of many geometries for each shape of
-the benchmark and its sweep; `benchmarks.calibrate` refits them. They scale with the number of
-processors. Only the ranking matters, so a constant need not be the hardware's own figure.
+the benchmark and its sweep, and for the backward of over 300 row norms of random sizes;
+`benchmarks.calibrate` refits them. They scale with the number of processors. Only the ranking
+matters, so a constant need not be the hardware's own figure.
 """
 
 from __future__ import annotations
@@ -67,6 +68,9 @@ class Profile(NamedTuple):
     later_kernels: float
     later_walks: float
     later_transposes: float
+    sweeping: float  # a sweep that leaves no further walk, which has constants of its own
+    single: float  # its tile is one row
+    lopsided: float  # its warps do not divide among a processor's four schedulers
 
 
 class Machine(NamedTuple):
@@ -128,6 +132,18 @@ class Machine(NamedTuple):
     streaming: float = 1.37  # a later kernel's time over that of its bytes
     later_issue: float = 0.000166
     later_reread: float = 0.49
+    single: float = 0.0923
+    lopsided: float = 0.205
+
+
+USUAL = Machine()
+# A sweep's blocks last for the whole kernel, and do best with fewer bytes in flight than others.
+SWEEPING = Machine(
+    bandwidth=119000, burst=70600, side=2.76, crowding=3.79, issue=7.94e-05, stage=0.000858,
+    merge=9.65, step=0.000751, trip=0.789, cached_trip=3.18, code=0.053, fragility=0.0789,
+    ring=1.84, prefetch=0.0304, tail=4.18, exposed=0.281, exposed_wait=0.0479, shelving=0.0676,
+    held=0.0205, unringed=0.0257, sharpness=7,
+)  # fmt: skip
 
 
 def _overlapped(sharpness: float, *times: float) -> float:
@@ -135,8 +151,9 @@ def _overlapped(sharpness: float, *times: float) -> float:
     return sum(time**sharpness for time in times) ** (1 / sharpness)  # type: ignore[no-any-return]
 
 
-def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
-    """Plain arithmetic, so that the calibration can pass arrays."""
+def duration(p: Profile, m: Machine | None = None) -> float:
+    """Plain arithmetic, so that the calibration can pass arrays, along with a machine."""
+    m = m or (SWEEPING if p.sweeping else USUAL)
     bandwidth = m.bandwidth * p.processors
     waste = 1 + m.piece * p.pieces + m.straddle * p.straddles + m.strip * p.strips
     traffic = p.bytes + p.reread * (1 - p.cached * (1 - m.reread))
@@ -163,6 +180,7 @@ def duration(p: Profile, m: Machine = Machine()) -> float:  # noqa: B008
     penalty += m.shelving * p.shelved + m.narrow * p.narrow + m.transposing * p.transposes
     penalty += m.thin * p.thin + m.held * p.held + m.unringed * p.unringed + m.uneven * p.uneven
     penalty += m.lone * p.lone + m.spillover * p.spillover
+    penalty += m.single * p.single + m.lopsided * p.lopsided
     time *= (1 + penalty) / (1 + m.slack * p.slack + m.sparse * p.sparse)
 
     streaming = p.later_bytes * (m.streaming - m.later_reread * p.later_cached) / bandwidth
