@@ -44,7 +44,8 @@ def invariant_walk(task: Task, facts: Facts, wanted: Wanted) -> tuple[Task, Role
     if ("threads" in wanted) != ("rows" in wanted):
         raise unsuited(wanted)
     pinned = {"threads": threads, "rows": rows, "vectorize": width, "unroll": 4}
-    pinned |= {"cluster": 1, "gang": 1, "split": min(max(length // (lanes * 64), 1), 1024)}
+    split = 1 if roles.merging else min(max(length // (lanes * 64), 1), 1024)
+    pinned |= {"cluster": 1, "gang": 1, "split": split}
     return staged, roles, {**pinned, **wanted, "template": roles.template}
 
 

@@ -42,6 +42,11 @@ class Roles:
         return self.along if self.template == "row" else self.rows
 
     @property
+    def merging(self) -> bool:
+        """Whether it reads partial results. It must finish them, or a plan could go on forever."""
+        return any(axis.partial for axis in self.domain)
+
+    @property
     def unit(self) -> Axes:
         """The innermost rows, which a tile must hold whole in order to fold them."""
         folded = [i for i, axis in enumerate(self.rows) if axis in self.fold]
@@ -153,15 +158,12 @@ def _reducing(task: Task, roles: Roles, collects: bool) -> Iterator[Roles]:
     if fold and isinstance(extent(replace(roles, fold=fold).unit), int):
         yield (folded := replace(roles, fold=fold))
     sums = [t.attr for t in over_rows if t.op == "sum" and operand_axes(t) == roles.domain]
-    merging = any(
-        axis.partial for axis in roles.domain
-    )  # must finish, or a plan could go on forever
-    if sums and roles.template == "row" and not merging:
+    if sums and roles.template == "row" and not roles.merging:
         swept = frozenset.intersection(*sums) or sums[0]
         inside = tuple(axis for axis in roles.rows if axis in swept)
         yield replace(roles, outer=_row(roles.rows, inside).rows, rows=inside, sweep=True)
     yield roles
-    if merging:
+    if roles.merging:
         return
     yield replace(roles, split=True)
     if collects and roles.template == "row":

@@ -112,6 +112,12 @@ class TestWithoutRunning:
         (build,) = manifest.read(folder).builds
         assert len({build.choose({"n": n, "d": 64}, 1) for n in (1, 64, 2**30)}) == 1
 
+    def test_a_batch_invariant_backward_takes_any_number_of_rows(self, tmp_path):
+        folder = export(nc.vjp(rms()), tmp_path / "rms", batch_invariant=True)
+        (build,) = manifest.read(folder).builds
+        steps = build.choose({"n": 2**30}, 132).steps
+        assert [step.role for step in steps] == ["row", "combine"]
+
     def test_a_schedule_is_followed_or_the_user_is_told(self, tmp_path):
         graph, held = rms("d"), nc.Schedule().hold("registers")
         with pytest.raises(BadValue, match="schedule: hold"):
