@@ -17,7 +17,7 @@ from normc.schedules.candidates import candidates
 from normc.schedules.cost import Estimate, estimate
 from normc.schedules.device import Device
 from normc.schedules.expr import Expr, ceil_div, floor_div, mul
-from normc.schedules.facts import Facts
+from normc.schedules.facts import HUGE, Facts
 from normc.schedules.fitting import Wanted
 from normc.schedules.geometry import Demand, Geometry
 from normc.schedules.invariance import invariant_walk, unsuited
@@ -83,10 +83,11 @@ def _sampled(
     """A walk and its first few options, whose times are scaled to this many elements.
 
     Each symbolic space is rounded up on its own. So a walk that keeps batch and pixels apart can
-    count twice the elements of one that merges them, and would lose for that alone.
+    count twice the elements of one that merges them, and would lose for that alone. Times stay
+    as they are where the sizes are unknown, or the sample has no legal option to scale by.
     """
     sample = _tried(task, model, wanted, True)
-    if model.demand.elements > elements and (best := _best(sample)):
+    if elements < min(model.demand.elements, HUGE) and (best := _best(sample)):
         thin = model.demand.thinned(elements)
         model = replace(
             model, scale=_rated(estimate(thin), thin.launched(best.geometry)) / best.time

@@ -68,7 +68,7 @@ class Facts:
         if number == 1 or (isinstance(expr, Size) and sizes.divide(expr, number) is not None):
             return True
         if isinstance(expr, Size) and not self._meanings.keys().isdisjoint(expr.symbols):
-            # A count of blocks is not worth a kernel for each remainder, but its stride may do.
+            # A count of blocks is not worth a kernel for each remainder: ask of the other factors.
             rest = [sizes.symbol(name) for name in expr.symbols if name not in self._meanings]
             whole = expr.factor.denominator == 1
             return whole and self.multiple_of(sizes.product([int(expr.factor), *rest]), number)

@@ -132,7 +132,7 @@ class Machine(NamedTuple):
     streaming: float = 1.37  # a later kernel's time over that of its bytes
     later_issue: float = 0.000166
     later_reread: float = 0.49
-    single: float = 0.0923
+    single: float = 0.0923  # this and the next apply only to `SWEEPING`, which inherits them
     lopsided: float = 0.205
 
 

@@ -79,10 +79,10 @@ def widths(work: Work, facts: Facts) -> list[int]:
     inner = [run[0] for access in accesses for run in access.runs(roles.vector)[-1:]]
     strides = {stride for access in full for _, stride in access.runs(roles.vector)[-1:]}
     if not isinstance(length := extent(roles.vector), int):
-        if 1 not in strides:
-            return [1]  # vectors would be gathered, which is not worth a variant for each remainder
-        if roles.template == "row" and {*inner} <= {length}:
-            return [widest]  # peeling takes any length, so sizes can share the kernel
+        # Peeling takes any length, and gathering is not worth a variant for each remainder.
+        peeled = [widest] * (roles.template == "row" and {*inner} <= {length})
+        if shared := peeled + [1] * (1 not in strides):
+            return shared
     while not all(facts.multiple_of(size, clean) for size in (extent(roles.vector), *inner)):
         clean //= 2
     half = [widest // 2] if roles.template == "column" and widest == 8 else []  # has fewer totals

@@ -109,6 +109,15 @@ def test_a_plan_does_not_win_because_its_sizes_round_up_less(batch, tokens):
     assert symbolic == roles((batch, tokens), {}) == ["row0", "combine1"]
 
 
+def test_a_strided_row_may_still_be_held_in_vectors():
+    g = nc.Graph()
+    g.output(nc.normalize(g.input("x", ("n", "c", "pixels"), "float16"), 1))
+    held = nc.Schedule().template("row").threads(32).rows(1).hold("registers").cluster(1)
+    sizes = {"n": 2, "c": 4096, "pixels": 9}
+    (kernel,) = nc.compile(g, target="sm_90", schedule=held, sizes=sizes).kernels
+    assert "vectorize(8)" in str(kernel.schedule)
+
+
 def test_round_sizes_test_a_batch_of_vectors_once(target, device, limit, monkeypatch):
     monkeypatch.setattr(choice, "_LARGE", 0)
     monkeypatch.setattr("normc.plans._release", lambda: str(random.random()))
