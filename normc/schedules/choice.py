@@ -89,10 +89,12 @@ def _sampled(
     sample = _tried(task, model, wanted, True)
     if elements < min(model.demand.elements, HUGE) and (best := _best(sample)):
         thin = model.demand.thinned(elements)
-        model = replace(
-            model, scale=_rated(estimate(thin), thin.launched(best.geometry)) / best.time
-        )
-        sample = _tried(task, model, wanted, True)
+        scale = _rated(estimate(thin), thin.launched(best.geometry)) / best.time
+        model = replace(model, scale=scale)
+        sample = [
+            o if isinstance(o, str) else o._replace(time=scale * o.time, estimate=model)
+            for o in sample
+        ]
     return task, model, sample
 
 
