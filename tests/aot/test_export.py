@@ -82,6 +82,21 @@ def test_a_backward_graph_exports_and_an_empty_batch_has_zero_gradients(tmp_path
             support.assert_accurate(actual, expected)
 
 
+def test_a_batch_invariant_backward_is_right_outside_its_classes(tmp_path, place):
+    options = {"targets": [chip_of(place)], "sizes": {"n": 8}, "batch_invariant": True}
+    folder = export(nc.vjp(rms()), tmp_path / "back", **options)
+    (build,) = manifest.read(folder).builds
+    assert build.choose({"n": 300}, 132) == build.choose({"n": 2**40}, 132)
+    x, w, dy = (
+        randn(*s, device=place, seed=i) for i, s in enumerate([(300, 64), (64,), (300, 64)])
+    )
+    loaded, exact = nc.load(folder), support.gradients(support.rms_norm, (x, w), dy)
+    dx, dw = loaded(x, w, dy)
+    support.assert_accurate(dx, exact[0])
+    support.assert_accurate(dw, exact[1])
+    support.assert_same_bits(loaded(x[:8], w, dy[:8])[0], dx[:8])
+
+
 @pytest.mark.usefixtures("no_nvrtc")
 class TestWithoutRunning:
     def test_it_needs_no_gpu_and_is_reproducible(self, tmp_path, monkeypatch):
