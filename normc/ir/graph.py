@@ -4,16 +4,29 @@ from __future__ import annotations
 
 import math
 import numbers
+import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from normc.errors import BadType, BadValue, NoAttribute
-from normc.ir import shapes
+from normc.ir import operators, shapes
+from normc.ir.aliasing import Alias
 from normc.ir.dtypes import ARITHMETIC, BOOL, FLOAT32, FLOAT64, DType, as_dtype, promote
+from normc.ir.operators import arithmetic, augmented, comparison, logic, refused
 from normc.ir.ops import OPS, Exact
-from normc.ir.program import Check, Node, Output, Program, is_exact, live, round_results, verify
+from normc.ir.program import (
+    VIEWS,
+    Check,
+    Node,
+    Output,
+    Program,
+    is_exact,
+    live,
+    round_results,
+    verify,
+)
 from normc.ir.sizes import MAX_ELEMENTS, Dim, Shape, Size, show
 from normc.ir.symbolic import Symbolic, as_dim, as_float, public
 
@@ -194,13 +207,6 @@ def _promoted(args: Sequence[Node], what: str) -> DType:
     return arrays or promote(a.dtype for a in strong) or FLOAT32
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
-    def method(self: Value, other: Any) -> Value:
-        return self._graph._apply(name, *((other, self) if reflected else (self, other)))
-
-    return method
-
-
 def _instead(name: str) -> str:
     public = sys.modules["normc"].__all__  # importing it from here would make a cycle
     own = f"normc.{name}(x, ...)" if name in public else "normc's functions and operators"
@@ -212,22 +218,32 @@ class Value:
 
     def __init__(self, graph: Graph, node: Node) -> None:
         self._graph = graph
-        self._node = node
+        self._latest = node
+        self._alias = Alias(node.name if node.op == "input" else None)
+
+    @property
+    def _node(self) -> Node:
+        if self._alias.writes and self._alias.stale:
+            raise BadValue(
+                f"{self!r} shares its memory with a value that `+=` or the like has changed since, "
+                "and normc cannot pass the change on: write `x = x + y`, and take views afterwards"
+            )
+        return self._latest
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(map(public, self._node.shape))
+        return tuple(map(public, self._latest.shape))
 
     @property
     def ndim(self) -> int:
-        return len(self._node.shape)
+        return len(self._latest.shape)
 
     @property
     def dtype(self) -> str:
-        return self._node.dtype.name
+        return self._latest.dtype.name
 
     def __repr__(self) -> str:
-        return f"Value{self._node}"
+        return f"Value{self._latest}"
 
     def __bool__(self) -> NoReturn:
         raise BadType("a traced value has no truth value: use normc.where(condition, a, b)")
@@ -259,18 +275,30 @@ class Value:
         def __getattr__(self, name: str) -> NoReturn:
             raise NoAttribute(f"a traced value has no attribute {name!r}: {_instead(name)}")
 
-    def __matmul__(self, other: object) -> NoReturn:
-        raise BadType("normc has no matrix product: do `@` outside, and pass its result in")
+    __matmul__ = __rmatmul__ = refused(
+        "normc has no matrix product: do `@` outside, and pass its result in"
+    )
+    __setitem__ = __delitem__ = refused(
+        "a traced value cannot be written to: use normc.where(condition, a, b)"
+    )
+    __contains__ = refused("`in` needs a traced value's elements: use normc.max(x == y) > 0")
+    __reversed__ = refused("reversed() takes no traced value: use x[::-1]")
+    __round__ = refused("round() takes no traced value: use normc.round(x)")
+    __floor__ = __ceil__ = __trunc__ = refused(
+        "the math module takes no traced value: use x // 1 to round down, or -(-x // 1) to round up"
+    )
+    __divmod__ = __rdivmod__ = refused("divmod() takes no traced value: use x // y and x % y")
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = refused(
+        "a traced value has no bits to shift: multiply or divide it by 2.0 ** n"
+    )
 
-    __rmatmul__ = __matmul__
-
-    def __setitem__(self, index: object, value: object) -> NoReturn:
-        raise BadType("a traced value cannot be written to: use normc.where(condition, a, b)")
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise BadType("a value of shape () has no axes to iterate over, and no len()")
+        return operator.index(self.shape[0])
 
     def __iter__(self) -> Any:
-        if not self.ndim:
-            raise BadType("a value of shape () has no axes to iterate over")
-        return (self[i] for i in range(self.shape[0]))
+        return (self[i] for i in range(len(self)))
 
     def _apply(self, op: str, *others: object) -> Value:
         return self._graph._apply(op, self, *others)
@@ -290,7 +318,12 @@ class Value:
         shape = node.shape if shape is None else shape
         dtype = dtype or (FLOAT32 if node.weak else node.dtype)
         operand = self.astype(dtype)._node if node.weak and op not in ("cast", "retype") else node
-        return self._graph._add(Node(op, (operand,), shape, dtype, attr, name))
+        result = self._graph._add(Node(op, (operand,), shape, dtype, attr, name))
+        if not node.weak and (op in VIEWS or (op == "cast" and dtype is node.dtype)):
+            result._alias = (
+                self._alias.sliced(result._node) if op == "slice" else self._alias.view()
+            )
+        return result
 
     def astype(self, dtype: object) -> Value:
         """Round to `dtype`. Casts to int8 and the float8 types saturate."""
@@ -329,6 +362,7 @@ class Value:
         return self._derive("layout", attr=shapes.named_order(layout, self.ndim, "with_layout"))
 
     def __pow__(self, exponent: Any) -> Value:
+        operators.require_float("pow", self, exponent)
         if not isinstance(exponent, int | float):
             return self._apply("pow", exponent)
         if exponent == 3:
@@ -338,29 +372,37 @@ class Value:
         return self._apply("pow", Exact(as_float(exponent, "pow")))
 
     def __neg__(self) -> Value:
+        operators.require_float("neg", self)
         return self._apply("neg")
 
     def __pos__(self) -> Value:
+        operators.require_float("pos", self)
         return self
 
     def __abs__(self) -> Value:
+        operators.require_float("abs", self)
         return self._apply("abs")
 
     def __invert__(self) -> Value:
+        operators.require_bools("not", self)
         return self._apply("not")
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
-    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
-    __rpow__ = _operator("pow", True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("ne")
+    __add__, __radd__ = arithmetic("add"), arithmetic("add", True)
+    __sub__, __rsub__ = arithmetic("sub"), arithmetic("sub", True)
+    __mul__, __rmul__ = arithmetic("mul"), arithmetic("mul", True)
+    __truediv__, __rtruediv__ = arithmetic("div"), arithmetic("div", True)
+    __floordiv__, __rfloordiv__ = arithmetic("floordiv"), arithmetic("floordiv", True)
+    __mod__, __rmod__ = arithmetic("mod"), arithmetic("mod", True)
+    __rpow__ = arithmetic("pow", True)
+    __and__, __or__, __xor__ = logic("and"), logic("or"), logic("xor")
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-    __lt__, __le__ = _operator("lt"), _operator("le")
-    __gt__, __ge__ = _operator("gt"), _operator("ge")
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __lt__, __le__ = comparison("lt"), comparison("le")
+    __gt__, __ge__ = comparison("gt"), comparison("ge")
+    __eq__, __ne__ = comparison("eq"), comparison("ne")  # type: ignore[assignment]
+    __iadd__, __isub__, __imul__ = augmented("add"), augmented("sub"), augmented("mul")
+    __itruediv__, __ifloordiv__ = augmented("truediv"), augmented("floordiv")
+    __imod__, __ipow__ = augmented("mod"), augmented("pow")
+    __iand__, __ior__, __ixor__ = augmented("and"), augmented("or"), augmented("xor")
     __hash__ = object.__hash__
 
 

@@ -113,7 +113,7 @@ def _select(size: Dim, item: Any) -> tuple[int, int, Dim]:
             return (chosen.start, chosen.step, len(chosen)) if chosen else (0, 1, 0)
         if not parts[0] and parts[1] is None and parts[2] in (None, 1):
             return 0, 1, size
-    elif hasattr(item, "__index__"):
+    elif hasattr(item, "__index__") and not getattr(item, "ndim", 0):
         position = as_int(item, "index")
         if isinstance(size, int) and not -size <= position < size:
             raise BadValue(f"index: got {position}, expected one within the size {size}")

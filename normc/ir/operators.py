@@ -1,0 +1,148 @@
+"""The methods behind a traced value's operators, which mean what torch's do or are refused.
+
+One goes further than torch: a bool counts as 0 or 1 beside a float in `-` too, as in NumPy.
+"""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from normc.errors import BadType, BadValue
+from normc.ir import shapes
+from normc.ir.dtypes import ARITHMETIC, BOOL, INT8
+from normc.ir.program import Node, is_exact
+from normc.ir.sizes import Size, show
+from normc.ir.symbolic import Symbolic
+
+if TYPE_CHECKING:
+    from normc.ir.graph import Value
+
+_SYMBOLS = {
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
+    "and": "&", "or": "|", "xor": "^", "neg": "-", "pos": "+", "abs": "abs", "not": "~",
+}  # fmt: skip
+
+
+def _node_of(x: object) -> Node | None:
+    return getattr(x, "_node", None)
+
+
+def _is_integer(x: object) -> bool:
+    """Whether an operand is an int, a bool, a size, or an array of int8 or bool."""
+    if node := _node_of(x):
+        return not node.dtype.is_float
+    return isinstance(x, numbers.Integral | Symbolic | Size)
+
+
+def _is_bool(x: object) -> bool:
+    node = _node_of(x)
+    return node.dtype is BOOL if node else isinstance(x, bool)
+
+
+def _described(operands: Sequence[object]) -> str:
+    return " and ".join(n.dtype.name if (n := _node_of(x)) else type(x).__name__ for x in operands)
+
+
+def require_float(name: str, *operands: object) -> None:
+    """Refuse arithmetic that torch would do in an integer type, which may wrap."""
+    if all(map(_is_integer, operands)):
+        logic = ", or use & | ^ ~ for logic" if any(map(_is_bool, operands)) else ""
+        raise BadType(
+            f"`{_SYMBOLS[name]}`: got {_described(operands)}, expected a float, since normc has "
+            f'no integer arithmetic: write x.astype("float32"), or 1.0 for 1{logic}'
+        )
+
+
+def require_bools(name: str, *operands: object) -> None:
+    if not all(map(_is_bool, operands)):
+        advice = "`**` for a power, or " if name == "xor" else ""
+        raise BadType(
+            f"`{_SYMBOLS[name]}`: got {_described(operands)}, expected only bools: "
+            f"write {advice}`x != 0` for a mask"
+        )
+
+
+def arithmetic(name: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Any) -> Value:
+        operands = (other, self) if reflected else (self, other)
+        if name == "mul" and all(map(_is_bool, operands)):
+            return self & other
+        if name != "div":
+            require_float(name, *operands)
+        return self._graph._apply(name, *operands)
+
+    return method
+
+
+def logic(name: str) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Any) -> Value:
+        require_bools(name, self, other)
+        return self._apply("ne" if name == "xor" else name, other)
+
+    return method
+
+
+def comparison(name: str) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Any) -> Any:
+        if other is None:
+            return NotImplemented
+        a, b = self, self._graph._operand(other, name)
+        if (
+            a._node.dtype is INT8
+            and isinstance(other, numbers.Integral)
+            and not -128 <= other < 128
+        ):
+            raise BadValue(f"{name}: got {other}, expected a value of int8, or write {other}.0")
+        return _rounded_beside(a, b)._apply(name, _rounded_beside(b, a))
+
+    return method
+
+
+def _rounded_beside(x: Value, other: Value) -> Value:
+    """As in torch, a single number is rounded to the dtype of the array it is compared with."""
+    node, array = x._node, other._node
+    yields = node.weak or (node.dtype in ARITHMETIC and array.shape and not node.shape)
+    if not yields or array.weak or array.dtype not in ARITHMETIC or not is_exact(array):
+        return x
+    if node.weak and array.dtype is array.dtype.held:  # kernels read it in that dtype
+        return x
+    small = node.op == "constant" and isinstance(node.attr, int) and abs(node.attr) <= 256
+    return x if small or node.dtype is array.dtype else x.astype(array.dtype)
+
+
+def augmented(name: str) -> Callable[[Value, Any], Value]:
+    """`x += y` gives the object `x` a new node, which every name for that object then sees."""
+    symbol, compute = _SYMBOLS[name], getattr(operator, f"__{name}__")
+
+    def method(self: Value, other: Any) -> Value:
+        old, advice = self._node, f"write `x = x {symbol} y`"
+        if old.weak:  # a Python float, which is immutable
+            return compute(self, other)
+        if self._alias.argument is not None:
+            raise BadType(
+                f"`{symbol}=` would write to the argument {self._alias.argument!r}, which normc "
+                f"cannot do: {advice} and return x. To store it, pass the array as out="
+            )
+        new = compute(self, other)
+        if new._node.shape != old.shape:
+            got = f"got a result of shape {show(new._node.shape)}, expected {show(old.shape)}"
+            raise shapes.mismatch(f"`{symbol}=`: {got}: {advice}", *new._node.shape, *old.shape)
+        if new._node.dtype.is_float != old.dtype.is_float:
+            got = f"got a result of dtype {new.dtype}, expected {old.dtype}"
+            raise BadType(f"`{symbol}=`: {got}: {advice}")
+        new = new._retype(old.dtype)
+        self._latest = (new._derive("layout", attr=old.attr) if old.op == "layout" else new)._node
+        self._alias.write()
+        return self
+
+    return method
+
+
+def refused(message: str) -> Callable[..., NoReturn]:
+    def method(self: Value, *operands: object) -> NoReturn:
+        raise BadType(message)
+
+    return method
