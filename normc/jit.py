@@ -6,7 +6,6 @@ import functools
 import inspect
 import itertools
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +17,7 @@ from normc.errors import BadType, BadValue, NeedsStaticSize
 from normc.function import Function
 from normc.ir.graph import Value
 from normc.ir.program import Program
+from normc.runtime import forking
 from normc.runtime.arrays import HOST
 from normc.schedules.schedule import Schedule
 from normc.tracing import Array, Form, Leaf, Rebuild, Static, Tree, describe, flatten, name_of
@@ -124,7 +124,7 @@ class Jit:
         self._handle = f"{name_of(function)}#{next(_serial)}"
         FUNCTIONS[self._handle] = self
         self._takes_out = not any(p.name == "out" or p.kind is p.VAR_KEYWORD for p in parameters)
-        self._lock = threading.RLock()
+        self._lock = forking.lock()
         self._static: set[type] = set()  # the types that have been seen to specialize
         self._scan = Scanner(self._static).scan
         self._forms: dict[Any, Form] = {}

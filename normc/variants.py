@@ -14,6 +14,7 @@ from normc.errors import BadType, BadValue
 from normc.ir.program import Program
 from normc.ir.symbolic import as_bool
 from normc.problem import Problem
+from normc.runtime import forking
 from normc.runtime.launch import Binary, Code
 from normc.schedules.device import Device
 from normc.schedules.layouts import Layout
@@ -55,7 +56,7 @@ class Variants:
     def __init__(self, program: Program, toolchain: Toolchain, batch_invariant: bool) -> None:
         self.program, self._toolchain, self.batch_invariant = program, toolchain, batch_invariant
         self._built: dict[tuple[Device, tuple[Layout, ...]], list[Built]] = {}
-        self._lock = threading.RLock()
+        self._lock = forking.lock()
 
     def find(self, problem: Problem, schedule: Schedules, tune: Tuner | None = None) -> Built:
         """The first variant that fits. `tune` is asked only if there is none yet."""

@@ -20,14 +20,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from normc.errors import BackendError, BadValue
+from normc.runtime import forking
 
 _DEFAULT_SIZE_MB = 256
 _ABANDONED_SECONDS = 600  # a temporary file of this age has lost its writer
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.(code|record)(\.\w+\.tmp)?")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
-_lock = threading.Lock()  # guards the counts and the folders' state
-_building: dict[str, threading.Lock] = {}
+_lock = forking.lock()  # guards the counts and the folders' state
+_building: dict[str, threading.RLock] = {}
 _memory: dict[str, bytes] = {}
 _asked_ahead: set[str] = set()
 _counts: Counter[str] = Counter()
@@ -67,7 +68,7 @@ def cached(
     made `ahead` of another for the same thing counts as one with it.
     """
     name = _name(key_parts, "code")
-    with _building.setdefault(name, threading.Lock()):
+    with _building.setdefault(name, forking.lock()):
         data, outcome = _fetch(name), "hits"
         if data is None:
             data, outcome = build(), "compiles"
@@ -217,14 +218,3 @@ def _our_files(folder: Path) -> list[tuple[Path, os.stat_result]]:
 def _remove(path: Path) -> None:
     with suppress(OSError):
         path.unlink()
-
-
-def _reset_locks() -> None:
-    """A forked child lacks the threads that would release the locks it inherits."""
-    global _lock
-    _lock = threading.Lock()
-    _building.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_locks)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from normc.errors import BackendError
+from normc.runtime import forking
 
 _OLDEST_DRIVER = 13000  # cubins load on any driver of their compiler's major version
 _ON_THE_CPU = 'or use target="cpu"'
@@ -141,7 +141,7 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         self._device = call("cuDeviceGet", ordinal)
         self.has_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
-        self._lock = threading.Lock()
+        self._lock = forking.lock()
         self._kernels: dict[tuple[str, bytes], Any] = {}
 
     def _attribute(self, name: str) -> int:

@@ -11,12 +11,11 @@ import functools
 import math
 import os
 import struct
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from normc.errors import BackendError, BadValue
-from normc.runtime import hostcc
+from normc.runtime import forking, hostcc
 from normc.runtime.launch import Binary, Code, Launch, Pointer, Runner, Scalar
 
 _ORDERS = ("forward", "reverse", "random")
@@ -35,7 +34,7 @@ void normc_entry(const normc_emulator::Machine* normc_machine, const normc_emula
 }}
 """
 
-_one_at_a_time = threading.Lock()  # the scheduler's state is global
+_one_at_a_time = forking.lock()  # the scheduler's state is global
 
 
 class Emulator:
@@ -94,7 +93,7 @@ class Emulator:
                 start, size = launch.clear
                 ctypes.memset(pointers[start.slot] + start.offset, 0, size)
             arguments = words.pack(*map(value, launch.args))
-            with _one_at_a_time:
+            with _one_at_a_time, forking.delayed():
                 error = scheduler(entry, struct.pack("6q", *shape, order), arguments)
             if error:
                 raise BackendError(f"{code.name} failed in the emulator, {error.decode()}")

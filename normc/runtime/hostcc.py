@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from normc.errors import BackendError
-from normc.runtime import cache
+from normc.runtime import cache, forking
 
 
 def compiler() -> tuple[str, ...] | None:
@@ -113,7 +113,10 @@ def _run(command: Sequence[str], source: str = "") -> str:
     # A sanitizer that was preloaded into Python would only slow the compiler down.
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     try:
-        done = subprocess.run(command, input=source.encode(), capture_output=True, env=environment)
+        with forking.delayed():  # a child would inherit the pipes, and keep them from closing
+            done = subprocess.run(
+                command, input=source.encode(), capture_output=True, env=environment
+            )
     except OSError as error:
         raise BackendError(
             f"could not run {command[0]}: {error}. Set CXX to a compiler."

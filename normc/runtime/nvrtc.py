@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from normc.errors import BackendError, BadValue
-from normc.runtime import cache
+from normc.runtime import cache, forking
 from normc.runtime.launch import Binary, Code
 
 # On a hit in NVRTC's own cache, ptxas does not run and so reports no registers.
@@ -79,7 +79,8 @@ def _bindings() -> Any:
 
 
 def _call(function: str, *args: object) -> list[Any]:
-    status, *results = getattr(_bindings(), f"nvrtc{function}")(*args)
+    with forking.delayed():  # NVRTC has locks of its own
+        status, *results = getattr(_bindings(), f"nvrtc{function}")(*args)
     if status:
         raise BackendError(f"nvrtc{function} failed with {status.name}")
     return results
@@ -102,7 +103,8 @@ def _compile(code: Code, chip: str, product: str) -> tuple[bytes, str]:
     options = [option.encode() for option in (f"--gpu-architecture={chip}", *_options(code))]
     (program,) = _call("CreateProgram", code.source.encode(), f"{code.name}.cu".encode(), 0, [], [])
     try:
-        (status,) = _bindings().nvrtcCompileProgram(program, len(options), options)
+        with forking.delayed():
+            (status,) = _bindings().nvrtcCompileProgram(program, len(options), options)
         log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
             raise BackendError(

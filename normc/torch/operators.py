@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,12 +22,13 @@ from normc.ir.layout import memory_order, output_strides
 from normc.ir.program import Output, Program
 from normc.passes.partition import Backward, partition
 from normc.plans import fingerprint
+from normc.runtime import forking
 from normc.torch import inductor
 from normc.torch.nodes import hint
 from normc.variants import Options
 
 _LIBRARY = torch.library.Library("normc", "FRAGMENT")
-_LOCK = threading.RLock()
+_LOCK = forking.lock()
 _STEPS: dict[str, _Step] = {}
 
 
@@ -42,7 +42,7 @@ def operator_for(program: Program, options: Options, needed: Sequence[int]) -> A
 
 def _step(program: Program, options: Options, needed: Sequence[int]) -> _Step:
     key = _digest(_describe(program), options, tuple(needed))
-    with _LOCK:
+    with _LOCK, forking.delayed():  # a child could not finish registering an operator
         if key not in _STEPS:
             _STEPS[key] = _Step(program, options, tuple(needed))
         return _STEPS[key]
