@@ -78,13 +78,19 @@ class Assembly:
         }
         self.unstable |= {loan.buffer} if loan else set()
         self._last_use = {a.buffer: i for i, work in enumerate(works) for a in _accesses(work)}
+        self._first_write: dict[Buffer, int] = {}
+        for number, work in enumerate(works):
+            for buffer in (store.access.buffer for store in work.task.stores):
+                self._first_write.setdefault(buffer, number)
+                self._first_write.setdefault(buffer.alias or buffer, number)
         self._offsets: dict[Buffer, Expr] = {}
         self._blocks: list[tuple[Expr, Expr, int]] = []  # offset, size, the last kernel to use it
         self._covers = self._covered()
 
     def written_before(self, number: int) -> set[Buffer]:
-        stores = (store for work in self._works[:number] for store in work.task.stores)
-        return {b for s in stores for b in (s.access.buffer, s.access.buffer.alias) if b}
+        """Those of a kernel's operands that an earlier kernel writes."""
+        read = (access.buffer for access in self._works[number].task.loads)
+        return {buffer for buffer in read if self._first_write.get(buffer, number) < number}
 
     def role(self, number: int) -> str:
         work = self._works[number]

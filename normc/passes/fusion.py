@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
 
 from normc.passes.task import (
@@ -22,14 +23,41 @@ MAX_TERMS = 256
 MAX_LOADS = 24
 MAX_FULL_SIZE = 8
 MAX_PASSES = 3
+MAX_WORK = 3  # how often the regions together may work out the average term
+_REPEATED_TERMS = (
+    MAX_TERMS,
+    64,
+    16,
+    4,
+    2,
+)  # ever lower limits for a value that several regions work out
 
 
 def fuse(task: Task, order: Callable[[Term], Sequence[Axis]]) -> list[Task]:
     """The regions, in an order they can run in. `order` lays out a value that must be stored.
 
     A region reads only what earlier generations wrote, so regions cannot form a cycle.
+
+    A value that several regions need is worked out in each. The backward pass of a long chain would
+    do little else, so where that takes over, those values go through memory at shorter intervals.
     """
-    stores = _cut(task, order)
+    repeated: set[Term] = set()
+    for limit in _REPEATED_TERMS:
+        stores, new = _cut(task, order, dict.fromkeys(repeated, limit))
+        grouped = _grouped(stores)
+        regions = _share_reductions(grouped, order)
+        if sum(_operations(r) for r in regions) <= MAX_WORK * _operations(task) + MAX_TERMS:
+            break
+        uses = Counter(term for region in grouped for term in region.terms)
+        repeated |= {old for old in task.terms if uses[new[old]] > 1}
+    return regions
+
+
+def _operations(task: Task) -> int:
+    return sum(bool(term.args) for term in task.terms)
+
+
+def _grouped(stores: Sequence[Store]) -> list[Task]:
     if len(stores) == 1:
         return [Task(tuple(stores))]
     cones = [cone([store.term]) for store in stores]
@@ -56,7 +84,7 @@ def fuse(task: Task, order: Callable[[Term], Sequence[Axis]]) -> list[Task]:
                     regions.append([])
                     terms = cones[i]
                 regions[-1].append(i)
-    return _share_reductions([Task(tuple(stores[i] for i in region)) for region in regions], order)
+    return [Task(tuple(stores[i] for i in region)) for region in regions]
 
 
 def _share_reductions(regions: list[Task], order: Callable[[Term], Sequence[Axis]]) -> list[Task]:
@@ -70,8 +98,8 @@ def _share_reductions(regions: list[Task], order: Callable[[Term], Sequence[Axis
                 store = Store(temporary(term.name, term.type, order(term)), term)
                 regions[owners[term]] = Task((*regions[owners[term]].stores, store))
                 loads[term] = term.pool.load(store.access)
-        results = (term for term in terms if term.op in ("sum", "max", "field"))
-        owners = dict.fromkeys(results, number) | owners
+            if term.op in ("sum", "max", "field"):
+                owners.setdefault(term, number)
 
     def shared(number: int, region: Task) -> Task:
         return region.rewrite(
@@ -88,15 +116,24 @@ def _related(indices: list[int], cones: list[list[Term]]) -> list[list[int]]:
 
     networkx would do this, but takes longer to import than a small graph does to compile.
     """
-    groups: list[tuple[list[int], set[Term]]] = []
+    leaders = {i: i for i in indices}
+
+    def leader(i: int) -> int:
+        while leaders[i] != i:
+            leaders[i] = leaders[leaders[i]]
+            i = leaders[i]
+        return i
+
+    first_user: dict[Term, int] = {}
     for i in indices:
         widest = max(len(term.axes) for term in cones[i])
-        shared = {t for t in cones[i] if t.op in REDUCTIONS or 0 < len(t.axes) == widest}
-        joined = [group for group in groups if not shared.isdisjoint(group[1])]
-        groups = [group for group in groups if shared.isdisjoint(group[1])]
-        members = [j for others, _ in joined for j in others]
-        groups.append(([*members, i], shared.union(*(terms for _, terms in joined))))
-    return sorted(sorted(members) for members, _ in groups)
+        for term in cones[i]:
+            if term.op in REDUCTIONS or 0 < len(term.axes) == widest:
+                leaders[leader(i)] = leader(first_user.setdefault(term, i))
+    groups: dict[int, list[int]] = {}
+    for i in indices:
+        groups.setdefault(leader(i), []).append(i)
+    return list(groups.values())
 
 
 def _excess(terms: Iterable[Term], slack: int = 1) -> str:
@@ -110,8 +147,13 @@ def _excess(terms: Iterable[Term], slack: int = 1) -> str:
     return ""
 
 
-def _cut(task: Task, order: Callable[[Term], Sequence[Axis]]) -> list[Store]:
-    """Send values through memory until no store depends on more than one kernel can take."""
+def _cut(
+    task: Task, order: Callable[[Term], Sequence[Axis]], limits: Mapping[Term, int]
+) -> tuple[list[Store], dict[Term, Term]]:
+    """Send values through memory until no store depends on more than one kernel can take.
+
+    `limits` are lower ones on some terms' operations. Returns the stores, and each term's new form.
+    """
     stores: list[Store] = []
     new: dict[Term, Term] = {}
     below: dict[Term, frozenset[Term]] = {}
@@ -127,13 +169,15 @@ def _cut(task: Task, order: Callable[[Term], Sequence[Axis]]) -> list[Store]:
             term = measured(rebuilt(old, [new[arg] for arg in old.args]))
             deep = passes[term] > MAX_PASSES
             limit = f"{MAX_PASSES} dependent reductions" if deep else _excess(below[term])
+            if not limit and len(below[term]) > limits.get(old, MAX_TERMS):
+                limit = f"{limits[old]} operations of a value that other regions need too"
             computed = [arg for arg in old.args if new[arg].args and new[arg].op != "moments"]
             if not limit or not computed:
                 break
             arg = max(computed, key=lambda a: len(below[new[a]]))
             reason = f"a region takes at most {limit}"
-            access = temporary(arg.name or "temp", new[arg].exact, order(arg), reason)
+            access = temporary(arg.name or "temp", new[arg].exact, order(new[arg]), reason)
             stores.append(Store(access, new[arg]))
             new[arg] = measured(old.pool.load(access))
         new[old] = term
-    return stores + [Store(store.access, new[store.term]) for store in task.stores]
+    return stores + [Store(store.access, new[store.term]) for store in task.stores], new
