@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import functools
 import inspect
+import os
 import platform
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -73,21 +75,33 @@ def _sizes(text: str) -> dict[str, int]:
     return sizes
 
 
+@contextmanager
+def _as_script(file: str) -> Iterator[None]:
+    """Give `file` the imports and arguments of `python file`. The command keeps its own."""
+    path, argv, folder = sys.path, sys.argv, os.getcwd()
+    sys.path, sys.argv = [str(Path(file).resolve().parent), *path], [file]
+    try:
+        yield
+    finally:
+        sys.path, sys.argv = path, argv
+        os.chdir(folder)
+
+
 def _graph(options: Any) -> normc.Graph:
     file, _, name = options.graph.rpartition(":")
     if not file or not name:
         raise BadValue(f"graph: got {options.graph!r}, expected FILE:NAME, as in model.py:graph")
     if not Path(file).is_file():
         raise BadValue(f"graph: there is no file {file}")
-    sys.path.insert(0, str(Path(file).resolve().parent))  # as when Python runs the file
-    names = runpy.run_path(file)
-    if name not in names:
-        graphs = ", ".join(key for key, x in names.items() if isinstance(x, normc.Graph))
-        raise BadValue(f"graph: {file} has no {name!r}" + (graphs and f"; it has {graphs}"))
-    graph = names[name]
-    if inspect.isfunction(graph):
-        parameters = inspect.signature(graph).parameters.values()
-        graph = graph() if all(p.default is not p.empty for p in parameters) else graph
+    with _as_script(file):
+        names = runpy.run_path(file)
+        if name not in names:
+            graphs = ", ".join(key for key, x in names.items() if isinstance(x, normc.Graph))
+            raise BadValue(f"graph: {file} has no {name!r}" + (graphs and f"; it has {graphs}"))
+        graph = names[name]
+        if inspect.isfunction(graph):
+            parameters = inspect.signature(graph).parameters.values()
+            graph = graph() if all(p.default is not p.empty for p in parameters) else graph
     if not isinstance(graph, normc.Graph):
         raise BadType(
             f"graph: got {type(graph).__name__} from {options.graph}, expected a normc.Graph, "

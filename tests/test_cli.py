@@ -117,3 +117,12 @@ def test_it_runs_as_a_module():
     command = [sys.executable, "-m", "normc", "--version"]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
     assert output == f"normc {nc.__version__}\n"
+
+
+def test_the_graphs_file_cannot_move_the_command(run, tmp_path):
+    (tmp_path / "inner").mkdir()
+    moves = "import os, sys\nassert sys.argv == ['model.py']\nos.chdir('inner')"
+    (tmp_path / "model.py").write_text(MODEL + moves)
+    before = list(sys.path), list(sys.argv), Path.cwd()
+    assert run("export model.py:graph out --target sm_90 --spread 0")[0] == 0
+    assert (tmp_path / "out/manifest.json").exists() and (sys.path, sys.argv, Path.cwd()) == before

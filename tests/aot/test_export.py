@@ -1,8 +1,12 @@
 """`export` covers every size, writes a whole folder or none, and keeps the user's files."""
 
 import dataclasses
+import itertools
+import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +14,7 @@ import torch
 import normc as nc
 from normc import targets
 from normc.aot import manifest
+from normc.aot.folder import publish
 from normc.errors import BadValue
 from normc.runtime import driver, nvrtc
 from normc.runtime.emulator import Emulator
@@ -185,20 +190,57 @@ class TestWithoutRunning:
                 export(rms(), path)
         assert contents(tmp_path) == before
 
+    @pytest.mark.parametrize("before", ["an export", "empty", "absent"])
     @pytest.mark.parametrize("step", ["write_bytes", "rename"])
-    def test_a_failure_leaves_the_old_export(self, tmp_path, monkeypatch, step):
-        folder, real = export(rms(), tmp_path / "rms"), getattr(Path, step)
-        before = contents(tmp_path)
+    @pytest.mark.parametrize("error", [OSError(28, "No space left"), KeyboardInterrupt()])
+    def test_a_failure_at_any_step_changes_nothing(self, tmp_path, before, step, error):
+        folder, real = tmp_path / "rms", getattr(Path, step)
+        files = {
+            p.as_posix(): data for p, data in contents(export(rms(32), tmp_path / "a")).items()
+        }
+        if before != "absent":
+            export(rms(), folder, targets=["sm_80"]) if before == "an export" else folder.mkdir()
+        expected = contents(tmp_path), set(tmp_path.rglob("*"))
+        for fatal in range(len(files) + len(contents(folder)) * (step == "rename")):
+            calls = itertools.count()
 
-        def failing(path, other):
-            if path.name in ("new", manifest.NAME):
-                raise OSError(28, "No space left on device")
-            return real(path, other)
+            def failing(path, other, calls=calls, fatal=fatal):
+                if next(calls) == fatal:
+                    raise error
+                return real(path, other)
 
-        monkeypatch.setattr(Path, step, failing)
-        with pytest.raises(BadValue, match="No space left"):
-            export(rms(32), folder)
-        assert contents(tmp_path) == before and list(tmp_path.iterdir()) == [folder]
+            with mock.patch.object(Path, step, failing), pytest.raises((BadValue, type(error))):
+                publish(folder, files)
+            assert (contents(tmp_path), set(tmp_path.rglob("*"))) == expected
+
+    def test_the_folder_itself_is_kept(self, tmp_path, monkeypatch):
+        (folder := tmp_path / "rms").mkdir(mode=0o700)
+        before = folder.stat()
+        monkeypatch.chdir(folder)
+        for width in (64, 32):
+            export(rms(width), ".")
+            assert f"{width}]" in repr(nc.load(".")) and Path("nc_rms.h").exists()
+            assert (
+                os.path.samestat(folder.stat(), before) and folder.stat().st_mode == before.st_mode
+            )
+
+    def test_the_parent_of_a_link_is_the_systems(self, tmp_path):
+        (tmp_path / "far/inner").mkdir(parents=True)
+        (tmp_path / "link").symlink_to("far/inner")
+        assert export(rms(), tmp_path / "link/../rms") == tmp_path / "far/rms"
+
+    def test_what_a_killed_export_left_is_cleared(self, tmp_path):
+        expected = contents(folder := export(rms(), tmp_path / "rms"))
+        (folder / ".normc-export/new").mkdir(parents=True)
+        (folder / ".normc-export/new/nc_rms.h").write_text("half")
+        assert contents(export(rms(), folder)) == expected
+
+    def test_exports_into_one_folder_take_turns(self, tmp_path):
+        graphs = [rms(32), rms(64)]
+        whole = [contents(export(g, tmp_path / str(i) / "rms")) for i, g in enumerate(graphs)]
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda g: export(g, tmp_path / "rms"), graphs * 4))
+        assert contents(tmp_path / "rms") in whole
 
     def test_it_can_be_moved(self, tmp_path):
         moved = shutil.move(export(rms(), tmp_path / "rms"), tmp_path / "elsewhere")
