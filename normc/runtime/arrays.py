@@ -22,6 +22,7 @@ class View(NamedTuple):
     stream: int = LEGACY_STREAM  # where the work that makes and frees the array is ordered
     encoded: bool = False  # the bytes are not the values: they are swapped, negated or absent
     loan: object = None  # keeps memory alive whose owner does not follow `stream`
+    follows: bool = True  # the owner's later reads and writes can be ordered through `stream`
 
     @property
     def plain(self) -> bool:

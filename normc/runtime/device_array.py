@@ -12,6 +12,7 @@ from normc.runtime import dlpack, driver
 from normc.runtime.arrays import HOST, LEGACY_STREAM, NUMPY, View, as_numpy, numpy_dtype
 
 _dropped: defaultdict[driver.Gpu, list[int]] = defaultdict(list)  # memory that is yet to be freed
+_lent: set[int] = set()  # memory that another library has seen, and may use on any stream
 
 
 class DeviceArray:
@@ -71,6 +72,8 @@ class DeviceArray:
             view = owner._view
         if wanted == here and stream != -1:  # which asks for no ordering
             driver.gpu(view.device).follow(stream or LEGACY_STREAM, LEGACY_STREAM)
+        if wanted == here:
+            _lent.add(view.pointer)
         versioned = max_version is not None and max_version[0] >= 1
         return dlpack.lend(view, owner, versioned, copied=owner is not self)
 
@@ -79,6 +82,7 @@ class DeviceArray:
         view = self._view
         if view.dtype.startswith(("bfloat", "float8")):
             raise AttributeError(f"the CUDA Array Interface has no {view.dtype}: use DLPack")
+        _lent.add(view.pointer)
         return {
             "version": 3,
             "shape": view.shape,
@@ -115,11 +119,26 @@ def _free_dropped(gpu: driver.Gpu) -> None:
         driver.call("cuStreamIsCapturing", LEGACY_STREAM)
         while pointers:
             pointer = pointers.pop()
+            try:
+                _wait_for_borrowers(gpu, pointer)
+            except BackendError:
+                pointers.append(pointer)
+                raise
             if gpu.has_pools:
                 driver.call("cuMemFreeAsync", pointer, LEGACY_STREAM)
             else:
                 driver.call("cuStreamSynchronize", LEGACY_STREAM)
                 driver.call("cuMemFree", pointer)
+
+
+def _wait_for_borrowers(gpu: driver.Gpu, pointer: int) -> None:
+    """A borrower's streams are unknown, or may have been destroyed, so this waits for them all.
+
+    Freeing memory that is not from a pool does that. `cuCtxSynchronize` would spoil any capture.
+    """
+    if pointer in _lent and gpu.has_pools:
+        driver.call("cuMemFree", driver.call("cuMemAlloc", 1))
+    _lent.discard(pointer)
 
 
 def upload(host: View, device: int) -> DeviceArray:

@@ -105,6 +105,7 @@ def borrow(array: Any, what: str) -> View:
         (tensor.data or 0) + tensor.byte_offset,
         writable=not contents.flags & (_READ_ONLY | _COPIED),
         loan=capsule,
+        follows=False,  # DLPack cannot tell a producer to wait for its consumer
     )
 
 

@@ -44,12 +44,6 @@ class DLPack(Device):
         view = self.view(array, "out")
         as_numpy(view)[...] = copy
 
-    def written(self, array: Any) -> None:
-        # DLPack cannot tell a producer to wait for what its consumer writes.
-        if (device := self.view(array, "out").device) != HOST:
-            with driver.gpu(device).current():
-                driver.call("cuStreamSynchronize", LEGACY_STREAM)
-
 
 class ArrayInterface(Device):
     def view(self, array: Any, what: str) -> View:
@@ -75,6 +69,7 @@ class ArrayInterface(Device):
             not read_only,
             stream,
             loan=array,
+            follows=fields.get("stream") is not None,
         )
 
 
@@ -116,17 +111,17 @@ class Jax(Kind):
     def empty(self, blueprint: Blueprint, like: Any, device: int) -> Any:
         if device == HOST:
             return NUMPY.empty(blueprint, like, device)
-        # JAX lends the bytes. `result` hands them back by DLPack, so that JAX waits for the kernel.
-        size = max(blueprint.at(device, 0).span[1], 1)
-        memory = sys.modules["jax"].numpy.zeros(size, "uint8", device=like.device)
-        view = dlpack.borrow(memory, "a result")
-        return DeviceArray(blueprint.at(device, view.pointer)._replace(loan=(memory, view.loan)))
+        jax, dtype = sys.modules["jax"], arrays.numpy_dtype(blueprint.dtype)
+        if jax.dtypes.canonicalize_dtype(dtype) != dtype:  # `result` narrows it, as JAX does
+            return DEVICE.empty(blueprint, like, device)
+        # Only an array that JAX allocated can be donated. Nobody sees it before it is written.
+        return jax.numpy.zeros(blueprint.shape, dtype, device=like.device)
 
     def result(self, array: Any, like: Any) -> Any:
         jax = sys.modules["jax"]
         if isinstance(array, DeviceArray):
             return jax.numpy.from_dlpack(array)
-        return jax.device_put(array, like.device)
+        return array if isinstance(array, jax.Array) else jax.device_put(array, like.device)
 
 
 DEVICE, DLPACK, ARRAY_INTERFACE, CUPY, JAX = Device(), DLPack(), ArrayInterface(), CuPy(), Jax()
@@ -160,12 +155,16 @@ def _hand_back(gpu: driver.Gpu, views: Sequence[View], stream: int, others: set[
         gpu.follow(other, stream)
     loans = [view.loan for view in views if view.loan is not None]
     # Captured work does not run now, and a wait for it would spoil the capture.
-    if loans and not gpu.capturing(stream):
-        event = gpu.record(stream)
-        try:
+    if not loans or gpu.capturing(stream):
+        return
+    event = gpu.record(stream)
+    # An owner that cannot be made to wait may overwrite its array as soon as the call returns, and
+    # JAX refuses to donate one that is still on loan. So for those the caller waits.
+    if all(view.follows for view in views):
+        with suppress(RuntimeError):  # Python is exiting, and its pools take no more work
             _keeper().submit(_hold, gpu, event, loans)
-        except RuntimeError:  # Python is exiting, and its pools take no more work
-            _hold(gpu, event, loans)
+            return
+    _hold(gpu, event, loans)
 
 
 @functools.cache

@@ -140,3 +140,56 @@ def test_a_device_array_is_ready_on_the_stream_that_takes_it():
     with torch.cuda.stream(side):
         assert_matches(torch.from_dlpack(y).cpu(), support.layer_norm(x))
     assert_matches(earlier.numpy(), support.layer_norm(-x))
+
+
+@for_small_and_split
+def test_jax_can_donate_an_argument_and_a_result_at_once(norm, shape, jax):
+    fn, operands = norm.jit(None), norm.operands(shape, "cpu")
+    source, weight, bias = (jax.numpy.asarray(operand.numpy()) for operand in operands)
+    step, expected = jax.jit(lambda x: 0 - x, donate_argnums=0), norm.reference(*operands)
+    for turn in range(20):
+        x = source + 0
+        if turn % 2:
+            stall()  # the kernel has yet to read x when the step would overwrite it
+        y = fn(x, weight, bias)
+        step(x)
+        negated = step(y)
+        assert x.is_deleted() and y.is_deleted()
+        assert_matches(np.asarray(negated), -expected)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float8_e4m3fn", "float64"])
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
+def test_jax_results_of_any_dtype_and_shape_have_memory_of_their_own(dtype, shape, jax):
+    fn = nc.jit(lambda x: x.astype(dtype))
+    ones, zeros = (fn(jax.numpy.full(shape, value, "float32")) for value in (1, 0))
+    assert ones.dtype == jax.dtypes.canonicalize_dtype(dtype) and ones.shape == shape
+    assert (
+        np.asarray(ones).astype("float32").all() and not np.asarray(zeros).astype("float32").any()
+    )
+
+
+def test_a_dropped_device_array_outlives_a_reader_on_another_stream():
+    ones, zeros = np.ones(1 << 20, np.float32), np.zeros(1 << 20, np.float32)
+    side, copy = torch.cuda.Stream(), torch.empty(1 << 20, device="cuda")
+    for _ in range(3):  # the first round loads kernels, which would outlast the stall
+        with torch.cuda.stream(side):
+            borrowed = torch.from_dlpack(nc.to_device(ones))
+            stall()
+            copy.copy_(borrowed)
+        del borrowed
+        assert side.query()
+        nc.to_device(zeros)  # takes the memory that was freed
+        side.synchronize()
+        assert copy.all()
+
+
+def test_dropping_a_lent_device_array_spoils_no_capture():
+    borrowed = torch.from_dlpack(nc.to_device(np.ones(8, np.float32)))
+    x, graph = torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x += 1
+        del borrowed
+        x += 1
+    graph.replay()
+    assert x.tolist() == [2] * 8

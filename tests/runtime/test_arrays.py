@@ -3,8 +3,10 @@
 import pickle
 import subprocess
 import sys
+import threading
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -308,12 +310,31 @@ def test_borrowed_memory_is_held_until_the_work_is_done(gpu):
     x = nc.to_device(X)
     alive = weakref.ref(x)
     gpu.work_done.clear()
-    norm("cuda")(OnlyDLPack(x))
+    norm("cuda")(OnlyInterface(x))
     del x
     assert alive()
     gpu.work_done.set()
     gpu.settle()
     assert not alive()
+
+
+@pytest.mark.parametrize("wrap", [OnlyDLPack, lambda x: OnlyInterface(x, stream=None)])
+def test_memory_whose_owner_cannot_wait_is_given_back_before_the_call_returns(gpu, wrap):
+    x, waiting = nc.to_device(X), []
+    alive = weakref.ref(x)
+    gpu.work_done = mock.Mock(wait=lambda: waiting.append(threading.current_thread()))
+    norm("cuda")(wrap(x))
+    del x
+    assert waiting == [threading.current_thread()] and not alive()
+
+
+@pytest.mark.parametrize("lend", [OnlyInterface, lambda x: x.__dlpack__(stream=77), None])
+def test_only_memory_that_was_lent_is_freed_after_all_streams(gpu, lend):
+    array = nc.to_device(X)
+    loan = lend and lend(array)
+    del array, loan
+    frees = [name for name, *_ in gpu.log if name.startswith("cuMemFree")]
+    assert frees == ["cuMemFree"] * bool(lend) + ["cuMemFreeAsync"] and not gpu.memory
 
 
 def test_a_call_that_fails_midway_is_still_waited_for(gpu):
