@@ -9,21 +9,34 @@ import os
 import pickle
 from typing import Any
 
+from normc.ir import sizes
 from normc.ir.program import Node, Program
-from normc.runtime import cache, launch
+from normc.runtime import cache
 from normc.variant import Variant
 
 # The folders whose files decide a plan, or define what it is pickled as.
-_PLANNERS = ("", "ir", "passes", "schedules", "codegen", "codegen/include", "codegen/templates")
+_PLANNERS = (
+    "",
+    "ir",
+    "passes",
+    "schedules",
+    "codegen",
+    "codegen/include",
+    "codegen/templates",
+    "runtime",
+)
 
 
-def planned(compiler: str, program: Program, *request: Any) -> Variant:
-    """What `make_variant` of the module `compiler` gives. The rest of its arguments must print."""
+def planned(compiler: str, program: Program, *request: Any, tools: str = "") -> Variant:
+    """What `make_variant` of the module `compiler` gives. The rest of its arguments must print.
+
+    `tools` names whatever outside this package the plan depends on.
+    """
 
     def build() -> bytes:
         return pickle.dumps(importlib.import_module(compiler).make_variant(program, *request))
 
-    key = ["variant", _release(), compiler, fingerprint(program), repr(request)]
+    key = ["variant", _release(), tools, compiler, fingerprint(program), repr(request)]
     variant: Variant = pickle.loads(cache.cached(key, build, counted=False))
     return variant
 
@@ -32,8 +45,7 @@ def fingerprint(program: Program) -> str:
     """Text that is the same for two programs only if they give the same kernels."""
     number = {node: i for i, node in enumerate(dict.fromkeys((*program.inputs, *program.nodes)))}
     nodes = [
-        (n.op, [number[a] for a in n.args], n.shape, n.dtype, n.weak, n.name, _fixed(n))
-        for n in number
+        (n.op, [number[a] for a in n.args], n.dtype, n.weak, n.name, _fixed(n)) for n in number
     ]
     outputs = [number[output.node] for output in program.outputs]
     updates = [(number[state], number[new]) for state, new in program.updates]
@@ -41,8 +53,9 @@ def fingerprint(program: Program) -> str:
 
 
 def _fixed(node: Node) -> object:
-    """What the source may hold of the node's `attr`. A float's value is a kernel argument."""
-    return None if node.op == "float" else node.attr
+    """What the source may hold of the shape and `attr`. A float's value is a kernel argument."""
+    parts: tuple[Any, ...] = (*node.shape, None if node.op == "float" else node.attr)
+    return parts, [sizes.symbols(part) for part in parts]  # the symbol "3" prints as 3 does
 
 
 @functools.cache
@@ -51,7 +64,7 @@ def _release() -> str:
     # Every process's first call waits for this, and pathlib would take twice as long.
     root, digest = os.path.dirname(__file__), hashlib.sha256()
     entries = (entry for folder in _PLANNERS for entry in os.scandir(os.path.join(root, folder)))
-    for path in (launch.__file__, *sorted(e.path for e in entries if _is_source(e.name))):
+    for path in sorted(entry.path for entry in entries if _is_source(entry.name)):
         with open(path, "rb", buffering=0) as file:
             digest.update(file.read())
     return digest.hexdigest()

@@ -10,14 +10,21 @@ from functools import cache, partial
 from typing import Any
 
 from normc.errors import BackendError, BadType, BadValue
+from normc.ir.program import Program
 from normc.plans import planned
-from normc.runtime import cpu, hostcc
+from normc.runtime import cpu, hostcc, nvrtc
 from normc.runtime.launch import Backend
 from normc.schedules.device import CHIPS, Device, chip
 from normc.variant import Variant
 
 EMULATED_DEVICE = chip("sm_90")  # tests shrink it, so that small shapes reach every plan
-_CUDA_VARIANT = partial(planned, "normc.compiler")
+
+
+def _cuda_variant(
+    program: Program, layouts: object, values: object, device: Device, *options: object
+) -> Variant:
+    tools = nvrtc.release() if device.checks_spills else ""
+    return planned("normc.compiler", program, layouts, values, device, *options, tools=tools)
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,7 @@ class Toolchain:
 
     limits: Callable[[int | None], Any]
     backend: Callable[[Any, int | None], Backend]
-    make_variant: Callable[..., Variant] = _CUDA_VARIANT
+    make_variant: Callable[..., Variant] = _cuda_variant
 
 
 @dataclass(frozen=True)

@@ -236,6 +236,45 @@ def test_threads_work_without_openmp_beside_it_and_after_a_fork():
     run_python(script, OMP_NUM_THREADS="1")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of an earlier fork")
+def test_threads_work_in_a_child_that_was_forked_before_the_import():
+    script = """
+        import os, signal, torch
+
+        torch.set_num_threads(2)
+        x = torch.ones(700, 300)
+        x.sum()  # starts OpenMP's threads, which the child lacks
+        if not (child := os.fork()):
+            signal.alarm(60)
+            import normc as nc
+
+            os._exit(int((nc.jit(lambda x: x + 1, target="cpu")(x.numpy()) != 2).any()))
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run_python(script)
+
+
+@pytest.mark.parametrize("own_pool", [False, True])
+def test_every_thread_treats_denormals_as_the_caller_does(own_pool, monkeypatch):
+    monkeypatch.setattr(cpu, "_forked", own_pool)
+    monkeypatch.setattr(cpu, "_threads", lambda: 3)
+    fn, x = nc.jit(lambda x: x * x, target="cpu"), np.full((2000, 300), 1e-20, np.float32)
+    assert fn(x).all()
+    if not torch.set_flush_denormal(True):
+        pytest.skip("cannot flush denormals")
+    try:
+        flushed = fn(x)
+    finally:
+        torch.set_flush_denormal(False)
+    assert not flushed.any() and fn(x).all()
+
+
+def test_fast_math_in_cxx_changes_no_value(monkeypatch):
+    monkeypatch.setenv("CXX", " ".join([*hostcc.compiler(), "-ffast-math"]))
+    fn = nc.jit(lambda x: nc.where(x != x, 1.0, 0.0), target="cpu")
+    assert fn(np.float32([np.nan, 2])).tolist() == [1, 0]
+
+
 def test_a_bad_thread_count_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "torch")
     monkeypatch.setenv("OMP_NUM_THREADS", "many")

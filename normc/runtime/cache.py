@@ -5,11 +5,11 @@ The folder is only ever an aid. When it is missing, full, read-only or damaged, 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 import os
 import re
-import tempfile
 import threading
 import time
 import warnings
@@ -51,8 +51,17 @@ def cache_info() -> CacheInfo:
 
 def directory() -> Path:
     """The disk cache's folder, which need not exist yet."""
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("NORMC_CACHE_DIR") or f"{base}/normc"))
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    default = f"{base if os.path.isabs(base) else '~/.cache'}/normc"
+    return _anchored(os.path.expanduser(os.environ.get("NORMC_CACHE_DIR") or default))
+
+
+@functools.cache
+def _anchored(path: str) -> Path:
+    """A relative path keeps the meaning that it had at first, wherever the process moves to."""
+    with suppress(OSError):  # the working folder may have been deleted
+        return Path(path).absolute()
+    return Path(path)
 
 
 def cached(
@@ -171,14 +180,14 @@ def _store(name: str, data: bytes) -> None:
     if (folder := _trusted_folder()) is None:
         return
     with suppress(OSError):
-        handle, temporary = tempfile.mkstemp(prefix=f"{name}.", suffix=".tmp", dir=folder)
+        temporary = folder / f"{name}.{os.urandom(8).hex()}.tmp"
         try:
-            with open(handle, "wb") as file:
+            # If the umask allows, a cache that root has warmed can serve other users.
+            with open(temporary, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
                 file.write(_checksum(name, data) + data)
-            os.chmod(temporary, 0o644)  # a cache that root has warmed can serve other users
             os.replace(temporary, folder / name)
         finally:
-            _remove(Path(temporary))
+            _remove(temporary)
     with _lock:
         _room[folder] = _room.get(folder, 0) - _CHECKSUM_BYTES - len(data)
         if _room[folder] < 0:
@@ -218,3 +227,6 @@ def _our_files(folder: Path) -> list[tuple[Path, os.stat_result]]:
 def _remove(path: Path) -> None:
     with suppress(OSError):
         path.unlink()
+
+
+directory()  # anchors it

@@ -4,6 +4,7 @@
 // than competed with. Without one, and after a fork, which OpenMP does not survive, a pool is used.
 
 #include <dlfcn.h>
+#include <fenv.h>
 #include <pthread.h>
 
 namespace {
@@ -14,6 +15,14 @@ struct Launch {
   void (*entry)(const Index* words, Index share, Index shares);
   const Index* words;
   Index shares;
+  fenv_t mode;  // the caller's rounding and flushing of denormals, which each thread has its own of
+
+  void run(Index share) const {
+    fenv_t own;
+    fegetenv(&own), fesetenv(&mode);
+    entry(words, share, shares);
+    fesetenv(&own);
+  }
 };
 
 struct Pool {
@@ -28,7 +37,7 @@ struct Pool {
       const Launch own = *launch;
       const Index share = next++;
       pthread_mutex_unlock(&lock);
-      own.entry(own.words, share, own.shares);
+      own.run(share);
       pthread_mutex_lock(&lock);
       if (--unfinished == 0) pthread_cond_signal(&done);
     }
@@ -65,7 +74,7 @@ bool run_in_openmp(const Launch& launch, unsigned threads) {
   static const auto number = (int (*)())dlsym(RTLD_DEFAULT, "omp_get_thread_num");
   static const auto team = (int (*)())dlsym(RTLD_DEFAULT, "omp_get_num_threads");
   void (*const work)(const Launch*) = [](const Launch* own) {
-    for (Index share = number(); share < own->shares; share += team()) own->entry(own->words, share, own->shares);
+    for (Index share = number(); share < own->shares; share += team()) own->run(share);
   };
   // The team is always the whole one: libgomp ends the threads that a smaller team leaves out.
   ((void (*)(decltype(work), const Launch*, unsigned, unsigned))parallel)(work, &launch, threads, 0);
@@ -82,9 +91,10 @@ extern "C" void normc_run(const Index* plan, const Index* call) {
   for (Index left = *plan++; left; --left) {
     const Index count = plan[2];
     Index words[count];
-    const Launch launch = {(decltype(Launch::entry))plan[0], words, plan[1] < threads ? plan[1] : threads};
+    Launch launch = {(decltype(Launch::entry))plan[0], words, plan[1] < threads ? plan[1] : threads};
     plan += 3;
     for (Index i = 0; i < count; ++i, plan += 3) words[i] = plan[2] + (plan[0] ? (plan[0] == 1 ? pointers : floats)[plan[1]] : 0);
+    if (launch.shares > 1) fegetenv(&launch.mode);
     const bool shared = launch.shares > 1 && ((!forked && run_in_openmp(launch, threads)) || pool.run(launch));
     if (!shared) launch.entry(words, 0, 1);
   }

@@ -16,7 +16,14 @@ from normc.errors import BadValue
 from normc.runtime import hostcc
 from normc.runtime.launch import Binary, Code, Launch, Pointer, Runner, Scalar
 
-_FLAGS = ("-O2", "-w", "-fno-exceptions", "-fno-strict-aliasing", "-fno-stack-protector")
+_FLAGS = (
+    "-O2",
+    "-w",
+    "-fno-exceptions",
+    "-fno-strict-aliasing",
+    "-fno-stack-protector",
+    "-fno-fast-math",  # from CXX, it would lose NaNs, and flush the whole process's denormals
+)
 # Kernels are vector code already, and Clang 23's loop vectorizer miscompiles their gathers.
 _KERNEL_FLAGS = ("-fno-tree-vectorize", "-fno-math-errno", "-fno-trapping-math")
 # Linking nothing saves much build time. The few C functions that a kernel calls are in the process.
@@ -46,8 +53,20 @@ _X86 = (
     Processor("avx2", 32, _AVX2),
     Processor("sse2", 16),
 )
+_PF_FORKNOEXEC = 0x40  # Linux's flag of a process that has forked and has not run exec since
 
-_forked = False
+
+def _began_as_fork() -> bool:
+    """Whether the fork came before this module was imported, as far as the system tells."""
+    try:
+        with open("/proc/self/stat", "rb") as file:
+            flags = file.read().rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _PF_FORKNOEXEC)
+
+
+_forked = _began_as_fork()
 
 
 def _note_fork() -> None:

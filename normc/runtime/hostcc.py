@@ -31,7 +31,7 @@ def missing() -> str:
 
 
 def identity() -> str:
-    """Names the compiler and the system it builds for, in cache keys."""
+    """Names the compiler and the system that it builds for."""
     return _identity(_required())
 
 
@@ -53,7 +53,9 @@ def build(source: str, flags: Sequence[str], *, counted: bool = True) -> bytes:
         except OSError as error:
             raise BackendError(f"could not build in a temporary folder: {error}") from error
 
-    return cache.cached(["c++", identity(), *arguments, source], compile_source, counted=counted)
+    # The macros show what a wrapper script adds, and what -march=native means on this machine.
+    key = ["c++", identity(), "".join(_macros(_required())), *arguments, source]
+    return cache.cached(key, compile_source, counted=counted)
 
 
 @functools.cache
@@ -87,7 +89,7 @@ def load(image: bytes, *, keep_file: bool = False) -> ctypes.CDLL:
 def _find(setting: str, path: str | None) -> tuple[str, ...] | None:
     for name, *options in [shlex.split(setting)] if setting else [["g++"], ["c++"], ["clang++"]]:
         if program := shutil.which(name, path=path):
-            return (program, *options)
+            return (os.path.abspath(program), *options)
     return None
 
 
@@ -105,8 +107,13 @@ def _identity(command: tuple[str, ...]) -> str:
 
 @functools.cache
 def _native_macros(command: tuple[str, ...]) -> frozenset[str]:
-    lines = _run([*command, "-march=native", "-dM", "-E", "-x", "c++", "-"]).splitlines()
-    return frozenset(line.split()[1] for line in lines if line.startswith("#define "))
+    return frozenset(line.split()[1] for line in _macros((*command, "-march=native")))
+
+
+@functools.cache
+def _macros(command: tuple[str, ...]) -> tuple[str, ...]:
+    lines = _run([*command, "-dM", "-E", "-x", "c++", "-"]).splitlines()
+    return tuple(sorted(line for line in lines if line.startswith("#define ")))
 
 
 def _run(command: Sequence[str], source: str = "") -> str:

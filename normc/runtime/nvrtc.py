@@ -47,7 +47,7 @@ def version() -> str:
 
 
 def _key(kind: str, code: Code, chip: str) -> list[str]:
-    return [kind, _release(), chip, *_options(code), code.name, code.source]
+    return [kind, release(), chip, *_options(code), code.name, code.source]
 
 
 def _options(code: Code) -> tuple[str, ...]:
@@ -55,13 +55,18 @@ def _options(code: Code) -> tuple[str, ...]:
 
 
 @functools.cache
-def _release() -> str:
+def release() -> str:
     """What names NVRTC in cache keys: its wheel if possible, so that a hit need not load it."""
     spec = importlib.util.find_spec("nvidia")
     for folder in (spec and spec.submodule_search_locations) or ():
         if wheels := sorted(Path(folder).parent.glob("nvidia_cuda_nvrtc-*.dist-info")):
             return " ".join(wheel.stem for wheel in wheels)
-    return version()
+    _bindings()
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    # The version leaves out the patch release, which the library's own file name has.
+    library = load_nvidia_dynamic_lib("nvrtc").abs_path or ""
+    return f"{version()} {library and Path(library).resolve().name}"
 
 
 @functools.cache

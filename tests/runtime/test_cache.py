@@ -13,7 +13,9 @@ import pytest
 import normc as nc
 from normc import compiler
 from normc.errors import BadValue
-from normc.runtime import cache
+from normc.ir.graph import finish
+from normc.plans import fingerprint
+from normc.runtime import cache, nvrtc
 
 
 @pytest.fixture(autouse=True)
@@ -232,3 +234,42 @@ def test_a_plan_is_not_unpickled_from_a_shared_folder(folder, monkeypatch):
     with pytest.warns(RuntimeWarning, match="other users can write"):
         nc.compile(g, target="sm_90")
     assert planned and cache.cache_info().compiles > before
+
+
+def test_a_relative_folder_stays_where_it_was_at_import(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NORMC_CACHE_DIR", "kept")
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(os.path.dirname(nc.__file__)))
+    start("os.chdir('elsewhere'); cache.cached(['k'], lambda: b'')").communicate()
+    assert len(os.listdir("kept")) == 1 and not os.listdir("elsewhere")
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0, 0o644), (0o077, 0o600)])
+def test_entries_follow_the_umask_but_are_never_writable_by_others(folder, umask, mode):
+    old = os.umask(umask)
+    try:
+        fetch("k")
+    finally:
+        os.umask(old)
+    assert [path.stat().st_mode & 0o777 for path in folder.iterdir()] == [mode]
+
+
+def test_another_nvrtc_plans_again(monkeypatch):
+    plans, make_variant = [], compiler.make_variant
+    monkeypatch.setattr(compiler, "make_variant", lambda *a: plans.append(a) or make_variant(*a))
+    g = nc.Graph()
+    g.output(g.input("x", (64,), "float32") + 1)
+    for release, count in (("old", 1), ("old", 1), ("new", 2)):
+        monkeypatch.setattr(nvrtc, "release", lambda release=release: release)
+        nc.compile(g, target="sm_90")
+        assert len(plans) == count
+
+
+def test_a_symbol_that_prints_as_a_number_has_a_plan_of_its_own():
+    def key(shape):
+        g = nc.Graph()
+        g.output(g.input("x", shape, "float32") + 1)
+        return fingerprint(finish(g))
+
+    assert key(("3", 3)) != key((3, "3"))

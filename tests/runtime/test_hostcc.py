@@ -36,3 +36,25 @@ def test_no_compiler(monkeypatch, tmp_path):
 def test_what_is_not_a_library_is_refused():
     with pytest.raises(BackendError, match="could not load"):
         hostcc.load(b"not a library")
+
+
+def test_one_command_that_builds_differently_on_two_machines(monkeypatch, tmp_path):
+    """As `CXX="g++ -march=native"` does."""
+    (wrapper := tmp_path / "c++").write_text(
+        f'#!/bin/sh\nexec {hostcc.compiler()[0]} -DANSWER=$MACHINE "$@"'
+    )
+    wrapper.chmod(0o700)
+    monkeypatch.setenv("CXX", str(wrapper))
+    for machine in (4, 5):
+        monkeypatch.setenv("MACHINE", str(machine))
+        hostcc._macros.cache_clear()
+        assert hostcc.load(hostcc.build(SOURCE, [])).answer() == machine
+
+
+def test_a_relative_compiler_is_still_found_from_another_folder(monkeypatch, tmp_path):
+    (tmp_path / "own-c++").write_text(f'#!/bin/sh\nexec {hostcc.compiler()[0]} "$@"')
+    (tmp_path / "own-c++").chmod(0o700)
+    monkeypatch.setenv("CXX", "./own-c++")
+    for folder, answer in ((tmp_path, 6), (tmp_path.parent, 7)):
+        monkeypatch.chdir(folder)
+        assert hostcc.load(hostcc.build(SOURCE, [f"-DANSWER={answer}"])).answer() == answer

@@ -86,3 +86,9 @@ def test_missing_nvrtc_says_what_to_install(monkeypatch):
     nvrtc._bindings.cache_clear()
     with pytest.raises(BackendError, match="pip install"):
         nvrtc.version()
+
+
+def test_without_a_wheel_the_library_names_the_release(monkeypatch):
+    nvrtc.version()
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    assert nvrtc.release.__wrapped__().startswith(f"{nvrtc.version()} libnvrtc.so")
