@@ -15,6 +15,7 @@ from tests import support
 
 Function = Callable[..., Any]
 FP8_MAX = 448.0
+LEAST_SCALE = 2.0**-126  # so that a row of zeros gives zeros
 LIGER_MAX_WIDTH = 65536
 
 
@@ -183,17 +184,17 @@ def add_rms_norm(x: Operand) -> Job:
 def rms_norm_to_fp8(x: Operand) -> Job:
     def normc(x: Any, weight: Any) -> Any:
         y = nc.rms_norm(x.astype("float32"), weight)
-        scale = nc.max(nc.abs(y), -1, keepdims=True) / FP8_MAX
+        scale = nc.maximum(nc.max(nc.abs(y), -1, keepdims=True) / FP8_MAX, LEAST_SCALE)
         return (y / scale).astype("float8_e4m3fn"), scale
 
     def eager(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         y = F.rms_norm(x, weight.shape, weight, 1e-6).float()
-        scale = y.abs().amax(-1, keepdim=True) / FP8_MAX
+        scale = (y.abs().amax(-1, keepdim=True) / FP8_MAX).clamp(min=LEAST_SCALE)
         return (y / scale).to(torch.float8_e4m3fn), scale
 
     def exact(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         y = support.rms_norm(x, weight)
-        scale = y.abs().amax(-1, keepdim=True) / FP8_MAX
+        scale = (y.abs().amax(-1, keepdim=True) / FP8_MAX).clamp(min=LEAST_SCALE)
         return y / scale, scale
 
     weight, _ = _affine(x.shape[-1], x.dtype)

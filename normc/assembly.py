@@ -47,13 +47,6 @@ def regions(
     return buffers, fuse(hoist(task) if reorder else task, lead_order)
 
 
-def may_contract(program: Program, batch_invariant: bool) -> bool:
-    """Whether a multiply and an add may become one instruction."""
-    # That depends on what surrounds them, and must not decide a sample's bits, or whether a
-    # recomputed value equals its own maximum.
-    return not batch_invariant and not {"max", "eq"} <= {node.op for node in program.nodes}
-
-
 def _accesses(work: Work) -> list[Access]:
     return [*work.task.loads, *(store.access for store in work.task.stores)]
 

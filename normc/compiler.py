@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from normc.assembly import NARROW_OFFSETS, Assembly, Values, may_contract, regions
+from normc.assembly import NARROW_OFFSETS, Assembly, Values, regions
 from normc.codegen.cuda import COUNTER_WORDS, Setting, gang_words, kernel_source, with_helpers
 from normc.errors import BadValue
 from normc.ir.dtypes import FLOAT32
 from normc.ir.program import Program
+from normc.passes.contraction import may_contract
 from normc.passes.task import Access, Buffer, Task
 from normc.runtime import nvrtc
 from normc.runtime.launch import Code

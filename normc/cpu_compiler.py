@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from normc.assembly import Assembly, Values, may_contract, regions
+from normc.assembly import Assembly, Values, regions
 from normc.codegen.cpu import kernel_source, with_helpers
 from normc.ir.dtypes import FLOAT64
 from normc.ir.program import Program
+from normc.passes.contraction import may_contract
 from normc.runtime.cpu import Processor
 from normc.runtime.launch import Code
 from normc.schedules import planner

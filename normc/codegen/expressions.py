@@ -11,7 +11,7 @@ from normc.codegen.signature import Signature, held_type, stored_type
 from normc.ir.dtypes import BOOL, FLOAT64
 from normc.ir.ops import OPS
 from normc.ir.sizes import Size
-from normc.passes.task import Store, Term, cone
+from normc.passes.task import FINITE, Store, Term, cone
 
 _LONGEST_INLINED = 44
 _BINDING = {"add": 3, "sub": 3, "mul": 4, "div": 4, "neg": 5, "not": 5}  # other operators have 1
@@ -106,7 +106,9 @@ class Scope:
         inverts_size = op == "div" and args[0] == "1.0f" and isinstance(term.args[1].attr, Size)
         if inverts_size and self.signature.narrow:
             return f"one_over({args[1]})", _ATOM
-        spelling = "quotient({}, {}, {})" if op == "quotient" else OPS[op].c
+        if op in ("quotient", "prescale"):
+            return f"{'finite_' * (term.attr == FINITE)}{op}({', '.join(args)})", _ATOM
+        spelling = OPS[op].c
         if "(" in spelling:
             return spelling.format(*args), _ATOM
         own = _BINDING.get(op, 1)

@@ -14,7 +14,7 @@ class DType:
     name: str
     itemsize: int
     is_float: bool = True
-    largest: float | None = None  # casts saturate here
+    largest: float | None = None  # casts of finite values saturate here
 
     def __repr__(self) -> str:
         return self.name

@@ -6,7 +6,9 @@ import math
 import numbers
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -63,6 +65,8 @@ _SPELLINGS = {
 class Graph:
     """A computation under construction: declare inputs, combine them, and name the outputs."""
 
+    _in_norm = False
+
     def __init__(self) -> None:
         self._name = "graph"
         self._nodes: list[Node] = []
@@ -114,8 +118,18 @@ class Graph:
             raise BadValue(f"shape: got {len(node.shape)} dimensions, expected at most {MAX_RANK}")
         if math.prod(d for d in node.shape if isinstance(d, int) and d) > MAX_ELEMENTS:
             raise BadValue(f"shape: got {show(node.shape)}, expected at most 2**56 elements")
+        node = replace(node, builtin=True) if self._in_norm else node
         self._nodes.append(node)
         return Value(self, node)
+
+    @contextmanager
+    def _builtin(self, builtin: bool = True) -> Iterator[None]:
+        """Mark the nodes that are added meanwhile as a built-in norm's: see `Node.builtin`."""
+        before, self._in_norm = self._in_norm, builtin
+        try:
+            yield
+        finally:
+            self._in_norm = before
 
     def _operand(self, value: object, what: str, name: str = "") -> Value:
         """`value` as a traced value of this graph. `name` is what the source calls a float."""
@@ -326,7 +340,7 @@ class Value:
         return result
 
     def astype(self, dtype: object) -> Value:
-        """Round to `dtype`. Casts to int8 and the float8 types saturate."""
+        """Round to `dtype`. Finite values saturate in int8 and the float8 types."""
         target = as_dtype(dtype, "astype")
         if target is self._node.dtype and is_exact(self._node):
             return self

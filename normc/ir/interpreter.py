@@ -44,8 +44,8 @@ def _round(x: Any, dtype: DType) -> Any:
     x = x.astype(dtype.held.numpy)
     if dtype is INT8:
         x = np.clip(np.nan_to_num(x), -128, 127)
-    elif dtype.largest:
-        x = np.clip(x, -dtype.largest, dtype.largest)
+    elif dtype.largest:  # an infinity becomes NaN in a dtype that has none
+        x = np.where(np.isinf(x), x, np.clip(x, -dtype.largest, dtype.largest))
     return x.astype(dtype.numpy)
 
 

@@ -139,7 +139,8 @@ def _tracked(
     ]
     if not training:
         rstd = (latest[1]._retype(x._node.dtype.held) + _eps(x, eps))._apply("rsqrt")
-        return _affine(x, (x - latest[0]) * rstd, weight, bias, [axis], what)
+        with graph._builtin():
+            return _affine(x, (x - latest[0]) * rstd, weight, bias, [axis], what)
 
     over = [i for i in range(x.ndim) if i != axis and not (per_sample and i == 0)]
     count = sizes.product(shape[i] for i in over)
@@ -153,8 +154,9 @@ def _tracked(
         n = graph._operand(count, what)._retype(var._node.dtype)
         seen = sizes.product(d for i, d in enumerate(shape) if i != axis)
         for state, old, batch in zip(states, latest, (mean, var * (n / (n - 1))), strict=True):
-            batch = reduce("mean", batch, 0, True) if per_sample else batch
-            _update(state, old, old * (1 - rate) + batch * rate, seen)
+            with graph._builtin():
+                batch = reduce("mean", batch, 0, True) if per_sample else batch
+                _update(state, old, old * (1 - rate) + batch * rate, seen)
     return _affine(x, xhat, weight, bias, [axis], what)
 
 
@@ -171,26 +173,29 @@ def _standardize(
 ) -> tuple[Value, Value, Value]:
     """The normalized value, the mean (or mean square) and the variance, all in full precision."""
     x = x._retype(x._node.dtype.held)
-    mean = reduce(
-        "mean", x if center else x._apply("square"), axes, True, "mean" if center else "ms"
-    )
-    var = reduce("var", x, axes, True, "var") if center else mean
-    shift = _eps(x, eps)
-    rstd = (var + shift)._derive("inverse_std", name="rstd")
-    if not shift._node.weak:  # an array eps has a gradient, which `normalize` would not give it
-        return (x - mean if center else x) * rstd, mean, var
-    args = (x._node, rstd._node, mean._node)[: 2 + bool(center)]
-    node = Node("normalize", args, x._node.shape, x._node.dtype, tuple(sorted(axes)), "xhat")
-    return x._graph._add(node), mean, var
+    with x._graph._builtin():
+        mean = reduce(
+            "mean", x if center else x._apply("square"), axes, True, "mean" if center else "ms"
+        )
+        var = reduce("var", x, axes, True, "var") if center else mean
+        shift = _eps(x, eps)
+        rstd = (var + shift)._derive("inverse_std", name="rstd")
+        if not shift._node.weak:  # `normalize` would not give an array eps its gradient
+            return (x - mean if center else x) * rstd, mean, var
+        args = (x._node, rstd._node, mean._node)[: 2 + bool(center)]
+        node = Node("normalize", args, x._node.shape, x._node.dtype, tuple(sorted(axes)), "xhat")
+        return x._graph._add(node), mean, var
 
 
 def _affine(
     x: Value, y: Value, weight: Value | None, bias: Value | None, axes: Sequence[int], what: str
 ) -> Value:
     if weight is not None:
-        y = y * _parameter(x, weight, axes, f"{what}: weight")
+        with x._graph._builtin():
+            y = y * _parameter(x, weight, axes, f"{what}: weight")
     if bias is not None:
-        y = y + _parameter(x, bias, axes, f"{what}: bias")
+        with x._graph._builtin():
+            y = y + _parameter(x, bias, axes, f"{what}: bias")
     return y._retype(x._node.dtype)
 
 

@@ -87,6 +87,11 @@ def _gelu_tanh_gradient(g: Value, y: Value, x: Value) -> Value:
     return g * (s + x * s * (1 - s) * (x * x * Exact(3 * _CUBIC) + Exact(_LINEAR)))
 
 
+def _softplus_gradient(g: Value, y: Value, x: Value) -> Value:
+    e = x._apply("at_most", 20)._apply("exp")  # sigmoid(x) would reach zero long before this does
+    return g * _where(x > 20, 1, e / (1 + e))
+
+
 def _mish_gradient(g: Value, y: Value, x: Value) -> Value:
     t = x._apply("softplus")._apply("tanh")
     return g * (t + x * (1 - t * t) * x._apply("sigmoid"))
@@ -97,14 +102,14 @@ _op("add", lambda np, a, b: a + b, "{} + {}", lambda g, y, a, b: g, lambda g, y,
 _op("sub", lambda np, a, b: a - b, "{} - {}", lambda g, y, a, b: g, lambda g, y, a, b: -g)
 _op("mul", lambda np, a, b: a * b, "{} * {}", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
 _op("div", lambda np, a, b: a / b, "{} / {}",
-    lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b)
+    lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b))
 _op("neg", lambda np, x: -x, "-{}", lambda g, y, x: -g)
 _op("floordiv", lambda np, a, b: np.floor_divide(a, b), "floor_divide({}, {})", _flat, _flat)
 _op("mod", lambda np, a, b: np.remainder(a, b), "floor_modulo({}, {})",
     lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b))
 _op("pow", lambda np, a, b: np.power(a, b), "pow({}, {})",
-    lambda g, y, a, b: _where(b == 0, 0, g * b * a ** (b - 1)),
-    lambda g, y, a, b: _where((a == 0) & (b >= 0), 0, g * y * a._apply("log")))
+    lambda g, y, a, b: _where(b == 0, 0, g * (b * a ** (b - 1))),
+    lambda g, y, a, b: _where((a == 0) & (b >= 0), 0, g * (y * a._apply("log"))))
 
 _op("lt", lambda np, a, b: a < b, "{} < {}", None, None, boolean=True)
 _op("le", lambda np, a, b: a <= b, "{} <= {}", None, None, boolean=True)
@@ -128,10 +133,10 @@ _op("rsqrt", lambda np, x: 1 / np.sqrt(x), "rsqrt({})",
 # A norm's rsqrt: an overflowed variance must give NaN, not a row of zeros.
 _op("inverse_std", lambda np, x: np.where(x == np.inf, np.nan, 1 / np.sqrt(x)), "inverse_std({})",
     lambda g, y, x: g * (y * y * y * Exact(-0.5)))
-_op("square", lambda np, x: x * x, "square({})", lambda g, y, x: g * 2 * x)
+_op("square", lambda np, x: x * x, "square({})", lambda g, y, x: g * (2 * x))
 _op("tanh", lambda np, x: np.tanh(x), "tanh({})", lambda g, y, x: g * (1 - y * y))
 _op("erf", _erf, "erf({})",
-    lambda g, y, x: g * (-(x * x))._apply("exp") * Exact(2 / math.sqrt(math.pi)))
+    lambda g, y, x: g * ((-(x * x))._apply("exp") * Exact(2 / math.sqrt(math.pi))))
 _op("round", lambda np, x: np.rint(x), "rint({})", _flat)
 _op("minimum", lambda np, a, b: np.minimum(a, b), "min_nan({}, {})",
     lambda g, y, a, b: _extreme_gradient(g, a > b, a == b),
@@ -153,8 +158,7 @@ _op("elu", lambda np, x, a: np.where(x > 0, x, a * np.expm1(x)), "elu({}, {})",
     lambda g, y, x, a: _where(x > 0, 0, g * x._apply("elu", 1)))
 _op("sigmoid", _sigmoid, "sigmoid({})", lambda g, y, x: g * y * (1 - y))
 _op("silu", lambda np, x: x * _sigmoid(np, x), "silu({})", _silu_gradient)
-_op("softplus", _softplus, "softplus({})",
-    lambda g, y, x: g * _where(x > 20, 1, x._apply("sigmoid")))
+_op("softplus", _softplus, "softplus({})", _softplus_gradient)
 _op("mish", lambda np, x: x * np.tanh(_softplus(np, x)), "mish({})", _mish_gradient)
 _op("normal_cdf", lambda np, x: _erf(np, x * -math.sqrt(0.5), math.erfc) / 2, "normal_cdf({})",
     lambda g, y, x: g * _normal_density(x))

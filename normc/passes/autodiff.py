@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from normc.errors import BadType, BadValue
 from normc.ir import sizes
-from normc.ir.dtypes import ARITHMETIC, FLOAT64, DType
-from normc.ir.functions import reduce
+from normc.ir.dtypes import ARITHMETIC, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT64, DType
+from normc.ir.functions import reduce, where
 from normc.ir.graph import Graph, Value, finish, reopen
-from normc.ir.ops import OPS
+from normc.ir.ops import OPS, Exact
 from normc.ir.program import Node, Program
 from normc.ir.sizes import Dim, Shape
+
+# The largest float32 that rounds to a finite value of each dtype whose casts saturate.
+_LAST_FINITE = {FLOAT8_E4M3: 464, FLOAT8_E5M2: 61440 - 2**-8}
 
 
 def vjp(graph: Graph, wrt: str | Sequence[str] | None = None) -> Graph:
@@ -28,8 +32,15 @@ def vjp(graph: Graph, wrt: str | Sequence[str] | None = None) -> Graph:
     found = pullback(backward, program, floats, chosen)
     for node in chosen:
         gradient = found[node] if node in found else Value(backward, node)._zeros_like()
-        backward.output(gradient.astype(node.dtype)._derive("layout", attr=node.name))
+        backward.output(round_gradient(gradient, node.dtype)._derive("layout", attr=node.name))
     return backward
+
+
+def round_gradient(g: Value, dtype: DType) -> Value:
+    """`g` in `dtype`. It overflows rather than saturates, since loss scaling looks for that."""
+    if dtype in _LAST_FINITE:
+        g = where(abs(g) > Exact(_LAST_FINITE[dtype]), g * Exact(math.inf), g)
+    return g.astype(dtype)
 
 
 def _chosen(program: Program, wrt: str | Sequence[str] | None) -> list[Node]:
@@ -79,7 +90,8 @@ def pullback(
     def add(node: Node, g: Value) -> None:
         g = _unbroadcast(g, node.shape)
         g = g._retype(FLOAT64) if node.dtype is FLOAT64 else g
-        gradients[node] = gradients[node] + g if node in gradients else g
+        with graph._builtin():  # the user wrote no such sum, so it need not prevent contraction
+            gradients[node] = gradients[node] + g if node in gradients else g
 
     for i in outputs:
         node = program.outputs[i].node
@@ -92,7 +104,8 @@ def pullback(
             rules = OPS[node.op].gradients if node.op in OPS else (RULES[node.op],)
             for arg, rule in zip(node.args, rules, strict=False):
                 if rule and arg in wanted:
-                    add(arg, rule(gradients[node], Value(graph, node), *operands))
+                    with graph._builtin(node.builtin):
+                        add(arg, rule(gradients[node], Value(graph, node), *operands))
     return {node: gradients[node] for node in wrt if node in gradients}
 
 
@@ -153,7 +166,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "pad": lambda g, y, x: g._derive("slice", x._node.shape, y._node.attr),
     "sum": lambda g, y, x: g._derive("broadcast", x._node.shape),
     "mean": lambda g, y, x: (g / _count(y, x))._derive("broadcast", x._node.shape),
-    "var": lambda g, y, x, mean: g * 2 / _count(y, x) * (x - mean),
+    "var": lambda g, y, x, mean: g / _count(y, x) * 2 * (x - mean),
     "max": _max_gradient,
     "normalize": _normalize_gradient,
 }

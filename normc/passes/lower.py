@@ -14,6 +14,7 @@ from normc.ir.program import REDUCTIONS, Node, Program, is_exact
 from normc.ir.sizes import Dim, Shape
 from normc.passes.axes import Dims, Solver, Var, flat, fresh, leaves
 from normc.passes.task import (
+    BUILTIN,
     Access,
     Axis,
     Buffer,
@@ -25,6 +26,8 @@ from normc.passes.task import (
     extent,
     merge_runs,
 )
+
+_HEADROOM = 2.0**32  # scaled down by this, a sum overflows only if its mean does
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,30 @@ def converted(term: Term, dtype: DType) -> Term:
     return term.pool.make("cast", (term,), dtype.held, dtype, term.name)
 
 
+def _moment(op: str, x: Term, axes: frozenset[Axis]) -> Term:
+    """The "mean" or the "var", from sums of differences between the values."""
+    moments = apply("moments", x, attr=axes, name="moments")
+    if op == "mean":
+        return apply("field", moments, attr="mean", name="mean")
+    m2 = apply("field", moments, attr="m2", name="m2")
+    return apply("div", m2, x.pool.const(extent(axes), x.type), name="var")
+
+
+def _rescaled(op: str, x: Term, axes: frozenset[Axis]) -> Term:
+    """The "mean" or the "var" of values whose differences or sums are not finite."""
+    up, down = (x.pool.const(factor, x.type) for factor in (_HEADROOM, 1 / _HEADROOM))
+    small = apply("mul", x, down)
+    if op == "var":
+        return apply("mul", apply("mul", _moment(op, small, axes), up), up)
+    total = apply("sum", small, attr=axes, name="total")
+    return apply("mul", apply("div", total, x.pool.const(extent(axes), x.type)), up)
+
+
+def _finite_or(term: Term, other: Term) -> Term:
+    finite = term.pool.make("lt", (apply("abs", term), term.pool.const(math.inf, term.type)), BOOL)
+    return apply("where", finite, term, other, name=term.name)
+
+
 class _Lowering:
     """Axes are settled only after the last node, so each node leaves a recipe to run then."""
 
@@ -103,7 +130,7 @@ class _Lowering:
                 key = (
                     node
                     if node in self.slots
-                    else (node.op, args, node.shape, node.dtype, repr(node.attr))
+                    else (node.op, args, node.shape, node.dtype, repr(node.attr), node.builtin)
                 )
                 self.values[node] = seen[key] = seen.get(key) or self.lower(node)
         results = [(len(program.arrays) + i, o.node) for i, o in enumerate(program.outputs)]
@@ -114,8 +141,8 @@ class _Lowering:
             self.terms.append(recipe())
         for node, value in self.values.items():
             term = self.terms[value.step]
-            while node.op in REDUCTIONS and term.op in ("div", "field"):
-                term = term.args[0]
+            while node.op in REDUCTIONS and term.op in ("div", "field", "where"):
+                term = term.args[1 if term.op == "where" else 0]
             if term.args:
                 self.pool.origins.setdefault(term, node)
         return Task(tuple(Store(self.access(p), self.terms[step]) for p, step in self.stores))
@@ -257,6 +284,7 @@ class _Lowering:
             return value
 
         steps = [self.attempt(a, join, "is used in two arrangements").step for a in node.args]
+        mark = BUILTIN if node.builtin else None
 
         def recipe() -> Term:
             args = [self.terms[step] for step in steps]
@@ -264,9 +292,9 @@ class _Lowering:
                 return converted(args[0], node.dtype if node.op == "cast" else node.dtype.held)
             args = list(map(converted, args, node.operand_types()))
             if node.op != "normalize":
-                return self.pool.make(node.op, args, node.dtype.held, name=node.name)
+                return self.pool.make(node.op, args, node.dtype.held, mark, node.name)
             centered = apply("sub", args[0], args[2], name="centered") if args[2:] else args[0]
-            return apply("mul", centered, args[1], name=node.name)
+            return apply("mul", centered, args[1], attr=BUILTIN, name=node.name)
 
         return self.value(tuple(dims), recipe)
 
@@ -284,12 +312,8 @@ class _Lowering:
             if node.op == "var" or (node.op == "mean" and key in self.with_variance):
                 if not axes:
                     return x if node.op == "mean" else apply("sub", x, x)
-                moments = apply("moments", x, attr=axes, name="moments")
-                if node.op == "mean":
-                    return apply("field", moments, attr="mean", name="mean")
-                return apply(
-                    "div", apply("field", moments, attr="m2", name="m2"), count, name="var"
-                )
+                found = _moment(node.op, x, axes)
+                return found if node.builtin else _finite_or(found, _rescaled(node.op, x, axes))
             op = "max" if node.op == "max" else "sum"
             total = (
                 apply(op, x, attr=axes, name="largest" if op == "max" else "total") if axes else x

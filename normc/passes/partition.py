@@ -14,7 +14,7 @@ from normc.ir import sizes
 from normc.ir.dtypes import FLOAT32
 from normc.ir.graph import Graph, Value, reopen
 from normc.ir.program import REDUCTIONS, Node, Output, Program, live, verify
-from normc.passes.autodiff import RULES, pullback, unused_name, varying
+from normc.passes.autodiff import RULES, pullback, round_gradient, unused_name, varying
 
 # What a byte costs to save. Users change outputs in place, so inputs win ties and near ties.
 _COST, _OUTPUT_COST = 5, 6
@@ -73,7 +73,7 @@ class Partition:
                 places[key] = inputs.index(given)
             elif key not in places:
                 places[key] = len(inputs) + len(results)
-                results.append(Output(found[node].astype(node.dtype)._node, key[2]))
+                results.append(Output(round_gradient(found[node], node.dtype)._node, key[2]))
             gradients[i] = places[key]
 
         nodes = list(restored._nodes)

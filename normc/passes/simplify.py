@@ -9,8 +9,11 @@ from functools import cache, partial, reduce
 from itertools import product
 
 from normc.ir import sizes
-from normc.ir.sizes import Dim
+from normc.ir.dtypes import FLOAT8_E4M3, FLOAT32
+from normc.ir.sizes import Dim, Size
 from normc.passes.task import (
+    BUILTIN,
+    FINITE,
     REDUCTIONS,
     Access,
     Axis,
@@ -29,29 +32,46 @@ Few = Callable[[Dim, int], int | None]  # a size's value, if it is at most the n
 
 
 def hoist(task: Task) -> Task:
-    """Multiply factors that vary little by each other first, and share reciprocals."""
+    """Multiply a norm's factors that vary little by each other first, and share reciprocals.
+
+    The user's products stay as written, since another order could overflow or underflow.
+    """
 
     def rule(term: Term, args: list[Term]) -> Term:
-        for wide, factor in (args, args[::-1]) if term.op == "mul" else ():
+        for wide, factor in (args, args[::-1]) if _is_builtin(term, "mul") else ():
             if absorbed := factor.axes < wide.axes and _absorbed(
                 wide, factor, wide.axes, MAX_DISTRIBUTED
             ):
                 return absorbed
         if term.op == "div" and args[1].axes < args[0].axes:
-            inverse = apply(
-                "div",
-                term.pool.const(1, term.type),
-                args[1],
-                name="inverse" if args[1].axes else "",
-            )
-            return apply("quotient", *args, inverse, name=term.name)
+            return _quotient(args[0], args[1], term.name)
+        makes_nan = term.op == "cast" and term.attr is FLOAT8_E4M3  # of an infinity
+        if makes_nan and args[0].op == "quotient" and args[0].type is FLOAT32:
+            args = [apply("quotient", *args[0].args, attr=FINITE, name=args[0].name)]
         return rebuilt(term, args)
 
     return _share_sums(task.rewrite(rule))
 
 
+def _quotient(a: Term, b: Term, name: str) -> Term:
+    """Unless `b` is a count, both are first scaled so that its reciprocal is a normal number."""
+    if not (b.op == "const" and (isinstance(b.attr, Size) or 1 <= b.attr <= sizes.MAX_ELEMENTS)):
+        power = apply("prescale", b, name="power")
+        a, b = apply("mul", a, power), apply("mul", b, power, name="divisor")
+    inverse = apply("div", b.pool.const(1, b.type), b, name="inverse" if b.axes else "")
+    return apply("quotient", a, b, inverse, name=name)
+
+
+def _is_builtin(term: Term, op: str) -> bool:
+    return term.op == op and term.attr == BUILTIN
+
+
+def _product(a: Term, b: Term, name: str = "") -> Term:
+    return apply("mul", a, b, attr=BUILTIN, name=name)
+
+
 def _share_sums(task: Task) -> Task:
-    """Take the constant factors out of a sum if another sum, or its first stage, is then the same.
+    """Take a norm's factors out of a sum if another sum, or its first stage, is then the same.
 
     A batch norm's two means and two parameter gradients thus need only two sums.
     """
@@ -69,7 +89,7 @@ def _share_sums(task: Task) -> Task:
             ((varying, constant),) = _factors(args, term.attr)
             if varying and constant and constant.axes <= varying.axes:
                 total = apply("sum", varying, attr=term.attr, name=term.name)
-                return apply("mul", term.pool.succeed(term, total), constant)
+                return _product(term.pool.succeed(term, total), constant)
         return rebuilt(term, args)
 
     return task.rewrite(rule)
@@ -78,28 +98,27 @@ def _share_sums(task: Task) -> Task:
 def _absorbed(term: Term, factor: Term, axes: frozenset[Axis], sums: int) -> Term | None:
     """`term * factor` with no new product over all of `axes`, entering at most `sums` sums."""
     if term.axes | factor.axes < axes:
-        return apply("mul", term, factor, name="scale")
-    if term.op == "mul":
+        return _product(term, factor, "scale")
+    if _is_builtin(term, "mul"):
         for wide, small in (term.args, term.args[::-1]):
             if small.axes | factor.axes < wide.axes:
-                return apply("mul", wide, apply("mul", small, factor, name="scale"))
+                return _product(wide, _product(small, factor, "scale"))
     # Not x - mean itself, which must be formed before it is scaled.
-    if term.op == "sub" and sums and (sums < MAX_DISTRIBUTED or term.args[1].axes == axes):
+    if _is_builtin(term, "sub") and sums and (sums < MAX_DISTRIBUTED or term.args[1].axes == axes):
         left, right = (_absorbed(arg, factor, axes, sums - 1) for arg in term.args)
-        return left and right and apply("sub", left, right)
+        return left and right and apply("sub", left, right, attr=BUILTIN)
     return None
 
 
 def _times(a: Term | None, b: Term | None) -> Term | None:
-    return apply("mul", a, b) if a and b else a or b
+    return _product(a, b) if a and b else a or b
 
 
 def _factors(terms: Sequence[Term], axes: frozenset[Axis]) -> list[tuple[Term | None, Term | None]]:
-    """Each term as a product of what varies over `axes` and what does not."""
+    """Each term as a product of what varies over `axes` and a norm's factors that do not."""
 
     def whole(term: Term) -> bool:
-        # What is squared may have been scaled so that its square does not overflow.
-        return term.axes.isdisjoint(axes) or term.op != "mul" or term.args[0] is term.args[1]
+        return term.axes.isdisjoint(axes) or not _is_builtin(term, "mul")
 
     parts: dict[Term, tuple[Term | None, Term | None]] = {}
     for term in cone(terms, stop=whole):
@@ -114,8 +133,8 @@ def _factors(terms: Sequence[Term], axes: frozenset[Axis]) -> list[tuple[Term | 
 def stage(task: Task, inner: frozenset[Axis], only_over: frozenset[Axis] | None = None) -> Task:
     """Make each reduction that covers `inner` reduce over those axes first, then over the rest.
 
-    Factors that are constant over `inner` leave the first sum. That is how a group norm's two
-    means and two parameter gradients all come from the same two sums per channel. With
+    A norm's factors that are constant over `inner` leave the first sum. That is how a group norm's
+    two means and two parameter gradients all come from the same two sums per channel. With
     `only_over`, just the reductions of that domain change, and they keep their factors.
     """
 

@@ -6,13 +6,17 @@ Beside the elementwise ops of `ir.ops.OPS`, a term is one of:
     param      the call's float number `attr`
     const      the number or symbolic size `attr`
     cast       rounds to the dtype `attr`
-    quotient   (a, b, 1 / b): a / b, where the reciprocal is shared by many elements
+    quotient   (a, b, 1 / b): a / b, where b is not negative and its reciprocal is shared by many
+               elements. If `attr` is FINITE, NaN may stand for an infinite result.
+    prescale   the power of two, with its operand's sign, that makes that operand fit to be such a b
     sum max    reduce over the axes `attr`
     moments    the count, mean and sum of squared deviations (m2) over the axes `attr`
     merge      (count, mean, m2): the moments of several such groups together
     collect    the sum, max or merge `attr.op` over `attr.axis`, of a few partial results in memory,
                which a map works out in passing
     field      the member `attr` of a moments, merge or collect term
+
+An elementwise term's `attr` is BUILTIN if a built-in norm made it. Only those may be regrouped.
 """
 
 from __future__ import annotations
@@ -29,6 +33,7 @@ from normc.ir.sizes import Dim
 
 REDUCTIONS = ("sum", "max", "moments", "merge")
 FIELDS = ("count", "mean", "m2")
+BUILTIN, FINITE = "builtin", "finite"
 
 
 @dataclass(frozen=True, order=True)

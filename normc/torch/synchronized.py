@@ -25,7 +25,8 @@ def _per_channel(x: Value, value: Value) -> Value:
 @jit
 def _local_moments(x: Value) -> tuple[Value, Value]:
     x = x._retype(x._node.dtype.held)
-    return functions.mean(x, _others(x)), functions.var(x, _others(x))
+    with x._graph._builtin():
+        return functions.mean(x, _others(x)), functions.var(x, _others(x))
 
 
 @jit
@@ -40,8 +41,9 @@ def _merge(counts: Value, means: Value, variances: Value, eps: Any, dtype: str) 
 
 
 def _affine(x: Value, mean: Value, rstd: Value, weight: Any, bias: Any) -> tuple[Value, Value]:
-    xhat = (x - _per_channel(x, mean)) * _per_channel(x, rstd)
-    z = xhat if weight is None else xhat * _per_channel(x, weight)
+    with x._graph._builtin():
+        xhat = (x - _per_channel(x, mean)) * _per_channel(x, rstd)
+        z = xhat if weight is None else xhat * _per_channel(x, weight)
     return xhat, z if bias is None else z + _per_channel(x, bias)
 
 
@@ -63,7 +65,8 @@ def _before_activation(saved: Any, dy: Value, activation: Any, slope: Any) -> tu
 @jit
 def _local_sums(saved: Any, dy: Value, activation: Any, slope: Any) -> tuple[Value, Value]:
     xhat, g = _before_activation(saved, dy, activation, slope)
-    return functions.sum(g, _others(g)), functions.sum(g * xhat, _others(g))
+    with g._graph._builtin():
+        return functions.sum(g, _others(g)), functions.sum(g * xhat, _others(g))
 
 
 @jit
@@ -74,7 +77,8 @@ def _input_gradient(
     xhat, g = _before_activation(saved, dy, activation, slope)
     mean_g, mean_g_xhat = (_per_channel(x, sums[i] / count) for i in range(2))
     scale = _per_channel(x, rstd if weight is None else rstd * weight)
-    return ((g - mean_g - xhat * mean_g_xhat) * scale).astype(x.dtype)
+    with g._graph._builtin():
+        return ((g - mean_g - xhat * mean_g_xhat) * scale).astype(x.dtype)
 
 
 class BatchNorm(torch.autograd.Function):

@@ -80,8 +80,8 @@ def test_an_overflowed_variance_gives_nan_not_zeros():
     ("dtype", "expected"),
     [
         ("int8", [-128, -128, -2, 0, 2, 127, 127, 0]),
-        ("float8_e4m3fn", [-448, -448, -2.75, 0.75, 2.75, 448, 448, nan]),
-        ("float8_e5m2", [-57344, -57344, -3, 0.75, 3, 57344, 57344, nan]),
+        ("float8_e4m3fn", [nan, -448, -2.75, 0.75, 2.75, 448, nan, nan]),
+        ("float8_e5m2", [-inf, -57344, -3, 0.75, 3, 57344, inf, nan]),
         ("float16", [-inf, -inf, -2.80078125, 0.75, 2.80078125, inf, inf, nan]),
         ("bool", [1] * 8),
     ],

@@ -84,6 +84,7 @@ struct Float8E4M3 {
     return (byte & 0x7f) == 0x7f ? not_a_number() : 256 * half_to_float((byte & 0x80) << 8 | (byte & 0x7f) << 7);
   }
   __device__ static unsigned encode(float low, float high) {
+    low = fma(low, 0.0f, low), high = fma(high, 0.0f, high);  // an infinity becomes NaN
 #if __CUDA_ARCH__ >= 890
     unsigned short pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
@@ -103,10 +104,11 @@ struct Float8E5M2 {
 #if __CUDA_ARCH__ >= 890
     unsigned short pair;
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-    return pair;
 #else
-    return encode_float8<2, 15>(low, 57344) | encode_float8<2, 15>(high, 57344) << 8;
+    const unsigned pair = encode_float8<2, 15>(low, 57344) | encode_float8<2, 15>(high, 57344) << 8;
 #endif
+    // An infinity has saturated, and its code is the next one up.
+    return pair + (fabs(low) == infinity()) + ((fabs(high) == infinity()) << 8);
   }
 };
 template <> struct Format<Float8E5M2> : ByteFormat<Float8E5M2, float> {};

@@ -61,6 +61,10 @@ template <class V> INLINE inline V rsqrt(V x) { return 1 / sqrt(x); }
 // An overflowed variance gives NaN, not a row of zeros.
 template <class V> INLINE inline V inverse_std(V variance) { return rsqrt(variance) + variance * 0; }
 
+//: prescale
+// Vectors divide without a reciprocal, so any divisor will do.
+template <class V> INLINE inline V prescale(V) { return V{} + 1; }
+
 //: rint
 inline Doubles rint(Doubles x) { return each_lane(libm::rint, x); }
 INLINE inline Floats rint(Floats x) { return fabs(x) < 0x1p23f ? copysign(fabs(x) + 0x1p23f - 0x1p23f, x) : x; }

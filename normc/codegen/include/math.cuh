@@ -35,11 +35,25 @@ template <class T> __device__ __forceinline__ T inverse_std(T variance) {
   return rsqrt(variance == infinity() ? not_a_number() : variance);
 }
 
+//: prescale
+// Scaling both sides of a division by this makes the divisor positive and its reciprocal normal.
+template <class T> __device__ __forceinline__ T prescale(T divisor) {
+  const T large = sizeof(T) == 4 ? 0x1p64 : 0x1p512, small = 1 / large;
+  return copysign(fabs(divisor) < small ? large : fabs(divisor) > large ? small : T(1), divisor);
+}
+
 //: quotient
 // a / b from a shared 1 / b. One Newton step makes it round as the division would.
 template <class T> __device__ __forceinline__ T quotient(T a, T b, T inverse) {
-  const T rough = a * inverse, refined = fma(fma(-rough, b, a), inverse, rough);
+  const T rough = a * inverse, refined = fma(-fma(rough, b, -a), inverse, rough);
   return refined == refined ? refined : rough;
+}
+
+//: finite_quotient
+// A quotient that is NaN rather than infinite, which saves the test.
+__device__ __forceinline__ float finite_quotient(float a, float b, float inverse) {
+  const float rough = a * inverse;
+  return fma(-fma(rough, fmin(b, 0x1p127f), -a), inverse, rough);
 }
 
 //: floor_modulo
@@ -64,7 +78,10 @@ template <class T> __device__ __forceinline__ T leaky_relu(T x, T slope) { retur
 template <class T> __device__ __forceinline__ T elu(T x, T alpha) { return x > 0 ? x : alpha * expm1(x); }
 
 //: sigmoid
-template <class T> __device__ __forceinline__ T sigmoid(T x) { return fast_rcp(1 + fast_exp(-x)); }
+// The quarters keep fast_rcp from flushing a subnormal result to zero.
+template <class T> __device__ __forceinline__ T sigmoid(T x) {
+  return T(0.25) * fast_rcp(fma(fast_exp(-x), T(0.25), T(0.25)));
+}
 
 //: silu
 template <class T> __device__ __forceinline__ T silu(T x) { return x * sigmoid(x); }
@@ -73,9 +90,9 @@ template <class T> __device__ __forceinline__ T silu(T x) { return x * sigmoid(x
 template <class T> __device__ __forceinline__ T softplus(T x) { return x > 20 ? x : log1p(exp(x)); }
 
 //: mish
-// tanh(log(1 + e)) is n / (n + 2), where n = e (e + 2).
+// tanh(log(1 + e)) is n / (n + 2), where n = e (e + 2). As a square, e can be subnormal.
 template <class T> __device__ __forceinline__ T mish(T x) {
-  const T e = fast_exp(x), n = e * (e + 2);
+  const T e = square(fast_exp(x / 2)), n = e * (e + 2);
   return x > 20 ? x : x * n * fast_rcp(n + 2);
 }
 

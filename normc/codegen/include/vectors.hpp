@@ -44,7 +44,8 @@ template <class T> struct Format {
 template <class T> using Packed = Vector<typename Format<T>::Raw>;
 
 //: Narrow
-// A float with fewer bits. Encoding rounds to nearest even, and takes sizes up to `limit`.
+// A float with fewer bits. Encoding rounds to nearest even, and takes finite sizes up to `limit`.
+// Infinity takes the code `infinite`.
 template <int EXPONENT, int MANTISSA> struct Narrow {
   static constexpr unsigned DROPPED = 23 - MANTISSA, SIGN = 1 << (EXPONENT + MANTISSA);
   static constexpr unsigned REBIAS = (128 - (1 << (EXPONENT - 1))) << 23, NORMAL = REBIAS + (1 << 23);
@@ -54,11 +55,11 @@ template <int EXPONENT, int MANTISSA> struct Narrow {
     const Words tiny = Words(Floats(moved + (1 << 23)) - Floats(splat(NORMAL)));
     return Floats((size >= special ? moved | 0x7f800000 : moved < NORMAL ? tiny : moved) | (code & SIGN) << (31 - EXPONENT - MANTISSA));
   }
-  static Words shorten(Floats x, float limit) {
+  static Words shorten(Floats x, float limit, unsigned infinite) {
     const Words bits = Words(x) & 0x7fffffff, size = Floats(bits) > limit ? Words(splat(limit)) : bits;
     const Words magic = splat(NORMAL + (DROPPED << 23)), tiny = Words(Floats(size) + Floats(magic)) - magic;
     const Words usual = (size - REBIAS + (1 << (DROPPED - 1)) - 1 + (size >> DROPPED & 1)) >> DROPPED;
-    return (x != x ? splat(SIGN - 1) : size < NORMAL ? tiny : usual) | (Words(x) >> 31) * SIGN;
+    return (x != x ? splat(SIGN - 1) : bits == 0x7f800000 ? splat(infinite) : size < NORMAL ? tiny : usual) | (Words(x) >> 31) * SIGN;
   }
 };
 
@@ -74,7 +75,7 @@ template <> struct Format<Half> {
   INLINE static Vector<Raw> encode(Floats x) { Vector<Raw> raw; asm("fcvtn %0.4h, %1.4s" : "=w"(raw) : "w"(x)); return raw; }
 #else
   static Floats decode(Vector<Raw> raw) { return Narrow<5, 10>::widen(convert<Words>(raw), 0x7c00); }
-  static Vector<Raw> encode(Floats x) { return convert<Vector<Raw>>(Narrow<5, 10>::shorten(x, 65536)); }
+  static Vector<Raw> encode(Floats x) { return convert<Vector<Raw>>(Narrow<5, 10>::shorten(x, 65536, 0x7c00)); }
 #endif
 };
 
@@ -112,7 +113,7 @@ struct Float8E4M3 { unsigned char bits; };
 template <> struct Format<Float8E4M3> {
   using Raw = unsigned char;
   static Floats decode(Vector<Raw> raw) { return Narrow<4, 3>::widen(convert<Words>(raw), 0x7f); }
-  static Vector<Raw> encode(Floats x) { return convert<Vector<Raw>>(Narrow<4, 3>::shorten(x, 448)); }
+  static Vector<Raw> encode(Floats x) { return convert<Vector<Raw>>(Narrow<4, 3>::shorten(x, 448, 0x7f)); }
 };
 
 //: Float8E5M2
@@ -120,7 +121,7 @@ struct Float8E5M2 { unsigned char bits; };
 template <> struct Format<Float8E5M2> {
   using Raw = unsigned char;
   static Floats decode(Vector<Raw> raw) { return Narrow<5, 2>::widen(convert<Words>(raw), 0x7c); }
-  static Vector<Raw> encode(Floats x) { return convert<Vector<Raw>>(Narrow<5, 2>::shorten(x, 57344)); }
+  static Vector<Raw> encode(Floats x) { return convert<Vector<Raw>>(Narrow<5, 2>::shorten(x, 57344, 0x7c)); }
 };
 
 //: Int8

@@ -1,0 +1,29 @@
+"""Whether a program's multiplies and adds may contract into one instruction.
+
+A contracted product is not rounded, so it does not cancel against a rounded copy of itself.
+`sqrt(x * x - y * y)` could then be NaN where x equals y, and `exp(x * s - max(x * s))` infinite.
+"""
+
+from __future__ import annotations
+
+from normc.ir.program import VIEWS, Node, Program
+
+_PRODUCTS = ("mul", "square", "normalize", "silu", "gelu", "gelu_tanh", "mish")
+# Ops whose result can have the very magnitude of an operand.
+_PASSING = (*VIEWS, "retype", "neg", "abs", "max", "mean", "maximum", "minimum", "where")
+
+
+def may_contract(program: Program, batch_invariant: bool) -> bool:
+    # Contraction depends on the surrounding code, so it must not decide a sample's bits, or
+    # whether a recomputed value equals its own maximum.
+    if batch_invariant or {"max", "eq"} <= {node.op for node in program.nodes}:
+        return False
+    products: set[Node] = set()
+    for node in program.nodes:
+        if node.op in _PRODUCTS or (node.op in _PASSING and not products.isdisjoint(node.args)):
+            products.add(node)
+        # A variance subtracts its operand's values from each other.
+        cancels = node.op == "var" or (node.op in ("add", "sub") and not node.builtin)
+        if cancels and products.issuperset(node.args):
+            return False
+    return True
