@@ -95,15 +95,17 @@ def _generate(
         g = kernel.geometry
         once = g.batches == 1 and g.meet != "split"
         batches = 1 if once else facts.define("batch count", kernel.batches)
-        gang = _gang_buffers(kernel, facts) if g.meet == "gang" else None
+        gang = _gang_buffers(kernel, facts) if g.meet == "gang" else ()
         # A schedule may ask for far more parts than a row can fill.
         overshoot = g.fixed * g.parts * g.lanes * g.unroll * kernel.vectors.width
         blocks, shared = mul(kernel.sets, kernel.parts), add(*kernel.demand.shared(g, batches))
         setting = Setting(
             assembly.name(i),
             f"{assembly.summary(i)}\n{kernel.schedule}\n{_launch_shape(g, blocks, shared)}",
-            assembly.wide(i) or overshoot >= NARROW_OFFSETS,
-            assembly.unstable | {*(gang or ()), *(buffers if i == 0 and overlaps[i] else ())},
+            assembly.wide(i)
+            or overshoot >= NARROW_OFFSETS
+            or not all(facts.at_most(buffer.count, NARROW_OFFSETS) for buffer in gang),
+            assembly.unstable | {*gang, *(buffers if i == 0 and overlaps[i] else ())},
             overlaps[i],
             i == 0,
             assembly.written_before(i) if overlaps[i] else (),
@@ -171,7 +173,7 @@ def _each(schedule: Schedules, tasks: Sequence[Task]) -> Sequence[Schedule]:
 
 def _overlaps(kernels: Sequence[Kernel], device: Device) -> list[bool]:
     """Whether each may start before the previous one ends, which for the first is the caller's."""
-    # A cooperative launch cannot overlap its neighbours.
+    # A gang follows the clearing of its counters, and is best left all of the GPU.
     alone = [k.geometry.meet == "gang" or device.capability < OVERLAP_CAPABILITY for k in kernels]
     # The caller's kernel may write any array, so one that overlaps it does without __restrict__.
     # That would hold up the loads of weights between stores.
@@ -179,10 +181,13 @@ def _overlaps(kernels: Sequence[Kernel], device: Device) -> list[bool]:
     return [not (previous or own) for previous, own in zip(before, alone, strict=True)]
 
 
-def _gang_buffers(kernel: Kernel, facts: Facts) -> tuple[Buffer, Buffer]:
-    counters = facts.define("counters", mul(kernel.sets, COUNTER_WORDS))
-    mail = facts.define("mail", mul(kernel.sets, gang_words(kernel)))
-    return Buffer("counters", FLOAT32, count=counters), Buffer("mailboxes", FLOAT32, count=mail)
+def _gang_buffers(kernel: Kernel, facts: Facts) -> tuple[Buffer, ...]:
+    words = {
+        "counters": mul(add(kernel.sets, 1), COUNTER_WORDS),
+        "partials": mul(kernel.sets, gang_words(kernel)),
+        "gaps": mul(kernel.sets, kernel.parts),
+    }
+    return tuple(Buffer(name, FLOAT32, count=facts.define(name, n)) for name, n in words.items())
 
 
 def _rereads(kernel: Kernel) -> list[Access]:
@@ -195,7 +200,7 @@ def _rereads(kernel: Kernel) -> list[Access]:
 def _launch_shape(g: Geometry, blocks: Expr, shared: Expr) -> str:
     text = f"{blocks if isinstance(blocks, int) else 'Any number of'} blocks of {g.threads} threads"
     clusters = f" in clusters of {'' if g.fixed else 'up to '}{g.parts}"
-    text += {"cluster": clusters, "gang": " in a cooperative launch"}.get(g.meet, "")
+    text += {"cluster": clusters, "gang": ", which take their parts by ticket"}.get(g.meet, "")
     return text + f", {shared} bytes of shared memory each" * (
         isinstance(shared, int) and shared > 0
     )

@@ -35,6 +35,7 @@ class Step:
     gang: Expr = 1
     overlap: bool = False
     clear: tuple[Address, Expr] | None = None
+    cooperative: bool = False  # only the gangs of stored exports are
     region: int = 0
     role: str = ""  # "row", "column", "map" or "combine"
     schedule: Schedule = Schedule()  # noqa: RUF009
@@ -86,6 +87,7 @@ class Variant:
                     evaluate(step.gang, values),
                     step.overlap and (bool(launches) or step is self.steps[0]),
                     clear,
+                    step.cooperative and evaluate(step.gang, values) > 1,
                 )
                 launches.append(launch)
         return launches

@@ -24,9 +24,9 @@ class Build:
     binaries: Mapping[Code, Binary]
 
     def choose(self, values: Mapping[str, int], processors: int) -> Variant | None:
-        """Blocks that wait for each other would not all fit on a smaller card."""
+        """The blocks of a cooperative launch would not all fit on a smaller card."""
         for variant in self.variants:
-            gangs = (evaluate(step.gang, values) > 1 for step in variant.steps)
+            gangs = (evaluate(step.gang, values) > 1 for step in variant.steps if step.cooperative)
             if variant.accepts(values) and (processors >= self.processors or not any(gangs)):
                 return variant
         return None

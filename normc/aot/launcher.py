@@ -17,7 +17,7 @@ from normc.ir.sizes import Size
 from normc.runtime.launch import Scalar
 from normc.schedules.expr import Apply, Expr
 from normc.schedules.facts import Guard
-from normc.variant import Address, Variant
+from normc.variant import Address
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("normc.aot"),
@@ -82,11 +82,6 @@ def render(bundle: Bundle) -> dict[str, bytes]:
             return f"{expr(guard.expr)} {'<=' if guard.holds else '>'} {guard.number}"
         return f"{expr(guard.expr)} % {guard.number} {'==' if guard.holds else '!='} 0"
 
-    def conditions(variant: Variant, processors: int) -> list[str]:
-        gangs = dict.fromkeys(expr(step.gang) for step in variant.steps if step.gang != 1)
-        room = [f"(processors >= {processors} || {gang} <= 1)" for gang in gangs]
-        return [*map(test, variant.guards), *room]
-
     def address(place: Address) -> str:
         pointers = [*(f"args->{fields[node]}" for node in program.buffers), "args->scratch"]
         return pointers[place.slot] + (f" + {expr(place.offset)}" if place.offset != 0 else "")
@@ -118,7 +113,7 @@ def render(bundle: Bundle) -> dict[str, bytes]:
         "most_steps": max([1, *(len(v.steps) for b in bundle.builds for v in b.variants)]),
         "most_args": max([1, *(len(b.code.params) for _, b in binaries)]),
     }
-    helpers = (numerator, expr, conditions, address, argument, byte_count)
+    helpers = (numerator, expr, test, address, argument, byte_count)
     context |= {helper.__name__: helper for helper in helpers} | {"words": _words}
     return {
         bundle.name + ending: _TEMPLATES.get_template(f"launcher{ending}.j2")

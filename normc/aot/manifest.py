@@ -74,6 +74,8 @@ def _write_build(build: Build, files: dict[str, bytes]) -> _Json:
     def step(s: Step) -> _Json:
         fields = {name: _encode(getattr(s, name)) for name in ("args", *_STEP_NUMBERS, "clear")}
         fields |= {"overlap": s.overlap, "role": s.role}
+        if not s.cooperative:
+            fields["gang"] = 1  # in a manifest, a larger one asks for a cooperative launch
         return {"kernel": index[s.code], **fields, "schedule": json.loads(s.schedule.to_json())}
 
     variants = [
@@ -232,7 +234,7 @@ def _read_build(target: _Json, content: Callable[[str], bytes]) -> Build:
     def step(s: _Json) -> Step:
         fields = {name: _decode(s[name]) for name in ("args", *_STEP_NUMBERS, "clear")}
         schedule = Schedule.from_json(json.dumps(s["schedule"]))
-        code = binaries[s["kernel"]].code
+        code, fields["cooperative"] = binaries[s["kernel"]].code, fields["gang"] != 1
         return Step(code, **fields, overlap=s["overlap"], role=s["role"], schedule=schedule)
 
     def variant(v: _Json) -> Variant:

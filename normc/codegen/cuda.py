@@ -20,7 +20,7 @@ from normc.schedules.expr import Expr, ceil, ceil_div, mul
 from normc.schedules.lending import Loan
 
 _HEADERS = ("ptx.cuh", "math.cuh", "formats.cuh", "memory.cuh", "reduce.cuh")
-COUNTER_WORDS = 32  # a gang's counter has a cache line to itself
+COUNTER_WORDS = 32  # as `Gang::LINE`: each counter has a cache line to itself
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Setting:
     releases: bool  # the next one may
     backwards: bool
     batches: Dim
-    gang: tuple[Buffer, Buffer] | None  # its counters and its mailboxes
+    gang: tuple[Buffer, ...]  # the memory that `Gang` takes, if it has one
     loan: Loan | None  # of the end of one of its outputs
 
 
@@ -54,8 +54,9 @@ def _mail_words(kernel: Kernel) -> int:
 
 
 def gang_words(kernel: Kernel) -> Expr:
-    """The room that one gang's two mailboxes take."""
-    return mul(2, kernel.geometry.rows, kernel.parts, _mail_words(kernel))
+    """The room for the partial results of one set of blocks."""
+    reductions = sum(map(bool, kernel.demand.totals))
+    return mul(reductions, kernel.geometry.rows, kernel.parts, _mail_words(kernel))
 
 
 def _wait(kernel: Kernel, fresh: Collection[Term]) -> str:
@@ -71,7 +72,7 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
     """The kernel's text without its helpers, its `Code.params`, and its arguments."""
     work, vectors, g = kernel.work, kernel.vectors, kernel.geometry
     roles, column = work.roles, kernel.demand.column
-    written = {store.access.buffer for store in work.task.stores} | {*(setting.gang or ())}
+    written = {store.access.buffer for store in work.task.stores} | {*setting.gang}
     signature = Signature(Names(), setting.wide, written, setting.unstable)
 
     rows, length = extent(roles.rows), extent(roles.along)
@@ -86,11 +87,13 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
     inside = " && ".join(["live"] * spare_threads + [along] * bool(along))
     fresh = {t for t in work.task.terms if t.op == "load" and t.attr.buffer in setting.pending}
     slots, size = Slots(kernel, signature, bool(inside), fresh, setting.loan), signature.size
-    gang = ""
+    gang = None
     if setting.gang:
-        counters, mail = (f"(unsigned*){signature.pointer(buffer)}" for buffer in setting.gang)
-        words = f"ROWS * int(parts) * {_mail_words(kernel)}"
-        gang = f"{counters} + set * {COUNTER_WORDS}, {mail} + set * 2 * {words}, {words}"
+        counters, partials, gaps = map(signature.pointer, setting.gang)
+        gang = {
+            "pointers": f"(unsigned*){counters}, (unsigned*){partials}, (int*){gaps}",
+            "words": f"ROWS * int(parts) * {_mail_words(kernel)}",
+        }
     anchored = "(worker * ROWS + slot)" if roles.sweep else "row"
     tiles_first = column and g.meet in ("never", "split") and kernel.parts != 1
     tiles = ceil_div(rows, g.rows) if (tiles_first or roles.outer) and not roles.sweep else 1

@@ -84,7 +84,7 @@ def _config(launch: Launch) -> _Config:
         raise BackendError(f"{name} needs {launch.blocks} blocks: call it on parts of the array")
     wanted = [
         (launch.cluster > 1, _CLUSTER_DIMENSION, (launch.cluster, 1, 1)),
-        (launch.gang > 1, _COOPERATIVE, (1,)),
+        (launch.cooperative, _COOPERATIVE, (1,)),
         # Only a kernel can be overlapped, and after a clear the work before is a memset.
         (launch.overlap and not launch.clear, _PROGRAMMATIC_STREAM_SERIALIZATION, (1,)),
     ]
@@ -111,7 +111,7 @@ class Cuda:
                 gpu.configure(kernel, "PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
         get_context = driver.entry_point("cuCtxGetCurrent")
         launch_kernel = driver.entry_point("cuLaunchKernelEx")
-        context = int(gpu.context)
+        primary = int(gpu.context)
         idle = [_Frame(launches, kernels)]
 
         def run(pointers: Sequence[int], floats: Sequence[float], stream: int) -> None:
@@ -125,8 +125,8 @@ class Cuda:
                 *[pointers[slot] + offset for slot, offset in frame.pointers],
                 *[floats[slot] for slot in frame.floats],
             )
-            switch = get_context(frame.context_reference) or frame.context.value != context
-            if switch:
+            usual = not get_context(frame.context_reference) and frame.context.value == primary
+            if switch := not usual and not gpu.is_current():
                 driver.call("cuCtxPushCurrent", gpu.context)
             try:
                 for launch, config, arguments in frame.steps:

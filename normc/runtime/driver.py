@@ -42,13 +42,13 @@ _ADVICE = {
     "SYSTEM_DRIVER_MISMATCH": "The driver and its kernel module differ: reboot, or reinstall it.",
     "INVALID_IMAGE": _UPGRADE,
     "NO_BINARY_FOR_GPU": 'The kernel was built for another chip: use target="cuda".',
-    "INVALID_HANDLE": "The current stream must belong to the primary context of the arrays' GPU.",
+    "INVALID_HANDLE": "The current stream must belong to the arrays' GPU.",
     "STREAM_CAPTURE_ISOLATION": _ONE_STREAM,
     "STREAM_CAPTURE_IMPLICIT": _ONE_STREAM,
     "STREAM_CAPTURE_INVALIDATED": "An earlier call spoiled the CUDA graph: end the capture.",
     "COOPERATIVE_LAUNCH_TOO_LARGE": (
-        "Too little of the GPU is this process's for blocks to wait for each other: "
-        "compile with schedule=normc.Schedule().gang(1)."
+        "This export needs the whole GPU, and too little of it is this process's: "
+        "export the graph again."
     ),
     "INVALID_CLUSTER_SIZE": (
         "Too little of the GPU is this process's for a cluster of this size: "
@@ -164,7 +164,6 @@ class Gpu:
             "l2_bytes": ask("L2_CACHE_SIZE"),
             # Every card takes 8, unless it or its MIG instance has too few processors.
             "max_cluster": min(8, processors) if ask("CLUSTER_LAUNCH") else 1,
-            "cooperative": bool(ask("COOPERATIVE_LAUNCH")),
         }
 
     @functools.cached_property
@@ -172,10 +171,17 @@ class Gpu:
         """The primary context, which torch, CuPy and JAX use too. It is held for good."""
         return call("cuDevicePrimaryCtxRetain", self._device)
 
+    def is_current(self) -> bool:
+        """Whether this thread has a context on this GPU, such as the primary or a green one."""
+        return bool(int(call("cuCtxGetCurrent"))) and current_device() == int(self._device)
+
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Work on this GPU from any thread, without spoiling a graph that is being captured."""
-        call("cuCtxPushCurrent", self.context)
+        """Work on this GPU from any thread, without spoiling a graph that is being captured.
+
+        The caller's context stays if it is on this GPU, since each has its own default stream.
+        """
+        call("cuCtxPushCurrent", call("cuCtxGetCurrent") if self.is_current() else self.context)
         relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         try:
             mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
@@ -187,13 +193,14 @@ class Gpu:
             api().cuCtxPopCurrent()
 
     def kernel(self, name: str, cubin: bytes) -> Any:
-        """The loaded kernel. It is never unloaded, since a captured graph may still launch it."""
+        """A kernel for any context. It is never unloaded, since a captured graph may launch it."""
         with self._lock:
             if (name, cubin) not in self._kernels:
                 with self.current():
-                    module = call("cuModuleLoadData", cubin)
-                    kernel = call("cuModuleGetFunction", module, name.encode())
-                    static = call("cuFuncGetAttribute", _attribute("SHARED_SIZE_BYTES"), kernel)
+                    library = call("cuLibraryLoadData", cubin, [], [], 0, [], [], 0)
+                    kernel = call("cuLibraryGetKernel", library, name.encode())
+                    function = call("cuKernelGetFunction", kernel)  # loads it ahead of a capture
+                    static = call("cuFuncGetAttribute", _attribute("SHARED_SIZE_BYTES"), function)
                 # Set once to all there is, so that launches at several sizes cannot race.
                 room = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
                 self.configure(kernel, "MAX_DYNAMIC_SHARED_SIZE_BYTES", room)
@@ -202,7 +209,7 @@ class Gpu:
 
     def configure(self, kernel: Any, attribute: str, value: int) -> None:
         with self.current():
-            call("cuFuncSetAttribute", kernel, _attribute(attribute), value)
+            call("cuKernelSetAttribute", _attribute(attribute), value, kernel, self._device)
 
     def capturing(self, stream: int) -> bool:
         with self.current():

@@ -67,6 +67,7 @@ struct Fiber {
   const unsigned* counter;  // if set, the fiber sleeps until this reaches `target`
   unsigned target;
   const char* waits_at;
+  bool may_give_up;  // once nothing else can run
   unsigned cluster_phase;  // what cluster_wait will wait for; 0 until cluster_arrive
   Copy* copies;
   int copy_count, copy_groups;
@@ -97,6 +98,12 @@ void fail(const char* format, ...) {
 void sleep_until(const unsigned* counter, unsigned target, const char* place) {
   current->counter = counter, current->target = target, current->waits_at = place;
   if (*counter < target) normc_switch(&current->context, &scheduler);
+}
+
+void wait_until(const unsigned* counter, unsigned target, bool may_give_up) {
+  current->may_give_up = may_give_up;
+  sleep_until(counter, target, may_give_up ? "gang_wait" : "await_mail");
+  current->may_give_up = false;
 }
 
 void release_if_full(Barrier& barrier) {
@@ -187,8 +194,7 @@ void wait_copies(int pending) {
 Machine state = {
     {}, {}, {}, {}, nullptr, sync_block, [] { meet_warp(false); }, shuffle,
     cluster_arrive, cluster_wait, cluster_peer,
-    [](const unsigned* counter, unsigned target) { sleep_until(counter, target, "gang_wait"); },
-    copy_async, [] { ++current->copy_groups; }, wait_copies, fail};
+    wait_until, copy_async, [] { ++current->copy_groups; }, wait_copies, fail};
 
 void run_thread() {
   Block& block = *current->block;
@@ -237,6 +243,15 @@ bool resume(Fiber& fiber, unsigned block) {
   return true;
 }
 
+// Ends a bounded wait. It is progress unless the fiber only comes back to the same one.
+bool time_out(Fiber& fiber, unsigned block) {
+  if (!fiber.may_give_up) return false;
+  const unsigned* counter = fiber.counter;
+  fiber.counter = nullptr;
+  resume(fiber, block);
+  return fiber.counter != counter;
+}
+
 void run_together(unsigned first, unsigned count) {
   const unsigned threads = launch.threads;
   for (unsigned b = 0; b < count; ++b) {
@@ -251,11 +266,14 @@ void run_together(unsigned first, unsigned count) {
       prepare(&fibers[f].context, stacks + f * STACK_BYTES, run_thread);
     }
   }
-  exhaust(count, [&](unsigned b) {
-    return exhaust(threads / 32, [&](unsigned warp) {
-      Fiber* lanes = fibers + b * threads + warp * 32;
-      return exhaust(32, [&](unsigned lane) { return resume(lanes[lane], first + b); });
+  exhaust(1, [&](unsigned) {
+    exhaust(count, [&](unsigned b) {
+      return exhaust(threads / 32, [&](unsigned warp) {
+        Fiber* lanes = fibers + b * threads + warp * 32;
+        return exhaust(32, [&](unsigned lane) { return resume(lanes[lane], first + b); });
+      });
     });
+    return visit(count * threads, [&](unsigned f) { return time_out(fibers[f], first + f / threads); });
   });
   for (unsigned f = 0; f < count * threads && !*error; ++f) {
     state.block.x = first + f / threads, state.thread.x = f % threads;
@@ -298,8 +316,9 @@ const char* normc_launch(decltype(kernel) entry, const Launch* shape, const Word
   for (size_t b = 0; b < together && allocated; ++b)
     allocated = !posix_memalign((void**)&blocks[b].shared, 128, launch.shared + GUARD_BYTES);
   if (!allocated) snprintf(error, sizeof error, "no memory for %zu threads at once", count);
-  visit(launch.blocks / together, [&](unsigned i) {
-    run_together(i * together, together);
+  visit((launch.blocks + together - 1) / together, [&](unsigned i) {
+    const size_t first = i * together, left = launch.blocks - first;
+    run_together(first, left < together ? left : together);
     return true;
   });
   // Abandoned fibers leave their stack frames marked.

@@ -18,7 +18,7 @@ struct Machine {
   void (*cluster_arrive)();
   void (*cluster_wait)();
   void* (*cluster_peer)(const void* shared, int rank);
-  void (*wait_until)(const unsigned* counter, unsigned target);
+  void (*wait_until)(const unsigned* counter, unsigned target, bool may_give_up);
   void (*copy_async)(void* shared, const void* global, int bytes);
   void (*commit_copies)();
   void (*wait_copies)(int pending);
@@ -185,11 +185,16 @@ inline void post(void* place, const unsigned* words, unsigned long long* signal,
   *cluster_peer(signal, rank) += 16;
 }
 inline void await_mail(unsigned long long* signal, int bytes, int delivery) {
-  NORMC_MACHINE.wait_until((unsigned*)signal, bytes * (delivery + 1));
+  NORMC_MACHINE.wait_until((unsigned*)signal, bytes * (delivery + 1), false);
 }
 inline void gang_signal(unsigned* counter) { ++*counter; }
-inline void gang_wait(const unsigned* counter, unsigned target) {
-  NORMC_MACHINE.wait_until(counter, target);
+inline bool gang_wait(const unsigned* counter, unsigned target, bool patient) {
+  if (patient) NORMC_MACHINE.wait_until(counter, target, true);
+  return *counter >= target;
+}
+inline unsigned long long atomicAdd(unsigned long long* at, int step) { return (*at += step) - step; }
+inline unsigned long long atomicCAS(unsigned long long* at, unsigned long long old, unsigned long long value) {
+  return *at == old ? (*at = value, old) : *at;
 }
 inline unsigned load_coherent(const unsigned* pointer) { return *pointer; }
 

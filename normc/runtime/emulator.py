@@ -1,6 +1,7 @@
 """Run CUDA source on the CPU, with host pointers, for tests and for debugging schedules.
 
 NORMC_EMULATOR_ORDER (forward, reverse or random) picks the order in which threads take turns.
+NORMC_EMULATOR_RESIDENT=n runs only n blocks of a gang at once, as a busy GPU would.
 NORMC_EMULATOR_SANITIZE=1 builds with the address and undefined-behaviour sanitizers.
 """
 
@@ -79,8 +80,7 @@ class Emulator:
             raise BackendError(f"a GPU would refuse to launch {code.name}: {problem}")
         scheduler = _scheduler(self._sanitize)
         entry = hostcc.load(launch.binary.image, keep_file=self._sanitize).normc_entry
-        together = math.lcm(launch.cluster, launch.gang)
-        shape = (launch.blocks, launch.threads, launch.shared, launch.cluster, together)
+        shape = (launch.blocks, launch.threads, launch.shared, launch.cluster)
         words = struct.Struct("".join("d" if kind in "fd" else "q" for kind in code.params))
 
         def run(pointers: Sequence[int], floats: Sequence[float], order: int) -> None:
@@ -93,8 +93,10 @@ class Emulator:
                 start, size = launch.clear
                 ctypes.memset(pointers[start.slot] + start.offset, 0, size)
             arguments = words.pack(*map(value, launch.args))
+            resident = launch.gang > 1 and int(os.environ.get("NORMC_EMULATOR_RESIDENT") or 0)
+            together = math.lcm(launch.cluster, resident or launch.gang)
             with _one_at_a_time, forking.delayed():
-                error = scheduler(entry, struct.pack("6q", *shape, order), arguments)
+                error = scheduler(entry, struct.pack("6q", *shape, together, order), arguments)
             if error:
                 raise BackendError(f"{code.name} failed in the emulator, {error.decode()}")
 

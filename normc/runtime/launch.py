@@ -52,9 +52,10 @@ class Launch:
     threads: int
     shared: int = 0  # bytes of dynamic shared memory
     cluster: int = 1  # consecutive blocks in a thread block cluster
-    gang: int = 1  # consecutive blocks that wait for each other; above 1 the launch is cooperative
+    gang: int = 1  # blocks that share a row, and do best if they are resident together
     overlap: bool = False  # may start before the previous launch ends (programmatic dependency)
     clear: tuple[Pointer, int] | None = None  # bytes to set to zero first
+    cooperative: bool = False  # all blocks must be resident together
 
 
 Runner = Callable[[Sequence[int], Sequence[float], int], None]

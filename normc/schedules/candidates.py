@@ -115,8 +115,8 @@ def _meetings(demand: Demand, wanted: Wanted, threads: int, needed: int) -> list
     meetings += [("cluster", n, True) for n in sizes if n <= min(needed, device.max_cluster)]
     # A column's gang would take too few channels at a time to use the bus well.
     suits_gang = len(demand.totals) > 1 and threads >= 128 and not demand.column
-    if suits_gang and device.cooperative and not gang:
-        counts = (1, 2, 3, 4) if demand.sweep else (4, 8, 12, 16, 24, 32)
+    if suits_gang and not demand.sweep and not gang:
+        counts = (4, 8, 12, 16, 24, 32)
         meetings += [("gang", ceil(needed, n), False) for n in counts if n < needed <= 1024 * n]
     return meetings
 
@@ -162,7 +162,6 @@ def _shaped(
         meet,
         parts,
         fixed and not shrinks,
-        persistent=meet == "gang" and not demand.sweep,
         prefetch=ceil(unroll, 2) * demand.sweep,
         boundary=vectors.width if vectors.anchor else 1,
     )
@@ -170,8 +169,10 @@ def _shaped(
 
 def _lifetimes(demand: Demand, wanted: Wanted, g: Geometry) -> list[Geometry | str]:
     """`g` with blocks that take one tile each, or tile after tile."""
-    if demand.sweep or g.persistent:
+    if demand.sweep:
         return [g]
+    if g.meet == "gang":
+        return ["a gang's blocks take one tile each" if wanted.get("persistent") else g]
     if g.hold != "shared":
         return [
             'only hold("shared") can fetch the next tile ahead' if wanted.get("persistent") else g

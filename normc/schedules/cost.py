@@ -227,6 +227,8 @@ class Estimate:
         jobs, capacity = demand.outer * math.ceil(demand.rows / g.rows), demand.capacity(g)
         _, workers, sets = demand.grid(g, demand.outer, demand.rows, demand.positions)
         assert isinstance(workers, int) and isinstance(sets, int)
+        if g.meet == "gang":  # only whole gangs make progress, and each makes way for another
+            sets = min(sets, max(capacity // g.parts, 1))
         blocks, each = sets * g.parts, math.ceil(jobs / sets)
         starts, waves = math.ceil(blocks * g.resident / capacity), blocks / capacity
         resident = min(starts, g.resident)

@@ -50,6 +50,8 @@ def _broken_limit(demand: Demand, g: Geometry) -> str:
         data = g.unroll * g.batches * max(demand.held_words * (g.hold == "registers"), sums)
         if data > device.held_words or g.batches > 1 or g.unroll > _MAX_UNROLL:
             return f"a thread would keep {data} registers of data; the limit is {device.held_words}"
+    if demand.sweep and g.meet == "gang":
+        return "a block that sums over rows keeps to one part of them, and a gang's blocks do not"
     if demand.sweep and g.parts > 1 and g.rows > 1:
         return "a block that sums over rows takes either several rows or part of one"
     return ""
@@ -83,10 +85,12 @@ def _sized(demand: Demand, wanted: Wanted, g: Geometry) -> Geometry | str:
         roomy = registers < 200 and registers * g.threads * early.resident <= _REGISTERS
         one_wave = demand.outer * ceil(demand.rows, g.rows) * g.parts <= demand.capacity(early)
         g = early if roomy and (one_wave or demand.sweep) else g
-    parts, _, sets = demand.grid(g, demand.outer, demand.rows, demand.positions)
-    assert isinstance(parts, int) and isinstance(sets, int)
-    if g.meet == "gang" and not 0 < sets * parts <= demand.capacity(g):
-        return f"a gang must be resident all at once, and {demand.capacity(g)} such blocks are"
+    parts, _, _ = demand.grid(g, demand.outer, demand.rows, demand.positions)
+    assert isinstance(parts, int)
+    if g.meet == "gang" and parts > demand.capacity(g):
+        return (
+            f"a gang is fast only if the GPU can hold it, and it holds {demand.capacity(g)} blocks"
+        )
     if g.meet == "split" and parts == 1:
         return ""  # the rows are too short or too many to split
     if demand.vectors.work.roles.collected and parts > MOST_COLLECTED:

@@ -242,7 +242,8 @@ class Demand:
         words += 12 * (self.column and g.hold == "registers") + g.unroll * (vectors.width == 1)
         if self.column and any(self.flush_period(g, i) for i in range(len(self.totals))):
             words += max(self.totals) // 4 * vectors.width
-        return words + 8 * g.persistent + 4 * (not self.static) + SPARE_REGISTERS[len(self.spilled)]
+        words += 8 * (g.persistent or g.meet == "gang")  # for the loop over tiles or tickets
+        return words + 4 * (not self.static) + SPARE_REGISTERS[len(self.spilled)]
 
     def _exchange(self, g: Geometry) -> int:
         return self.vectors.width * (g.threads + 4) * max(self.totals)
@@ -265,6 +266,8 @@ class Demand:
             sizes["exchange"] = self._exchange(g)
         if g.meet == "cluster":
             sizes["signals"] = 16 * len(self.totals)
+        if g.meet == "gang":
+            sizes["tickets"] = 32
         for i, size in enumerate(self.totals):
             if not self.column and g.lanes > WARP:
                 sizes[f"warps{i}"] = turns * g.threads // WARP * size

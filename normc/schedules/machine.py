@@ -109,7 +109,7 @@ class Machine(NamedTuple):
     roll: float = 0.0253
     start: float = 0.0678  # a processor's time to start a block
     cluster_start: float = 0.0454
-    cooperative: float = 3.34  # clearing the counters, and the slower launch
+    gang_start: float = 3.34  # clearing the counters, and taking the first ticket
     tail: float = 0.321  # the share of a turn in which the GPU fills or drains
     slack: float = 0.16
     sparse: float = 0.04
@@ -185,5 +185,5 @@ def duration(p: Profile, m: Machine | None = None) -> float:
 
     streaming = p.later_bytes * (m.streaming - m.later_reread * p.later_cached) / bandwidth
     later = _overlapped(m.sharpness, streaming, m.later_issue * p.later_instructions)
-    launches = m.launch * p.later_kernels + m.walk * p.later_walks + m.cooperative * (p.gangs > 0)
+    launches = m.launch * p.later_kernels + m.walk * p.later_walks + m.gang_start * (p.gangs > 0)
     return time + (later + launches) * (1 + m.transposing * p.later_transposes)

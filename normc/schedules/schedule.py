@@ -58,7 +58,7 @@ class Schedule:
         return scheduled(self, cluster=blocks)
 
     def gang(self, blocks: int) -> Schedule:
-        """The blocks that share a row and meet in global memory, in a cooperative launch."""
+        """The blocks that share a row and meet in global memory."""
         return scheduled(self, gang=blocks)
 
     def split(self, parts: int) -> Schedule:

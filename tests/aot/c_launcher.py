@@ -60,9 +60,9 @@ class Launcher:
     def function(self, name):
         return getattr(self._library, f"{self._name}_{name}")
 
-    def load(self, chip=90, processors=132):
+    def load(self, chip=90):
         self.function("unload")(self.module)
-        self.mock("chip").value, self.mock("processors").value = chip, processors
+        self.mock("chip").value = chip
         return self.function("load")(ctypes.byref(self.module))
 
     def scratch_bytes(self, **fields):
@@ -116,7 +116,6 @@ def described(launches, pointers, floats):
             log.append(("clear", value(x.clear[0]), x.clear[1], STREAM))
         wanted = {
             "CLUSTER_DIMENSION": x.cluster > 1 and (x.cluster, 1, 1),
-            "COOPERATIVE": x.gang > 1 and (1, 0, 0),
             "PROGRAMMATIC_STREAM_SERIALIZATION": x.overlap and not x.clear and (1, 0, 0),
         }
         attributes = {f"CU_LAUNCH_ATTRIBUTE_{name}": v for name, v in wanted.items() if v}

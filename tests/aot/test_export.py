@@ -121,11 +121,14 @@ class TestWithoutRunning:
         (build,) = manifest.read(folder).builds
         assert build.choose({"n": 64}, 132).steps == build.choose({"n": 1024}, 132).steps
 
-    def test_a_smaller_card_always_has_a_variant(self, tmp_path):
+    def test_a_smaller_card_runs_the_same_gang(self, tmp_path):
         g = nc.Graph()
         g.output(nc.layer_norm(g.input("x", (2, 1 << 22), "float16")))
-        (build,) = manifest.read(export(g, tmp_path / "wide")).builds
-        assert all(step.gang == 1 for step in build.choose({}, 1).steps)
+        (build,) = manifest.read(
+            export(g, tmp_path / "wide", schedule=nc.Schedule().gang(128))
+        ).builds
+        (step,) = build.choose({}, 1).steps
+        assert "gang.across" in step.code.source and not step.cooperative
 
     def test_batch_invariance_holds_at_every_size(self, tmp_path):
         folder = export(rms("d"), tmp_path / "rms", spread=3, batch_invariant=True)

@@ -34,19 +34,16 @@ def c(built):
     return built
 
 
-@pytest.mark.parametrize("processors", [132, 114])
-def test_it_launches_what_python_would(c, processors):
+def test_it_launches_what_python_would(c):
     (build,), chosen = BUNDLE.builds, set()
     floats = [0.1, *(node.attr for node in BUNDLE.signature.floats[1:])]
-    c.load(processors=processors)
     for n, channels in itertools.product((0, 1, 2, 4, 5, 15, 16, 64, 65, 9999), (2, 8, 40)):
         values, sizes = {"n": n, "c": channels}, {"n_n": n, "n_c": channels}
-        variant = build.choose(values, processors)
+        variant = build.choose(values, build.processors)
         launches = variant.launches([build.binaries[s.code] for s in variant.steps], values)
         assert c.scratch_bytes(**sizes) == (0, evaluate(variant.scratch, values))
         assert c.launch(**GOOD | sizes) == 0
         assert c.log == described(launches, list(POINTERS.values()), floats)
-        assert processors == 132 or all(launch.gang == 1 for launch in launches)
         chosen.add(variant)
     assert len(chosen) == len(build.variants)
 
@@ -109,7 +106,7 @@ def test_sizes_without_a_variant_get_a_code(tmp_path):
     (build,) = BUNDLE.builds
     bundle = replace(BUNDLE, builds=(replace(build, variants=build.variants[:-1]),))
     c = Launcher(bundle, rendered(bundle, tmp_path), tmp_path)
-    assert c.load(processors=114) == 0 and c.launch(**GOOD) == c.codes["NO_VARIANT"]
+    assert c.load() == 0 and c.launch(**GOOD | {"n_n": 9999}) == c.codes["NO_VARIANT"]
 
 
 def test_the_header_suits_cpp(tmp_path):

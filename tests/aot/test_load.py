@@ -61,7 +61,7 @@ def test_format_1_is_what_is_written():
     assert files == {name: (FORMAT_1 / name).read_bytes() for name in files}
 
 
-def test_a_smaller_card_skips_gangs(gpu):
+def test_a_smaller_card_skips_cooperative_launches(gpu):
     gpu.attributes["MULTIPROCESSOR_COUNT"] = 114
     nc.load(FORMAT_1)(*arguments(16, 6))
     assert (gpu.launches[0].grid, gpu.launches[0].attributes) == ((8, 1, 1), {})

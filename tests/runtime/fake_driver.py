@@ -13,6 +13,7 @@ from normc.runtime import device_array, driver, interop
 from normc.runtime.arrays import LEGACY_STREAM
 
 CONTEXTS = (0x7F00_0000_1000, 0x7F00_0000_1001)
+GREEN_CONTEXTS = (0x7F00_0000_2000, 0x7F00_0000_2001)
 ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MAJOR": 9,
     "COMPUTE_CAPABILITY_MINOR": 0,
@@ -22,13 +23,12 @@ ATTRIBUTES = {
     "MAX_THREADS_PER_MULTIPROCESSOR": 2048,
     "L2_CACHE_SIZE": 50 << 20,
     "CLUSTER_LAUNCH": 1,
-    "COOPERATIVE_LAUNCH": 1,
     "MEMORY_POOLS_SUPPORTED": 1,
 }
 STATIC_SHARED = 128
 GLOBAL = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 _ANYWHERE = ("cuInit", "cuDriver", "cuDevice", "cuCtx", "cuGetProc", "cuThread")
-_UNSAFE_IN_CAPTURE = ("cuModule", "cuMemAlloc", "cuMemFree", "cuEventSync")
+_UNSAFE_IN_CAPTURE = ("cuLibrary", "cuKernelGetFunction", "cuMemAlloc", "cuMemFree", "cuEventSync")
 _POOLED = ("cuMemAllocAsync", "cuMemFreeAsync")
 _END_WITH_STREAM = (*_POOLED, "cuStreamSynchronize", "cuStreamIsCapturing")
 
@@ -148,7 +148,7 @@ class FakeDriver:
         return self.thread.contexts[-1]
 
     def _cuCtxGetDevice(self):
-        return CONTEXTS.index(self.thread.contexts[-1])
+        return (*CONTEXTS, *GREEN_CONTEXTS).index(self.thread.contexts[-1]) % len(CONTEXTS)
 
     def _cuCtxPushCurrent(self, context):
         self.thread.contexts.append(context)
@@ -163,7 +163,7 @@ class FakeDriver:
     def _cuGetProcAddress(self, name, version, flags):
         return ctypes.cast(self._entry_points[name], ctypes.c_void_p).value
 
-    def _cuModuleGetFunction(self, module, name):
+    def _cuLibraryGetKernel(self, library, name):
         self.names.append(name.decode())
         return len(self.names)
 

@@ -14,7 +14,7 @@ from normc import targets
 from normc.errors import BackendError
 from normc.runtime import cuda, driver
 from normc.runtime.launch import Binary, Code, Launch, Pointer, Scalar
-from tests.runtime.fake_driver import CONTEXTS, GLOBAL, STATIC_SHARED, real
+from tests.runtime.fake_driver import CONTEXTS, GLOBAL, GREEN_CONTEXTS, STATIC_SHARED, real
 
 STREAM = 0x7F55_0000_0000
 X, Y = 0x7F11_0000_0000, 0x7F22_0000_0000
@@ -48,7 +48,7 @@ def test_each_kind_of_argument_reaches_the_kernel(fake):
 
 def test_launch_attributes(fake):
     after_clear = {"overlap": True, "clear": (Pointer(0), 4)}
-    bind(fake, {}, {"cluster": 4, "overlap": True}, {"gang": 2}, after_clear)([X], [], 0)
+    bind(fake, {}, {"cluster": 4, "overlap": True}, {"cooperative": True}, after_clear)([X], [], 0)
     assert [launch.attributes for launch in fake.launches] == [
         {},
         {"CLUSTER_DIMENSION": (4, 1, 1), "PROGRAMMATIC_STREAM_SERIALIZATION": (1, 0, 0)},
@@ -79,7 +79,7 @@ def test_a_warm_call_only_clears_and_launches(fake):
 @pytest.mark.parametrize("shared", [0, 100_000])
 def test_shared_memory_is_opted_into(fake, shared):
     bind(fake, {"shared": shared})
-    settings = {a.name[18:]: value for _, a, value in fake.calls("cuFuncSetAttribute")}
+    settings = {a.name[18:]: value for a, value, *_ in fake.calls("cuKernelSetAttribute")}
     assert settings.pop("MAX_DYNAMIC_SHARED_SIZE_BYTES") == 227 * 1024 - STATIC_SHARED
     assert settings == ({"PREFERRED_SHARED_MEMORY_CARVEOUT": 100} if shared else {})
 
@@ -87,7 +87,7 @@ def test_shared_memory_is_opted_into(fake, shared):
 def test_a_kernel_is_loaded_once_on_each_device(fake):
     for ordinal in (0, 1, 0, 1):
         bind(fake, ordinal=ordinal)
-    assert len(fake.calls("cuModuleLoadData")) == 2
+    assert len(fake.calls("cuLibraryLoadData")) == 2
     assert fake.thread.mode == GLOBAL
 
 
@@ -96,6 +96,15 @@ def test_another_device_runs_there_and_leaves_the_context(fake):
     bind(fake, ordinal=1)([X], [], 0)
     assert fake.launches[0].context == CONTEXTS[1]
     assert fake.thread.contexts == [0, CONTEXTS[0]]
+
+
+@pytest.mark.parametrize(("ordinal", "used"), [(0, GREEN_CONTEXTS[0]), (1, CONTEXTS[1])])
+def test_the_callers_own_context_is_kept_on_its_gpu(fake, ordinal, used):
+    fake.thread.contexts.append(GREEN_CONTEXTS[0])
+    bind(fake, ordinal=ordinal)([X], [], 0)
+    with driver.gpu(ordinal).current():
+        assert fake.launches[0].context == fake.thread.contexts[-1] == used
+    assert fake.thread.contexts == [0, GREEN_CONTEXTS[0]]
 
 
 def test_a_thread_with_no_context_loads_and_launches(fake):
@@ -121,7 +130,9 @@ def test_threads_that_launch_at_once_keep_their_own_arguments(fake):
 def test_a_failed_launch_is_reported_and_the_next_one_works(fake):
     run = bind(fake, {}, {})
     fake.failures["cuLaunchKernelEx"] = "COOPERATIVE_LAUNCH_TOO_LARGE"
-    with pytest.raises(BackendError, match=r"launch of k failed .*TOO_LARGE.*gang\(1\)"):
+    with pytest.raises(
+        BackendError, match=r"launch of k failed .*TOO_LARGE.*export the graph again"
+    ):
         run([X], [], 0)
     assert (len(fake.launches), fake.thread.contexts) == (1, [0])
     fake.failures.clear()

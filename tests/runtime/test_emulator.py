@@ -70,9 +70,9 @@ def test_valid_cluster_swap(order):
 def test_valid_gang_swap(order):
     body = """
     y[b * 64 + t] = x[b * 64 + t];
-    gang_signal(counter + b / 2); gang_wait(counter + b / 2, 128);
+    gang_signal(counter + b / 2); gang_wait(counter + b / 2, 128, true);
     float other = __uint_as_float(load_coherent((unsigned*)y + (b ^ 1) * 64 + t));
-    gang_signal(counter + 4 + b / 2); gang_wait(counter + 4 + b / 2, 128);
+    gang_signal(counter + 4 + b / 2); gang_wait(counter + 4 + b / 2, 128, true);
     y[b * 64 + t] = other;
     """
     np.testing.assert_array_equal(run(body, blocks=4, gang=2), SWAPPED)
@@ -199,7 +199,7 @@ def test_missing_last_cluster_barrier_reads_garbage(order):
     [
         ("if (t < 32) __syncthreads();\nelse __syncthreads();", "mismatched barriers"),
         ("if (t % 2) __syncthreads(); else __shfl_sync(~0u, 0, 0);", "deadlock at a shuffle"),
-        ("gang_signal(counter); gang_wait(counter, 129);", "deadlock at gang_wait"),
+        ("gang_signal(counter); while (!gang_wait(counter, 129, true));", "deadlock at gang_wait"),
         ("cluster_wait();", "cluster_wait without cluster_arrive"),
         ("cluster_arrive(); cluster_arrive();", "cluster_arrive twice"),
         ("cluster_peer(s, 2);", "no block has rank 2"),

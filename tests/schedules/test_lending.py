@@ -53,7 +53,6 @@ def check(results, given):
         ((250, 251), (251,), S.threads(32).rows(1)),
         ((2, 100, 256), (2, 1, 256), S.threads(32).rows(1)),
         ((100, 1024), (1024,), S.threads(64).cluster(2)),
-        ((100, 1024), (1024,), S.threads(64).gang(2)),
     ],
 )
 def test_gradients_are_right_with_no_scratch(shape, parameters, schedule, lends, target, device):

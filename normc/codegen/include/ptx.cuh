@@ -151,10 +151,13 @@ __device__ __forceinline__ void gang_signal(unsigned* counter) {
 }
 
 //: gang_wait
-__device__ __forceinline__ void gang_wait(const unsigned* counter, unsigned target) {
+// Whether the counter has reached `target`. A patient wait lasts about as long as a large tile takes.
+__device__ __forceinline__ bool gang_wait(const unsigned* counter, unsigned target, bool patient) {
+  const unsigned start = clock();
   unsigned seen;
   do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-  while (int(seen - target) < 0);
+  while (seen < target && patient && unsigned(clock()) - start < 50000);
+  return seen >= target;
 }
 
 //: load_coherent

@@ -189,25 +189,73 @@ template <int THREADS, int ROWS, int MOST, int TEAM, class T> __device__ __force
 }
 
 //: Gang
-// Blocks that are all resident, and swap totals through global memory. The counter starts at zero.
-// Meetings alternate between two mailboxes, since a fast block can be one meeting ahead.
-struct Gang {
-  unsigned *counter, *mail;
-  int mailbox_words, part, parts;
-  unsigned meetings = 0;
+// Blocks that share a row and merge their totals through global memory. They need not all be
+// resident: the parts of all rows are handed out in order by ticket, so a block waits only for blocks
+// that have started. If its row still has tickets left after a while, a waiting block takes one more.
+// It then runs its parts in turn up to each reduction, by the same code, and so to the same bits.
+template <class Index, int REDUCTIONS, bool ENDS_IN_REDUCTION> struct Gang {
+  static constexpr int LINE = 32;
+  struct Tickets {  // this block's, in shared memory
+    Index oldest, newest, next;
+    int merged;  // the reductions that are complete
+    bool goes_on;
+  };
+  unsigned* counters;  // zeros at first: a line to count the tickets, and one for each row's arrivals
+  unsigned* partials;
+  int* gaps;  // from each ticket to the next one that its block holds
+  Tickets* own;
+  int words, parts;  // `words` is the room for one reduction of one row
 
-  template <int TEAM, class T> __device__ __forceinline__ T across(T totals, int slot, bool leader) {
-    T* mailbox = (T*)(mail + meetings++ % 2 * mailbox_words) + slot * parts;
-    if (leader) mailbox[part] = totals;
+  __device__ unsigned long long* issued() const { return (unsigned long long*)counters; }
+
+  __device__ Index first_ticket() const {
+    if (threadIdx.x == 0) own->oldest = own->newest = atomicAdd(issued(), 1), own->merged = 0;
     __syncthreads();
-    if (threadIdx.x == 0) {
-      gang_signal(counter);
-      gang_wait(counter, meetings * parts);
+    return own->oldest;
+  }
+
+  // The ticket whose part to run next, or -1 when the block has finished.
+  __device__ Index next_ticket() const { return own->next; }
+
+  __device__ bool take_another(Index job) const {
+    for (unsigned long long ticket = own->newest + 1, seen; ticket < (job + 1) * parts; ticket = seen) {
+      if ((seen = atomicCAS(issued(), ticket, ticket + 1)) != ticket) continue;
+      gaps[own->newest] = ticket - own->newest;
+      own->next = own->newest = ticket;
+      return true;
     }
+    return false;
+  }
+
+  // Whether the block goes on with this part, or leaves it for the next. One thread calls this.
+  __device__ __forceinline__ bool arrive(int reduction, Index ticket, Index job) const {
+    const bool has_earlier = ticket != own->oldest, has_later = ticket != own->newest;
+    own->next = has_later ? ticket + gaps[ticket] : -1;
+    if (reduction < own->merged) return true;
+    unsigned* arrivals = counters + (job + 1) * LINE;
+    gang_signal(arrivals);
+    if (has_later) return false;
+    for (bool patient = !has_earlier; !gang_wait(arrivals, (reduction + 1) * parts, patient); patient = true)
+      if (take_another(job)) return false;
+    ++own->merged;
+    if (!has_earlier || (ENDS_IN_REDUCTION && own->merged == REDUCTIONS)) return true;
+    own->next = own->oldest;
+    return false;
+  }
+
+  // Makes this part's `totals` the whole row's, unless it returns false.
+  template <int REDUCTION, int TEAM, class T>
+  __device__ __forceinline__ bool across(T& totals, Index ticket, Index job, int slot, bool leader) const {
+    T* row = (T*)(partials + (job * REDUCTIONS + REDUCTION) * words) + slot * parts;
+    if (leader) row[ticket - job * parts] = totals;
     __syncthreads();
-    return merge_all<TEAM, 1024>(parts, [=](int k) {
-      return by_words(T(), [=](unsigned, int w) { return load_coherent((unsigned*)(mailbox + k) + w); });
+    if (threadIdx.x == 0) own->goes_on = arrive(REDUCTION, ticket, job);
+    __syncthreads();
+    if (!own->goes_on) return false;
+    totals = merge_all<TEAM, 1024>(parts, [=](int k) {
+      return by_words(T(), [=](unsigned, int w) { return load_coherent((unsigned*)(row + k) + w); });
     });
+    return true;
   }
 };
 
