@@ -90,11 +90,8 @@ def comparison(name: str) -> Callable[[Value, Any], Value]:
         if other is None:
             return NotImplemented
         a, b = self, self._graph._operand(other, name)
-        if (
-            a._node.dtype is INT8
-            and isinstance(other, numbers.Integral)
-            and not -128 <= other < 128
-        ):
+        whole = isinstance(other, numbers.Integral)
+        if a._node.dtype is INT8 and whole and not -128 <= other < 128:
             raise BadValue(f"{name}: got {other}, expected a value of int8, or write {other}.0")
         return _rounded_beside(a, b)._apply(name, _rounded_beside(b, a))
 

@@ -12,8 +12,12 @@ from torch.fx import Graph, Node
 
 from normc.torch import nodes
 from normc.torch.nodes import argument, example, op_of, operand
+from normc.torch.signatures import bind
 
 CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
+# No schema describes these methods. What their other arguments do shows in their result's example.
+_CAST_KEYWORDS = {"dtype", "device", "other", "tensor", "non_blocking", "copy"}
+_STEPS = ("add", "sub", "mul", "div", "truediv", "pow", "square", "sqrt", "rsqrt", "mean", "var")
 _RESHAPE_IN_PLACE = (
     "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_",
     "resize_", "resize_as_", "set_",
@@ -22,18 +26,23 @@ _RESHAPE_IN_PLACE = (
 
 @nodes.marker
 def hand_written_norm(
-    x: Any, axes: tuple[int, ...], eps: Any, center: bool, dtype: torch.dtype
+    input: Any, axes: tuple[int, ...], eps: Any, center: bool, dtype: torch.dtype
 ) -> Any:
     """Stands for a norm that the model spelled out, and computes it if no region does."""
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x = input.to(torch.promote_types(dtype, torch.float32))
     x = x - x.mean(axes, keepdim=True) if center else x
     return (x * torch.rsqrt(x.square().mean(axes, keepdim=True) + eps)).to(dtype)
 
 
 @nodes.marker
-def conv_bias(y: Any, bias: Any, rank: int) -> Any:
+def conv_bias(input: Any, conv_bias: Any, rank: int) -> Any:
     """The last step of a convolution over `rank` spatial axes."""
-    return y + bias.to(y.dtype).reshape(-1, *[1] * rank)
+    return input + conv_bias.to(input.dtype).reshape(-1, *[1] * rank)
+
+
+def is_cast(node: Any) -> bool:
+    """Whether it sets its operand's dtype or device, and not its layout."""
+    return _is(node, *CASTS) and node.kwargs.keys() <= _CAST_KEYWORDS
 
 
 def canonicalize(graph: Graph) -> None:
@@ -59,6 +68,7 @@ def restore_biases(graph: Graph) -> None:
     """Give back to its convolution each bias that no region took."""
     for node in graph.find_nodes(op="call_function", target=conv_bias):
         conv, bias, _ = node.args
+        node.prepend(conv)  # a region between the two may make the bias
         _set_bias(conv, bias)
         node.replace_all_uses_with(conv)
         graph.erase_node(node)
@@ -83,35 +93,40 @@ def gather_counters(graph: Graph) -> None:
 
 
 def _is_count(node: Node) -> bool:
-    if nodes.spelling(node) not in ("add_", "iadd") or len(node.args) != 2 or node.users:
+    if not _is(node, "add_", "iadd") or node.users or not (given := bind(node, "input", "other")):
         return False
-    x, step = node.args
+    x, step = given.values()
     counter = nodes.is_plain(x) and example(x).dtype is torch.int64 and not example(x).ndim
-    return counter and type(step) is int and step == 1 and not node.kwargs
+    return counter and type(step) is int and step == 1
 
 
 def _is_identity(node: Node) -> bool:
     x = operand(node) if op_of(node) else None
     if not nodes.is_plain(x):
         return False
-    if op_of(node) in CASTS:
-        return example(node) is example(x) and "memory_format" not in node.kwargs
-    if op_of(node) in ("dropout", "dropout1d", "dropout2d", "dropout3d"):
-        rate = argument(node, 1, "p", 0.5)
-        training = argument(node, 2, "training", node.kwargs.get("train", True))
-        return training is False or (nodes.known_float(rate) == 0 and nodes.specialize(rate) == 0)
+    if is_cast(node):
+        return example(node) is example(x)
+    drops = op_of(node) in ("dropout", "dropout1d", "dropout2d", "dropout3d")
+    if drops and (given := bind(node, "input", "p", "training")):
+        never = nodes.known_float(given["p"]) == 0
+        return given["training"] is False or (never and nodes.specialize(given["p"]) == 0)
     return False
 
 
 def _free_in_place_ops(graph: Graph) -> None:
     """Mark the in-place ops whose write is seen only through their own result."""
     holders: dict[object, list[Node]] = defaultdict(list)
+    switch = None
     for node in graph.nodes:
+        switch = node if nodes.switches_mode(node) else switch
         if nodes.is_plain(node) and nodes.is_in_place(node):
             value, earlier = example(node), holders[next(iter(nodes.storages(node)))]
             read = [n for n in earlier if any(user > node for user in n.users)]
+            # Under no_grad a write leaves a tensor its history, which a new tensor would lack.
+            untracked = value.requires_grad and switch and any(n < switch for n in earlier)
             if (
-                all(n.op.startswith("call") for n in earlier)
+                not untracked
+                and all(n.op.startswith("call") for n in earlier)
                 and all(example(n) is value for n in read)
                 and is_non_overlapping_and_dense_or_false(value)
             ):
@@ -147,11 +162,12 @@ def _replace(old: Node, function: Callable[..., Any], *args: Any) -> Node:
 
 def _erase_if_dead(node: Node) -> None:
     """Erase the steps of a hand-written norm that nothing else reads."""
-    if not node.users and op_of(node) and not node._erased:
-        steps = node.all_input_nodes
+    step = is_cast(node) or (_is(node, *_STEPS) and not nodes.writes(node))
+    if step and not node.users and not node._erased:
+        sources = node.all_input_nodes
         node.graph.erase_node(node)
-        for step in steps:
-            _erase_if_dead(step)
+        for source in sources:
+            _erase_if_dead(source)
 
 
 def _match_norm(node: Node) -> tuple[Node, tuple[int, ...], object, bool] | None:
@@ -159,11 +175,11 @@ def _match_norm(node: Node) -> tuple[Node, tuple[int, ...], object, bool] | None
     for x, total in _divisions_by_root(node):
         for spread, eps in _both_ways(total, "add"):
             axes = _reduced_axes(spread)
-            if axes is None or nodes.known_float(eps) is None or not nodes.is_plain(x):
+            if axes is None or nodes.known_float(eps) is None or not _is_float(x):
                 continue
             whole = _uncentered(x, axes)
             if op_of(spread) == "var":
-                matches = _is_biased(spread) and _same(whole, operand(spread))
+                matches = _same(whole, operand(spread))
             else:  # the model may subtract the mean once for each use
                 base = _squared(operand(spread))
                 matches = _same(base, x) or _same(whole, _uncentered(base, axes))
@@ -176,9 +192,14 @@ def _is(node: object, *ops: str) -> bool:
     return isinstance(node, Node) and nodes.spelling(node) in ops
 
 
+def _is_float(node: object) -> bool:
+    return nodes.is_plain(node) and example(node).is_floating_point()
+
+
 def _operands(node: Any, *ops: str) -> tuple[Any, ...]:
     """The two operands of a plain binary op, or nothing."""
-    return node.args if _is(node, *ops) and len(node.args) == 2 and not node.kwargs else ()
+    given = _is(node, *ops) and bind(node, "input", "exponent" if "pow" in ops else "other")
+    return tuple(given.values()) if given else ()
 
 
 def _both_ways(node: object, op: str) -> list[tuple[Any, ...]]:
@@ -189,7 +210,7 @@ def _both_ways(node: object, op: str) -> list[tuple[Any, ...]]:
 def _power(node: Any, op: str, exponent: float) -> Any:
     """The base, if `node` is `op(base)` or `base ** exponent`."""
     raised = _operands(node, "pow")[1:] == (exponent,)
-    return operand(node) if raised or _is(node, op) else None
+    return operand(node) if raised or (_is(node, op) and bind(node, "input")) else None
 
 
 def _divisions_by_root(node: Node) -> list[tuple[Any, Any]]:
@@ -212,23 +233,26 @@ def _uncentered(node: Any, axes: tuple[int, ...]) -> Node | None:
 
 
 def _reduced_axes(node: Any) -> tuple[int, ...] | None:
-    if not _is(node, "mean", "var") or not nodes.is_plain(operand(node)):
+    """The axes of a mean, or of a biased variance, that keeps them."""
+    if not _is(node, "mean", "var") or not _is_float(operand(node)):
+        return None
+    names = ("input", "dim", "keepdim")
+    if _is(node, "mean"):
+        given = bind(node, *names)
+    else:
+        given = bind(node, *names, "unbiased") or bind(node, *names, "correction")
+    if not given or not given["keepdim"] or given.get("unbiased", given.get("correction", 0)) != 0:
         return None
     rank = example(operand(node)).ndim
-    given = argument(node, 1, "dim", node.kwargs.get("axis"))
-    axes = given if isinstance(given, tuple | list) else [given]
-    if not axes or not all(type(axis) is int for axis in axes) or example(node).ndim != rank:
+    axes = given["dim"] if isinstance(given["dim"], tuple | list) else [given["dim"]]
+    if not rank or not axes or not all(type(axis) is int for axis in axes):
         return None
     return tuple(sorted(axis % rank for axis in axes))
 
 
-def _is_biased(var: Node) -> bool:
-    return argument(var, 2, "unbiased", var.kwargs.get("correction")) == 0
-
-
 def _uncast(node: Any) -> Any:
     """`node` before any casts that lose nothing."""
-    while _is(node, *CASTS) and nodes.is_plain(node):
+    while is_cast(node) and _is_float(node) and _is_float(operand(node)):
         new, old = example(node), example(operand(node))
         if new.device != old.device or torch.promote_types(new.dtype, old.dtype) != new.dtype:
             break
@@ -246,7 +270,8 @@ def _is_undisturbed(x: Node, last: Node) -> bool:
     while pending:
         step = pending.pop()
         steps.add(step)
-        pending += [n for n in step.all_input_nodes if n is not x and nodes.is_plain(n)]
+        sources = [operand(step)] if is_cast(step) else step.all_input_nodes
+        pending += [n for n in sources if n is not x and n not in steps and nodes.is_plain(n)]
     memory, node = nodes.storages(x, list(steps)), min(steps)
     while node is not last and not nodes.is_opaque(node) and not nodes.writes(node) & memory:
         node = node.next

@@ -21,6 +21,12 @@ _AUGMENTED = (
     "iand", "ior", "ixor", "ilshift", "irshift",
 )  # fmt: skip
 _HARMLESS = (torch._C._log_api_usage_once, torch._check, torch._assert, torch._assert_async)
+# These write to an argument other than their first, as an embedding does with `max_norm`.
+_WRITERS = ("embedding", "embedding_bag", "fused_moving_avg_obs_fake_quant", "rrelu_with_noise")
+# NumPy's keywords, which torch's built-in functions and methods take too.
+ALIASES = {
+    "x": "input", "a": "input", "x1": "input", "x2": "other", "axis": "dim", "keepdims": "keepdim",
+}  # fmt: skip
 CONVOLUTIONS = tuple(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
 
 
@@ -61,7 +67,9 @@ def argument(node: Node, position: int, name: str, default: object = None) -> An
 
 
 def operand(node: Node) -> Any:
-    return argument(node, 0, "input")
+    """Its first argument, by position or under any of its names."""
+    named = (value for key, value in node.kwargs.items() if ALIASES.get(key, key) == "input")
+    return node.args[0] if node.args else next(named, None)
 
 
 def is_in_place(node: Node) -> bool:
@@ -93,6 +101,11 @@ def is_opaque(node: Node) -> bool:
     return not spelling(node) or example(node) is None
 
 
+def switches_mode(node: Node) -> bool:
+    """Whether it may switch grad mode, autocast or the like."""
+    return is_opaque(node) and not storages(node, node.all_input_nodes)
+
+
 def is_ever_written(node: Node) -> bool:
     return is_plain(node) and (example(node).is_inference() or example(node)._version > 0)
 
@@ -101,11 +114,13 @@ def writes(node: Node) -> set[StorageWeakRef]:
     """The memory that it writes. Of an opaque node's arguments, those that anything has written."""
     if "normc_writes" in node.meta:
         return node.meta["normc_writes"]
-    if is_opaque(node):
+    if is_opaque(node) or op_of(node) in _WRITERS:
         return storages([n for n in node.all_input_nodes if is_ever_written(n)])
-    if op_of(node).endswith(("batch_norm", "instance_norm")):
-        return storages(node.all_input_nodes[1:])
-    return storages(operand(node) if is_in_place(node) else None, node.kwargs.get("out"))
+    if "batch_norm" in op_of(node) or "instance_norm" in op_of(node):
+        return storages([n for n in node.all_input_nodes if n is not operand(node)])
+    if is_in_place(node):
+        return storages(operand(node) or node.all_input_nodes)
+    return storages(node.kwargs.get("out"))
 
 
 def hint(size: int | torch.SymInt) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 from torch.fx import Node
 
 from normc.torch import nodes
-from normc.torch.canonical import CASTS
+from normc.torch.canonical import is_cast
 from normc.torch.nodes import elements, example, op_of, operand
 from normc.torch.translation import (
     ARITHMETIC_RULES,
@@ -56,7 +56,11 @@ class Region:
         if len(self.members) > MAX_MEMBERS or len(self.norms) > MAX_NORMS or len(reductions) > 1:
             raise Unsupported("it would not be one pass over memory")
         read = nodes.storages(inputs, self.members)
-        written = nodes.storages(self.translation.updated)
+        updated = self.translation.updated
+        written = nodes.storages(updated)
+        readers = [n for n in self.members if nodes.storages(n.all_input_nodes) & written]
+        if len(readers) > 1 or nodes.storages([n for n in inputs if n not in updated]) & written:
+            raise Unsupported("it reads the running statistics that it updates")
         node = self.members[0]
         while (node := node.next) < self.members[-1]:
             if node not in self.inner and (
@@ -100,7 +104,7 @@ def _with_operands(region: Region, node: Node, spill: bool) -> Region:
         if source in region.members or not nodes.is_plain(source):
             continue
         large = elements(source) == elements(region.norms[0])
-        if not large and op_of(source) not in (*ARITHMETIC_RULES, *CASTS):
+        if not large and op_of(source) not in ARITHMETIC_RULES and not is_cast(source):
             continue  # it would be computed again for each element that it is broadcast to
         larger = region.extended(*chain)
         if larger and ((spill and large) or source not in larger.outputs):

@@ -16,9 +16,10 @@ from torch.fx import Graph, Node
 
 from normc.ir.layout import memory_order
 from normc.torch import nodes
-from normc.torch.canonical import CASTS
+from normc.torch.canonical import CASTS, is_cast
 from normc.torch.nodes import example, hint, op_of, operand
 from normc.torch.regions import pending
+from normc.torch.signatures import bind
 from normc.torch.translation import ELEMENTWISE
 
 MATMULS = ("linear", "matmul", "mm", "bmm")
@@ -26,7 +27,7 @@ _RESHAPES = ("view", "reshape", "flatten", "contiguous")
 _QUERIES = ("size", "dim", "numel", "setitem")
 # These take any strides, and their result may inherit them.
 _INDIFFERENT = (
-    *ELEMENTWISE, *CASTS, "permute", "transpose", "getitem", "unsqueeze", "squeeze", "chunk",
+    *ELEMENTWISE, "permute", "transpose", "getitem", "unsqueeze", "squeeze", "chunk",
     "split", "cat", "concat", "pad", "interpolate", "clone", "detach", "dropout", "dropout1d",
     "dropout2d", "dropout3d", "prelu", "relu6", "hardtanh", "hardswish", "hardsigmoid", "glu",
     "clamp", "where", "mean", "sum", "amax",
@@ -52,8 +53,8 @@ def restore_where_seen(graph: Graph, reordered: set[Node]) -> dict[Node, tuple[i
             continue
         if node in free or node.target is pending:
             moved.add(node)
-            if node.op == "call_method" and node.target == "view":
-                node.target = "reshape"
+            if op_of(node) == "view" and (given := bind(node, "input", "size")):
+                node.target, node.args, node.kwargs = "reshape", tuple(given.values()), {}
         elif any(source.target is pending for source in node.all_input_nodes):
             orders[node] = _eager_order(node)
         else:  # the output of a convolution, which nothing aliases yet
@@ -85,11 +86,15 @@ def is_eager_order(node: Node, order: Sequence[int]) -> bool:
 def _forgets_strides(node: Node) -> bool:
     """Whether its result has the same strides whatever strides its inputs have."""
     name = op_of(node)
+    if node.kwargs.get("out") is not None:
+        return False
     if name in nodes.CONVOLUTIONS:
         tensors = (example(node), example(nodes.argument(node, 1, "weight")))
         return all(suggest_memory_format(t) is not torch.contiguous_format for t in tensors)
     reduces = name in ("mean", "sum") or name.endswith("_loss")
-    return name in (*MATMULS, *_QUERIES) or (reduces and example(node).ndim <= 1)
+    return name in (*MATMULS, *_QUERIES) or (
+        reduces and nodes.is_plain(node) and example(node).ndim <= 1
+    )
 
 
 def _tolerates(user: Node, free: bool, written: set[Any]) -> bool:
@@ -97,11 +102,12 @@ def _tolerates(user: Node, free: bool, written: set[Any]) -> bool:
         return True
     if op_of(user) in nodes.CONVOLUTIONS:  # its result can be restored, while the bias is added
         return nodes.is_plain(user)
-    if op_of(user) in _RESHAPES and nodes.is_plain(user) and nodes.is_plain(x := operand(user)):
+    may_copy = op_of(user) in (*_RESHAPES, *CASTS) and not is_cast(user)
+    if may_copy and nodes.is_plain(user) and nodes.is_plain(x := operand(user)):
         # With other strides a view may become a copy, which only a write would tell apart.
         return (
             free
             and example(x).dtype is example(user).dtype
             and not nodes.storages(user, x) & written
         )
-    return free and op_of(user) in _INDIFFERENT
+    return free and (op_of(user) in _INDIFFERENT or is_cast(user))

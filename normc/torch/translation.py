@@ -1,4 +1,8 @@
-"""Translate nodes of a Dynamo graph into normc's IR. Each rule has its torch op's signature."""
+"""Translate nodes of a Dynamo graph into normc's IR.
+
+A rule's parameters are the arguments of its torch op that it understands, under torch's names.
+A call that sets any other is left to Inductor.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +20,9 @@ from normc.ir.dtypes import ARITHMETIC, as_dtype
 from normc.ir.graph import Graph, Value
 from normc.jit import FUNCTIONS
 from normc.torch import functional, nodes, traced
-from normc.torch.canonical import CASTS
+from normc.torch.canonical import is_cast
 from normc.torch.nodes import example, op_of, operand
+from normc.torch.signatures import bind
 
 _DTYPES = {getattr(torch, dtype.name) for dtype in ARITHMETIC}
 
@@ -30,46 +35,40 @@ def _trailing(shape: Any) -> tuple[int, ...]:
     return tuple(range(-len(shape), 0))
 
 
-def _layer_norm(
-    input: Value, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5,
-    cudnn_enable: bool = True,
-) -> Value:  # fmt: skip
+def _layer_norm(input: Value, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Value:
     return norms.layer_norm(input, weight, bias, axes=_trailing(normalized_shape), eps=eps)
 
 
-def _rms_norm(input: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Value:
+def _rms_norm(input: Value, normalized_shape: Any, weight: Any, eps: float | None) -> Value:
     eps = functional.default_eps(input.dtype == "float64") if eps is None else eps
     return norms.rms_norm(input, weight, axes=_trailing(normalized_shape), eps=eps)
 
 
-def _group_norm(
-    input: Value, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5,
-    cudnn_enabled: bool = True,
-) -> Value:  # fmt: skip
+def _group_norm(input: Value, num_groups: int, weight: Any, bias: Any, eps: float) -> Value:
     return norms.group_norm(input, num_groups, weight, bias, eps=eps)
 
 
 def _batch_norm(
-    input: Value, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
-    training: bool = False, momentum: float = 0.1, eps: float = 1e-5, norm: Any = norms.batch_norm,
+    input: Value, running_mean: Any, running_var: Any, weight: Any, bias: Any, training: bool,
+    momentum: float, eps: float,
 ) -> Value:  # fmt: skip
-    state = {"running_mean": running_mean, "running_var": running_var}
-    return norm(input, weight, bias, eps=eps, training=training, momentum=momentum, **state)
+    state = {"running_mean": running_mean, "running_var": running_var, "momentum": momentum}
+    return norms.batch_norm(input, weight, bias, eps=eps, training=training, **state)
 
 
 def _instance_norm(
-    input: Value, running_mean: Any = None, running_var: Any = None, weight: Any = None,
-    bias: Any = None, use_input_stats: bool = True, momentum: float = 0.1, eps: float = 1e-5,
+    input: Value, running_mean: Any, running_var: Any, weight: Any, bias: Any,
+    use_input_stats: bool, momentum: float, eps: float,
 ) -> Value:  # fmt: skip
-    rest = (weight, bias, use_input_stats, momentum, eps, norms.instance_norm)
-    return _batch_norm(input, running_mean, running_var, *rest)
+    state = {"running_mean": running_mean, "running_var": running_var, "momentum": momentum}
+    return norms.instance_norm(input, weight, bias, eps=eps, training=use_input_stats, **state)
 
 
-def _parameters_first(rule: Callable[..., Value]) -> Callable[..., Value]:
-    """`torch.batch_norm` orders its arguments otherwise than `F.batch_norm`."""
-    return lambda input, weight, bias, running_mean, running_var, training, momentum, eps, _: rule(
-        input, running_mean, running_var, weight, bias, training, momentum, eps
-    )
+def _transpose(input: Value, dim0: int, dim1: int) -> Value:
+    order = list(range(input.ndim))
+    if order:
+        order[dim0], order[dim1] = order[dim1], order[dim0]
+    return input.permute(order)
 
 
 def _scale(apply: Callable[[Any, Any], Value]) -> Callable[..., Value]:
@@ -80,10 +79,10 @@ def _scale(apply: Callable[[Any, Any], Value]) -> Callable[..., Value]:
 
 
 def _unary(function: Callable[[Value], Value]) -> Callable[..., Value]:
-    return lambda input, inplace=False: function(input)
+    return lambda input: function(input)
 
 
-NORMS: dict[object, Callable[..., Value]] = {
+NORMS: dict[str, Callable[..., Value]] = {
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,
@@ -92,8 +91,6 @@ NORMS: dict[object, Callable[..., Value]] = {
     "hand_written_norm": lambda input, axes, eps, center, dtype: norms.normalize(
         input, axes, eps=eps, center=center
     ),
-    torch.batch_norm: _parameters_first(_batch_norm),
-    torch.instance_norm: _parameters_first(_instance_norm),
 }
 ARITHMETIC_RULES: dict[str, Callable[..., Value]] = {
     "add": lambda input, other: input + other,
@@ -109,14 +106,19 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
         name: _unary(getattr(functions, name))
         for name in ("relu", "silu", "sigmoid", "tanh", "mish", "erf", "exp", "abs", "square")
     },
-    "gelu": lambda input, approximate="none": functions.gelu(input, approximate),
-    "leaky_relu": lambda input, negative_slope=0.01, inplace=False: functions.leaky_relu(
-        input, negative_slope
-    ),
-    "elu": lambda input, alpha=1.0, inplace=False: functions.elu(input, alpha),
+    "gelu": lambda input, approximate: functions.gelu(input, approximate),
+    "leaky_relu": lambda input, negative_slope: functions.leaky_relu(input, negative_slope),
+    "elu": lambda input, alpha: functions.elu(input, alpha),
     "softplus": lambda input: functions.softplus(input),
     "pow": lambda input, exponent: input**exponent,
     "conv_bias": lambda input, conv_bias, rank: input + conv_bias.reshape(-1, *[1] * rank),
+}
+_RULES: dict[str, Callable[..., Value]] = {
+    **NORMS,
+    **ELEMENTWISE,
+    "permute": lambda input, dims: input.permute(dims),
+    "transpose": _transpose,
+    "contiguous": lambda input: input,
 }
 BY_CHANNEL = ("group_norm", "instance_norm", "batch_norm")
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
@@ -155,7 +157,7 @@ def is_view(node: Node) -> bool:
 
 def operands(node: Node) -> list[Node]:
     """The tensors whose values it reads."""
-    given = [operand(node)] if op_of(node) in CASTS or is_view(node) else node.all_input_nodes
+    given = [operand(node)] if is_cast(node) or is_view(node) else node.all_input_nodes
     return [n for n in given if isinstance(example(n), torch.Tensor)]
 
 
@@ -198,19 +200,19 @@ class Translation:
 
     def _translate(self, node: Node) -> Value:
         name = op_of(node)
-        if is_view(node):
-            return self._view(node, self._value(operand(node), "x"))
-        if name in (*CASTS, "contiguous"):
-            x = self._value(operand(node), "x")
-            return x if name == "contiguous" else x.astype(example(node).dtype)
-        rule = _drop_in(node) or NORMS.get(node.target) or NORMS.get(name) or ELEMENTWISE.get(name)
-        args = node.args[1:] if _drop_in(node) else node.args
-        if rule is None:
+        if is_view(node) and name not in ("permute", "transpose"):
+            return self._reshape(node, self._value(operand(node), "x"))
+        if is_cast(node):
+            return self._value(operand(node), "x").astype(example(node).dtype)
+        given: dict[str, Any] | None
+        if rule := _drop_in(node):
+            given = inspect.signature(rule).bind(*node.args[1:], **node.kwargs).arguments
+        elif rule := _RULES.get(name):
+            given = bind(node, *inspect.signature(rule).parameters)
+        else:
             raise Unsupported(f"{name or node.target} is not an op of normc's")
-        try:
-            given = inspect.signature(rule).bind(*args, **node.kwargs).arguments
-        except TypeError as error:
-            raise Unsupported(f"{name}: {error}") from None
+        if given is None:
+            raise Unsupported(f"{name} has an argument that normc does not take")
         values = {key: self._argument(node, key, value) for key, value in given.items()}
         if name in NORMS:  # autocast widens a norm's input without leaving a node
             values["input"] = values["input"]._retype(as_dtype(example(node).dtype))
@@ -264,15 +266,8 @@ class Translation:
                 ):
                     self._equal[a] = b
 
-    def _view(self, node: Node, x: Value) -> Value:
-        name = op_of(node)
-        given: tuple[Any, ...] = (*node.args[1:], *node.kwargs.values())
-        if name == "permute":
-            return x.permute(*given)
-        if name == "transpose":
-            order, (a, b) = list(range(x.ndim)), given
-            order[a], order[b] = order[b], order[a]
-            return x.permute(order)
+    def _reshape(self, node: Node, x: Value) -> Value:
+        """A view that keeps the order of the elements: its example tells all that it does."""
         shape = example(node).shape
         result = x.reshape([self._size(size, -1) for size in shape])
         for size, found in zip(shape, result.shape, strict=True):
