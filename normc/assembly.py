@@ -34,6 +34,11 @@ def regions(
     program: Program, layouts: Sequence[Layout], facts: Facts, reorder: bool
 ) -> tuple[list[Buffer], list[Task]]:
     """The call's buffers, and the fused regions. `reorder` lets products be regrouped."""
+    buffers, task = lowered(program, layouts, facts)
+    return buffers, fuse(hoist(task) if reorder else task, lead_order)
+
+
+def lowered(program: Program, layouts: Sequence[Layout], facts: Facts) -> tuple[list[Buffer], Task]:
     count = len(program.outputs)
     names = [n.name for n in program.arrays] + [
         f"out{i}" if count > 1 else "out" for i in range(count)
@@ -43,8 +48,7 @@ def regions(
         alias = None if layout.alias is None else buffers[layout.alias]
         buffers.append(Buffer(name, node.dtype, slot, layout.aligned, alias))
     zeros = [name for name in program.symbols if facts.at_most(sizes.symbol(name), 0)]
-    task = lower(program, buffers, [layout.strides for layout in layouts], zeros)
-    return buffers, fuse(hoist(task) if reorder else task, lead_order)
+    return buffers, lower(program, buffers, [layout.strides for layout in layouts], zeros)
 
 
 def _accesses(work: Work) -> list[Access]:

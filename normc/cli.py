@@ -124,9 +124,11 @@ def _keywords(options: Any) -> dict[str, Any]:
 def _compiled(options: Any) -> Function:
     needs_gpu = options.tune or getattr(options, "measure", False)
     target = options.target or ("cuda" if needs_gpu or driver.has_gpu() else "sm_90")
-    if options.tune and target != "cuda":
-        raise BadValue(f"--tune: got the target {target!r}, expected cuda")
+    if options.tune and target in TARGETS and not TARGETS[target].on_gpu:
+        raise BadValue(f"--tune: got the target {target!r}, expected cuda or a chip")
     sizes = {name: n for given in options.sizes for name, n in given.items()}
+    if len(sizes) < sum(map(len, options.sizes)):
+        raise BadValue("--sizes: got a name twice, expected each once; only export takes several")
     keywords = {"target": target, "sizes": sizes, "tune": options.tune, **_keywords(options)}
     return normc.compile(_graph(options), **keywords)
 
@@ -139,6 +141,8 @@ def _emit(options: Any) -> None:
 
 
 def _explain(options: Any) -> None:
+    if options.dot and options.measure:
+        raise BadValue("--measure: got it with --dot, which shows no time; expected one of the two")
     function = _compiled(options)
     print(function.dot() if options.dot else function.explain(measure=options.measure))
 

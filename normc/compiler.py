@@ -151,8 +151,6 @@ def alternatives(
     chooser = Chooser(facts, device, batch_invariant)
 
     def listed(task: Task, own: Schedule) -> list[Schedule]:
-        if batch_invariant:
-            return [own]
         default = chooser.choose(task, own, binding=True).schedule
         others = chooser.alternatives(task, own, count)
         return [own, *(other for other in others if other != default)][:count]

@@ -29,7 +29,9 @@ def make_variant(
     """A schedule's directives are a GPU's. They are ignored, so that one program runs on both."""
     facts = Facts(values)
     buffers, tasks = regions(program, layouts, facts, reorder=not batch_invariant)
-    doubles = any(term.type is FLOAT64 and term.axes for task in tasks for term in task.terms)
+    wide = [term for task in tasks for term in task.terms if term.type is FLOAT64]
+    # In a batch of 1 a sample's own number has no axis, and the width decides bits.
+    doubles = any(t.axes or (batch_invariant and t.op in ("load", "cast")) for t in wide)
     width = processor.vector_bytes // (8 if doubles else 4)
     chooser = Chooser(facts, width, batch_invariant)
     inputs = buffers[: len(program.arrays)]

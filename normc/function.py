@@ -268,7 +268,7 @@ class Function:
     def _variant(self, problem: Problem) -> Built:
         """The one place where a function gets its kernels."""
         assert self._variants
-        if not self._options.tune or self.target != "cuda":
+        if not self._options.tune or self.target == "cpu":  # it has no schedules to try
             return self._variants.find(problem, self._options.schedule)
         from normc.tuner import best_schedule
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from normc import timing
-from normc.errors import NormcError
+from normc.errors import BackendError, NormcError
 from normc.problem import Problem
 from normc.runtime import cache, driver
 from normc.schedules.schedule import Schedule, Schedules
@@ -38,7 +38,11 @@ class _Trial(NamedTuple):
 
 def best_schedule(variants: Variants, problem: Problem, schedule: Schedules) -> Schedules:
     """The fastest that keeps to the directives of `schedule`, which is itself the default."""
-    ordinal = driver.current_device() if problem.ordinal is None else problem.ordinal
+    try:
+        ordinal = driver.current_device() if problem.ordinal is None else problem.ordinal
+        variants._toolchain.limits(ordinal)
+    except BackendError as error:
+        raise type(error)(f"tune: schedules are timed on the target's own chip: {error}") from None
     problem = problem._replace(ordinal=ordinal)  # the compiling threads have no current GPU
     default = variants.build(problem, schedule)
     if not default.variant.launches(default.binaries, problem.values):

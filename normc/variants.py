@@ -17,7 +17,8 @@ from normc.problem import Problem
 from normc.runtime import forking
 from normc.runtime.launch import Binary, Code
 from normc.schedules.device import Device
-from normc.schedules.layouts import Layout
+from normc.schedules.facts import Facts
+from normc.schedules.layouts import Layout, dense
 from normc.schedules.schedule import Schedule, Schedules
 from normc.targets import Toolchain, check_target
 from normc.variant import Variant
@@ -39,6 +40,8 @@ def check_options(
     if target is not None:
         check_target(target)
     tune, batch_invariant = as_bool(tune, "tune"), as_bool(batch_invariant, "batch_invariant")
+    if tune and target == "emulator":
+        raise BadValue("tune: got the target 'emulator', whose times say nothing; expected a GPU")
     if isinstance(schedule, list | tuple) and all(isinstance(s, Schedule) for s in schedule):
         return Options(target, tuple(schedule), tune, batch_invariant)
     if schedule is None or isinstance(schedule, Schedule):
@@ -100,9 +103,20 @@ def build_all(build: Callable[[Code], Binary], codes: Sequence[Code]) -> tuple[B
 
 def check_program(program: Program, options: Options) -> None:
     check_determined(program)
-    for node in program.nodes if options.batch_invariant else ():
-        if node.op == "normalize" and 0 in node.attr and len(node.attr) < len(node.shape):
-            raise BadValue(
-                f"batch_invariant: got a norm over the axes {node.attr}, whose batch statistics "
-                "depend on every sample; expected none over axis 0 (use training=False)"
-            )
+    if options.batch_invariant and _has_batch_statistics(program):
+        raise BadValue(
+            "batch_invariant: got batch statistics, a reduction over axis 0 that each sample's "
+            "result depends on; expected none (for a batch norm, use training=False)"
+        )
+
+
+def _has_batch_statistics(program: Program) -> bool:
+    from normc.assembly import lowered  # the planner is slow to import
+    from normc.schedules.invariance import mixes_samples
+
+    # A batch norm is refused in a batch of 1 too, where the batch has no axis to follow.
+    norms = (node for node in program.nodes if node.op == "normalize")
+    if any(0 in node.attr and len(node.attr) < len(node.shape) for node in norms):
+        return True
+    _, task = lowered(program, [dense(node.shape) for node in program.buffers], Facts(None))
+    return bool(task.stores) and mixes_samples(task)

@@ -78,7 +78,9 @@ def test_it_exports(run, tmp_path):
         ("emit model.py:graph --schedule missing.json", 1, "missing.json: No such file"),
         ("emit model.py:graph --schedule model.py", 1, "model.py: schedule JSON"),
         ("emit model.py:graph --target numpy --ptx", 1, "--ptx: got the target"),
-        ("emit model.py:graph --target sm_90 --tune", 1, "--tune: got the target"),
+        ("emit model.py:graph --target cpu --tune", 1, "--tune: got the target"),
+        ("emit model.py:graph --sizes n=1 --sizes n=2", 1, "--sizes: got a name twice"),
+        ("explain model.py:graph --dot --measure", 1, "--measure: got it with --dot"),
         ("export model.py:graph .", 1, "is not a normc export"),
     ],
 )

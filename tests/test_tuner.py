@@ -12,7 +12,9 @@ import torch
 import normc as nc
 from normc import compiler, targets, timing, tuner
 from normc.errors import BadValue
+from normc.ir.graph import finish
 from normc.ir.sizes import symbol
+from normc.problem import from_hints
 from normc.runtime import cache, nvrtc
 from normc.runtime.emulator import Emulator
 from normc.runtime.launch import Binary, Code
@@ -97,6 +99,8 @@ def toy(card, monkeypatch):
     cuda = targets.TARGETS["cuda"]
     toolchain = replace(cuda.toolchain, make_variant=make_variant)
     monkeypatch.setitem(targets.TARGETS, "cuda", replace(cuda, toolchain=toolchain))
+    named = replace(targets.TARGETS["sm_90"].toolchain, make_variant=make_variant)
+    monkeypatch.setitem(targets.TARGETS, "sm_90", replace(cuda, toolchain=named))
     listed = [[nc.Schedule().threads(threads) for threads in toy.times]]
     monkeypatch.setattr(compiler, "alternatives", lambda *_: listed)
     return toy
@@ -118,6 +122,37 @@ def test_the_fastest_wins_and_progress_is_shown(toy, capsys):
     assert threads_for(toy, copying()) == 96
     progress = capsys.readouterr()
     assert "4 schedules" in progress.err and "10.0 -> 8.0 us" in progress.err and not progress.out
+
+
+def test_a_chips_name_tunes_on_that_chip(toy):
+    assert threads_for(toy, copying(target="sm_90", sizes={"n": 500})) == 96
+
+
+def test_it_is_refused_where_nothing_can_be_timed(card):
+    with pytest.raises(nc.NormcError, match=r"tune: .* built for sm_80, but cuda:0 is sm_90"):
+        copying(target="sm_80", sizes={"n": 500})
+    with pytest.raises(BadValue, match="tune: got the target 'emulator'"):
+        copying(target="emulator")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_without_a_gpu_a_chip_is_refused_and_the_default_target_runs():
+    with pytest.raises(nc.NormcError, match="tune: schedules are timed on the target's own chip"):
+        copying(target="sm_90", sizes={"n": 500})
+    assert copying(target=None)(np.ones(3, np.float32)).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_it_tries_only_what_keeps_the_users_directives_and_bits(batch_invariant):
+    g = nc.Graph()
+    g.output(nc.layer_norm(g.input("x", ("n", "d"), "float16")))
+    program, own = finish(g), nc.Schedule().cluster(1).resident(2)
+    layouts, values, *_ = from_hints(program, {"n": 64, "d": 4096})
+    posed = (program, layouts, values, targets.chip("sm_90"), own, batch_invariant)
+    (listed,) = compiler.alternatives(*posed, 24)
+    assert len(listed) > 2 and all(choices(own).items() <= choices(s).items() for s in listed)
+    varied = {name for s in listed for name in choices(s)} - {*choices(own)}
+    assert (varied <= {"hold", "persistent"}) == batch_invariant
 
 
 def test_the_default_stays_unless_another_is_clearly_faster(toy):
@@ -215,6 +250,19 @@ def test_on_a_gpu_it_is_quick_right_and_repeatable(monkeypatch):
     support.assert_matches(results[0], torch.nn.functional.silu(support.batch_norm(x)))
     print(text := function.explain(measure=True))
     assert "of the speed of a copy" in text
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_on_a_gpu_a_chips_name_tunes_and_batch_invariant_bits_stay(monkeypatch, capsys):
+    monkeypatch.setattr(tuner, "CANDIDATES", 4)
+    monkeypatch.setattr(tuner, "CLEARLY_FASTER", 10.0)  # so that there is always a winner
+    chip = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    x = randn(2048, 4096, dtype=torch.float16, device="cuda")
+    tuned = nc.jit(lambda x: nc.layer_norm(x), target=chip, tune=True, batch_invariant=True)(x)
+    assert "timed" in capsys.readouterr().err
+    alone = nc.jit(lambda x: nc.layer_norm(x), batch_invariant=True)(x[:1])
+    support.assert_same_bits(alone, tuned[:1])
 
 
 def test_the_copy_kernel_compiles():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -46,24 +45,26 @@ class Coverage:
         program, schedule = self.program, self.options.schedule
         classes: dict[Variant, int] = {}  # with the bytes of the largest array
 
+        # A sample must get the same kernels in any batch, so then a class takes every batch.
+        unknown = _batch_symbols(program) if self.options.batch_invariant else set()
+
         def cover(values: Values) -> None:
             if all(values.values()) and not any(known.accepts(values) for known in classes):
-                variant = self._plan(program, self.layouts, values, self.device, schedule)
+                told = {name: n for name, n in values.items() if name not in unknown}
+                variant = self._plan(program, self.layouts, told, self.device, schedule)
                 classes[_guarded(variant, program, ())] = _largest(program, values)
 
-        # A sample must get the same bits in a batch that has no class, so then there are none.
-        if not self.options.batch_invariant:
-            for values in given:
+        for values in given:
+            cover(values)
+        wanted = len(classes) + spread
+        for values in itertools.takewhile(lambda _: len(classes) < wanted, _probes(program)):
+            with suppress(BadValue):  # the schedule cannot work at these sizes
                 cover(values)
-            wanted = len(classes) + spread
-            for values in itertools.takewhile(lambda _: len(classes) < wanted, _probes(program)):
-                with suppress(BadValue):  # the schedule cannot work at these sizes
-                    cover(values)
         widened = [
             replace(variant, guards=tuple(guard for guard in variant.guards if guard.holds))
             for variant in sorted(classes, key=classes.__getitem__)
         ]
-        rest = (_guarded(v, program, ()) for v in (*widened, self._any_size(bool(classes))))
+        rest = (_guarded(v, program, ()) for v in (*widened, *self._any_size()))
         return list(dict.fromkeys((*self._empty(), *classes, *rest)))
 
     def _plan(self, *problem: Any) -> Variant:
@@ -79,20 +80,21 @@ class Coverage:
         device = replace(self.device, cooperative=False)
         return self._plan(program, tuple(layouts), None, device, schedule)
 
-    def _any_size(self, schedule_is_used: bool) -> Variant:
+    def _any_size(self) -> list[Variant]:
         try:
-            return self._general(self.program, self.layouts, self.options.schedule)
+            return [self._general(self.program, self.layouts, self.options.schedule)]
         except BadValue as error:
-            if not schedule_is_used:
-                raise
-            if self.program.symbols:
-                message = f"sizes outside the exported classes get the default schedule ({error})"
-                warnings.warn(message, RuntimeWarning, stacklevel=5)
-            return self._general(self.program, self.layouts, Schedule())
+            if not self.program.symbols:  # its one class serves every call
+                return []
+            reason = "An export takes any size, so its schedule must too, unless sizes are static"
+            raise BadValue(f"{error}. {reason}") from None
 
     def _empty(self) -> Iterator[Variant]:
         """A sum over nothing must still be stored, so not every empty call is free of kernels."""
         program, rest = self.program, []
+        # A list goes with the regions of a call that is not empty.
+        schedule = self.options.schedule
+        schedule = schedule if isinstance(schedule, Schedule) else Schedule()
         written = [*(o.node for o in program.outputs), *(state for state, _ in program.updates)]
         for name in program.symbols:
             if all(name in sizes.symbols(*node.shape) for node in written):
@@ -103,8 +105,15 @@ class Coverage:
         for zeros in itertools.islice(itertools.chain.from_iterable(sets), _MOST_EMPTY):
             if not any(_zeroed(c.size, zeros) == 0 and 0 in c.refused for c in program.checks):
                 layouts = [replace(x, strides=_zeroed(x.strides, zeros)) for x in self.layouts]
-                variant = self._general(_without(program, zeros), layouts, Schedule())
+                variant = self._general(_without(program, zeros), layouts, schedule)
                 yield _guarded(variant, program, zeros)
+
+
+def _batch_symbols(program: Program) -> set[str]:
+    """Those that only ever come first in a shape, and not only in vectors such as a weight."""
+    shapes = [node.shape for node in program.arrays if len(node.shape) > 1]
+    first = sizes.symbols(*(shape[0] for shape in shapes))
+    return {*first} - {name for shape in shapes for name in sizes.symbols(*shape[1:])}
 
 
 def _guarded(variant: Variant, program: Program, zeros: Container[str]) -> Variant:

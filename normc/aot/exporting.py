@@ -39,7 +39,8 @@ def export(
 
     `targets` names chips, which need no GPU, or "cuda" for the card that is present. Symbolic sizes
     stay symbolic. Each of `sizes`, and up to `spread` more classes of common sizes, get the kernels
-    that `compile` would give them; all other sizes share general ones.
+    that `compile` would give them; all other sizes share general ones, which keep to
+    `schedule` too.
     """
     from normc.aot import launcher  # brings in jinja2, which is slow
 

@@ -155,7 +155,8 @@ class _Stages:
     def _walk(self, walk: Pass) -> None:
         roles, names, signature = self._roles, self._names, self._signature
         column = roles.template == "column"
-        inner = roles.along if column else line(walk, roles.along)
+        pinned = self._kernel.line if walk.reductions else ()
+        inner = roles.along if column else pinned or line(walk, roles.along)
         lines = roles.along[: len(roles.along) - len(inner)]
         indices = [(roles.rows, "row"), (lines, "line"), (inner, "at")]
         lanes = indices.pop(0 if column else -1)

@@ -62,7 +62,7 @@ def _evaluate(
     if op in OPS:
         return OPS[op].numpy(np, *args)
     if op in REDUCTIONS:
-        return _reduce(op, x.astype(np.float64), attr)
+        return _reduce(op, x.astype(np.float64, order="C"), attr)  # the order decides bits
     match op:
         case "normalize":
             return (x - args[2] if len(args) == 3 else x) * args[1]

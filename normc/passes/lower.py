@@ -16,6 +16,7 @@ from normc.passes.axes import Dims, Solver, Var, flat, fresh, leaves
 from normc.passes.task import (
     BUILTIN,
     Access,
+    Array,
     Axis,
     Buffer,
     Pool,
@@ -145,7 +146,15 @@ class _Lowering:
                 term = term.args[1 if term.op == "where" else 0]
             if term.args:
                 self.pool.origins.setdefault(term, node)
-        return Task(tuple(Store(self.access(p), self.terms[step]) for p, step in self.stores))
+        task = Task(tuple(Store(self.access(p), self.terms[step]) for p, step in self.stores))
+        self.pool.arrays = [self.array(node) for node in program.arrays if node in self.values]
+        return task
+
+    def array(self, node: Node) -> Array:
+        _, strides = self.memory[self.slots[node]]
+        pairs = zip(self.values[node].dims, strides, strict=True)
+        dims = tuple(tuple(map(self.axis, leaves(dim))) if step != 0 else () for dim, step in pairs)
+        return Array(dims, strides, node.dtype)
 
     def is_empty(self, node: Node) -> bool:
         return 0 in node.shape or not self.zeros.isdisjoint(sizes.symbols(*node.shape))

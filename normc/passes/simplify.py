@@ -130,16 +130,22 @@ def _factors(terms: Sequence[Term], axes: frozenset[Axis]) -> list[tuple[Term | 
     return [parts[term] for term in terms]
 
 
-def stage(task: Task, inner: frozenset[Axis], only_over: frozenset[Axis] | None = None) -> Task:
+def stage(
+    task: Task,
+    inner: frozenset[Axis],
+    only_over: frozenset[Axis] | None = None,
+    only: Callable[[Term], object] = lambda _: True,
+) -> Task:
     """Make each reduction that covers `inner` reduce over those axes first, then over the rest.
 
     A norm's factors that are constant over `inner` leave the first sum. That is how a group norm's
     two means and two parameter gradients all come from the same two sums per channel. With
     `only_over`, just the reductions of that domain change, and they keep their factors.
+    `only` picks among the reductions.
     """
 
     def rule(term: Term, args: list[Term]) -> Term:
-        covers = term.op in REDUCTIONS and inner and inner < term.attr
+        covers = term.op in REDUCTIONS and inner and inner < term.attr and only(term)
         if not covers or only_over not in (None, term.axes | term.attr):
             return rebuilt(term, args)
         rest = term.attr - inner

@@ -127,6 +127,18 @@ class Term:
         return self.attr.buffer.dtype if self.op == "load" else dtype
 
 
+class Array(NamedTuple):
+    """An input as the caller has it. A dimension that is 1, or is broadcast, has no axes."""
+
+    dims: tuple[tuple[Axis, ...], ...]  # each one's axes, outermost first
+    strides: Sequence[Dim]
+    dtype: DType
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [axis for dim in self.dims for axis in dim]
+
+
 class Pool:
     """Makes terms and axes. Equal terms are one object, which removes common subexpressions."""
 
@@ -134,6 +146,7 @@ class Pool:
         self._terms: dict[object, Term] = {}
         self._axes = 0
         self.origins: dict[Term, Node] = {}  # what a term works out, for `explain`
+        self.arrays: list[Array] = []  # the inputs that are read, for `batch_invariant`
 
     def axis(self, size: Dim, partial: bool = False) -> Axis:
         self._axes += 1

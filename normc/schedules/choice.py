@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from normc.errors import BadValue
 from normc.ir.sizes import Dim
@@ -20,15 +20,18 @@ from normc.schedules.expr import Expr, ceil_div, floor_div, mul
 from normc.schedules.facts import HUGE, Facts
 from normc.schedules.fitting import Wanted
 from normc.schedules.geometry import Demand, Geometry
-from normc.schedules.invariance import invariant_walk, unsuited
+from normc.schedules.invariance import order_of, power_above
 from normc.schedules.machine import duration
-from normc.schedules.schedule import Schedule, choices, scheduled
+from normc.schedules.roles import Roles
+from normc.schedules.schedule import Schedule, allows, choices, scheduled, show
 from normc.schedules.vectors import Vectors, vectorize, widths
 from normc.schedules.work import Work, carve
 
 _SHARING_COST, _SHARING_DELAY = 1.02, 0.1  # a factor, and microseconds
 _TINY, _TINY_DELAY = 1 << 19, 0.25  # so few elements take about as long with any kernel
 _LARGE = 1 << 24  # elements that are worth a kernel of their own when the sizes are round
+_OF_REDUCTIONS = ("template", "hold", "cluster", "gang", "split")  # other regions ignore these
+_KEPT_LATER = (("threads", "vectorize"), ("threads",), ("vectorize",), ())  # the first legal one
 
 
 class Option(NamedTuple):
@@ -38,24 +41,34 @@ class Option(NamedTuple):
     geometry: Geometry
 
     @property
+    def directives(self) -> Wanted:
+        """The value that every directive has in this option's kernel."""
+        demand, g = self.estimate.demand, self.geometry
+        return {
+            "template": demand.vectors.work.roles.template,
+            "threads": g.threads,
+            "rows": g.rows,
+            "vectorize": demand.vectors.width,
+            "hold": g.hold,
+            **{way: g.parts if g.meet == way else 1 for way in ("cluster", "gang", "split")},
+            "unroll": g.unroll,
+            "resident": g.resident,
+            "persistent": g.persistent or demand.sweep,
+        }
+
+    @property
     def schedule(self) -> Schedule:
         """The directives that give this option. Numbers that follow the sizes are left unset."""
-        demand, g = self.estimate.demand, self.geometry
-        fields: dict[str, Any] = {"template": demand.vectors.work.roles.template, "hold": g.hold}
-        fields |= {"threads": g.threads, "rows": g.rows, "vectorize": demand.vectors.width}
-        fields |= {"resident": g.resident} if demand.static else {}
-        fields |= {"unroll": g.unroll} if g.unroll <= 16 else {}
-        fields |= (
-            {"persistent": g.persistent}
-            if g.hold == "shared" and g.meet != "gang" and not demand.sweep
-            else {}
-        )
+        demand, g, own = self.estimate.demand, self.geometry, self.directives
+        names = ["template", "threads", "rows", "vectorize", "hold"]
+        names += ["resident"] * demand.static + ["unroll"] * allows("unroll", g.unroll)
+        names += ["persistent"] * (g.hold == "shared" and g.meet != "gang" and not demand.sweep)
         symbolic = not isinstance(extent(demand.vectors.work.roles.domain), int)
         if g.meet != "never" and (g.fixed or g.meet == "cluster" or not symbolic):
-            fields[g.meet] = g.parts
+            names.append(g.meet)
         elif g.meet == "never" and any(demand.totals):
-            fields |= {"cluster": 1, "split": 1}
-        return scheduled(Schedule(), **fields)
+            names += ["cluster", "split"]
+        return scheduled(Schedule(), **{name: own[name] for name in names})
 
 
 def _time(option: Option) -> float:
@@ -70,9 +83,18 @@ def _rated(model: Estimate, g: Geometry) -> float:
     return model.scale * duration(model.profile(g))
 
 
+def _legal(option: Option, wanted: Wanted) -> Option | str:
+    """`option`, or how it contradicts a directive."""
+    for name, value in wanted.items():
+        own = option.directives[name]
+        if own != value and (option.task.reduces or name not in _OF_REDUCTIONS):
+            return f"the kernel needs {show(name, own)}"
+    return option
+
+
 def _tried(task: Task, model: Estimate, wanted: Wanted, first: bool) -> list[Option | str]:
     return [
-        g if isinstance(g, str) else Option(_rated(model, g), task, model, g)
+        g if isinstance(g, str) else _legal(Option(_rated(model, g), task, model, g), wanted)
         for g in candidates(model.demand, wanted, first)
     ]
 
@@ -131,29 +153,47 @@ class Chooser:
     batch_invariant: bool
     spilled: frozenset[Geometry] = frozenset()
 
-    def _models(self, task: Task, wanted: Wanted) -> Iterator[tuple[Task, Estimate] | str]:
+    def _pins(self, task: Task) -> bool:
+        """Whether its order of summation must not follow the batch."""
+        return self.batch_invariant and task.reduces
+
+    def _carved(self, task: Task, roles: Roles, parts: Dim = 1, each: int | None = None) -> Work:
+        return carve(task, roles, parts, None if self.batch_invariant else self.facts.few, each)
+
+    def _models(
+        self, task: Task, ways: Iterable[tuple[Task, Roles]], wanted: Wanted
+    ) -> Iterator[tuple[Task, Estimate] | str]:
         """Each way to walk the task, with each vector width."""
-        for staged, roles in walks.options(task, self.facts, not self.batch_invariant):
+        for staged, roles in ways:
             if task.reduces and wanted.get("template", roles.template) != roles.template:
                 continue
-            work = carve(staged, roles, few=self.facts.few)
+            work = self._carved(staged, roles)
             if work.idle or work.strands:
                 continue
             for width in (
                 [wanted["vectorize"]] if "vectorize" in wanted else widths(work, self.facts)
             ):
-                vectors = vectorize(work, width, self.facts, not self.batch_invariant)
+                vectors = vectorize(work, width, self.facts, self._pins(task))
                 if vectors is None:
                     yield f"the {extent(roles.rows)} channels are not a multiple of {width}"
                     continue
-                yield staged, estimate(Demand.of(vectors, self.facts, self.device, self.spilled))
+                demand = Demand.of(vectors, self.facts, self.device, self.spilled)
+                if self._pins(task):  # the length decides whether sums are taken in short runs
+                    length = power_above(self.facts.bound(extent(roles.along)))
+                    demand = replace(demand, length=length)
+                yield staged, estimate(demand)
 
     def options(self, task: Task, wanted: Wanted, margin: float = math.inf) -> list[Option | str]:
         """The options, and for what was turned down, the limit that it broke.
 
         A walk whose first few options are `margin` times slower than another's is left at that.
         """
-        models = list(self._models(task, wanted))
+        ways = walks.options(task, self.facts, not self.batch_invariant)
+        if self._pins(task):
+            order = order_of(task, self.facts, wanted.get("template"))
+            ways = ((order.task, roles) for roles in order.walks())
+            wanted = order.directives(self.facts, wanted)
+        models = list(self._models(task, ways, wanted))
         legal = [model for model in models if not isinstance(model, str)]
         elements = min((model.demand.elements for _, model in legal), default=0)
         samples = [_sampled(*model, wanted, elements) for model in legal]
@@ -177,25 +217,23 @@ class Chooser:
         scores: dict[Schedule, float] = {}
         for option in self.ranked(task, choices(schedule), margin=2):
             g, roles = option.geometry, option.estimate.demand.vectors.work.roles
-            if option.schedule not in scores:
+            own = choices(option.schedule)
+            if self._pins(task):  # the others would reach later kernels, and change their order
+                own = {name: own[name] for name in ("hold", "persistent") if name in own}
+            if (narrowed := scheduled(schedule, **own)) not in scores:
                 kind = (roles.template, g.hold, g.meet, g.persistent)
-                scores[option.schedule] = option.time * (1 + 0.04 * seen[kind])
+                scores[narrowed] = option.time * (1 + 0.04 * seen[kind])
                 seen[kind] += 1
         return sorted(scores, key=scores.__getitem__)[:count]
 
     def choose(self, task: Task, schedule: Schedule, binding: bool) -> Kernel:
         """Unless it is `binding`, only a schedule's threads and vector width are kept, if legal."""
-        wanted = dict(choices(schedule))
-        if not binding:
-            wanted = {k: v for k, v in wanted.items() if k in ("threads", "vectorize")}
-        if self.batch_invariant and task.reduces:
-            return self.kernel(self._invariant(task, wanted))
-        found = self.ranked(task, wanted)
-        if not found and not binding:
-            found = self.ranked(task, wanted := {})
-        if not found:
-            raise self._refusal(task, wanted)
-        return self.kernel(self._shared(found, wanted))
+        given = choices(schedule)
+        for names in [tuple(given)] if binding else _KEPT_LATER:
+            wanted = {name: given[name] for name in names if name in given}
+            if found := self.ranked(task, wanted):
+                return self.kernel(self._shared(found, wanted))
+        raise self._refusal(task, wanted)
 
     def _shared(self, found: list[Option], wanted: Wanted) -> Option:
         """The best option for a wider class of sizes, if it is nearly as fast for this one.
@@ -203,7 +241,7 @@ class Chooser:
         That saves compiles. A kernel that streams, and holds nothing, may even serve all sizes.
         """
         best, demand = found[0], found[0].estimate.demand
-        if all(isinstance(space, int) for space in demand.spaces):
+        if self._pins(best.task) or all(isinstance(space, int) for space in demand.spaces):
             return best
         tiny = not demand.streams and demand.elements <= _TINY
         limit = _SHARING_COST * best.time + (_TINY_DELAY if tiny else _SHARING_DELAY)
@@ -230,34 +268,29 @@ class Chooser:
         each = None
         if isinstance(length, int) and isinstance(parts, int) and length % (parts * span) == 0:
             each = length // parts
-        work = carve(option.task, roles, workers if roles.sweep else parts, facts.few, each)
+        work = self._carved(option.task, roles, workers if roles.sweep else parts, each)
         demand = replace(demand, vectors=replace(demand.vectors, work=work))
         batches = ceil_div(positions, mul(parts, g.lanes * g.unroll))
         even = g.hold == "shared" and demand.elements >= _LARGE and facts.multiple_of(length, span)
         return Kernel(demand, g, option.schedule, parts, workers, sets, batches, even)
 
-    def _invariant(self, task: Task, wanted: Wanted) -> Option:
-        staged, roles, pinned = invariant_walk(task, self.facts, wanted)
-        for option in self.ranked(staged, pinned, math.inf):
-            vectors = option.estimate.demand.vectors
-            used = vectors.work.roles
-            unroll = vectors.width if vectors.transposes else pinned["unroll"]  # it turns squares
-            if used.along == roles.along and not used.fold and option.geometry.unroll == unroll:
-                return option
-        raise unsuited(wanted)
-
     def _refusal(self, task: Task, wanted: Wanted) -> BadValue:
         """Names a directive without which the rest would work."""
-        limits = [limit for limit in self.options(task, wanted) if limit and isinstance(limit, str)]
-        limit = limits[-1] if limits else "no template can follow it"
+
+        def refusal(given: object, works: object, near: Option) -> BadValue:
+            walk = {name: near.directives[name] for name in ("template", "vectorize")}
+            found = self.options(task, {**walk, **wanted})
+            limits = [limit for limit in found if limit and isinstance(limit, str)]
+            limit = limits[-1] if limits else "no template can follow it"
+            return BadValue(f"schedule: {given} cannot work here: {limit}; {works} would")
+
         for name in sorted(wanted, key=lambda k: k not in ("cluster", "resident", "hold")):
             others = {k: v for k, v in wanted.items() if k != name}
-            if found := self.ranked(task, others):
-                better = choices(found[0].schedule).get(name, False if name == "persistent" else 1)
-                given, works = (
-                    str(scheduled(Schedule(), **{name: v})).removeprefix("Schedule().")
-                    for v in (wanted[name], better)
-                )
-                return BadValue(f"schedule: {given} cannot work here: {limit}; {works} would")
-        whole, default = scheduled(Schedule(), **wanted), self.ranked(task, {})[0].schedule
-        return BadValue(f"schedule: {whole} cannot work here: {limit}; {default} would")
+            fastest: dict[object, Option] = {}
+            for option in self.ranked(task, others):
+                fastest.setdefault(option.directives[name], option)
+            for value, option in fastest.items():
+                if allows(name, value) and self.ranked(task, {**others, name: value}):
+                    return refusal(show(name, wanted[name]), show(name, value), option)
+        default = self.ranked(task, {})[0]
+        return refusal(scheduled(Schedule(), **wanted), default.schedule, default)

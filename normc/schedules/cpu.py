@@ -10,6 +10,7 @@ from normc.ir.sizes import Dim
 from normc.passes.task import Access, Axis, Task, extent
 from normc.schedules.expr import Expr, ceil_div, minimum, mul
 from normc.schedules.facts import Facts
+from normc.schedules.invariance import order_of
 from normc.schedules.roles import Axes, Roles, options
 from normc.schedules.work import Pass, Work, carve
 
@@ -39,6 +40,7 @@ class Kernel:
     parts: Dim
     chunk: int  # the values that a lane adds up before it settles them into its total
     large: bool  # worth prefetches and unrolling
+    line: Axes  # pins the `line` of a row's sums, unless it is empty
 
     @property
     def shares(self) -> Expr:
@@ -69,21 +71,25 @@ class Chooser:
     batch_invariant: bool
 
     def choose(self, task: Task) -> Kernel:
-        carved = ((staged, carve(staged, roles)) for staged, roles in options(task, self.facts))
+        order = order_of(task, self.facts) if self.batch_invariant and task.reduces else None
+        ways = [(order.task, r) for r in order.walks()] if order else options(task, self.facts)
+        few = None if self.batch_invariant else Facts(None).few
+        carved = ((staged, carve(staged, roles, few=few)) for staged, roles in ways)
         found = [(staged, work) for staged, work in carved if self._is_viable(work)]
-        rank = self._awkwardness if self.batch_invariant and task.reduces else self._cost
+        rank = self._is_split_wrongly if order else self._cost
         staged, work = min(found, key=lambda option: rank(option[1]))
         roles, (tile, band, span) = work.roles, self._geometry(work)
         length = extent(roles.along)
         parts = self.facts.define("parts", ceil_div(length, span)) if span else 1
         bands = self.facts.define("bands", ceil_div(extent(roles.rows), band))
-        work = carve(staged, roles, bands if roles.sweep else parts)
+        work = carve(staged, roles, bands if roles.sweep else parts, few)
         # A column's chunk and the prefetched next one share the L1. The chunk decides bits.
         across = _INVARIANT_TILE if self.batch_invariant else tile
         chunk = min(max(_power_below(_ROW_TILE // 2 // across), 8), 32)
         chunk = chunk if roles.template == "column" else 32
         large = not self.facts.at_most(extent(roles.domain), _LARGEST_JOB)
-        return Kernel(work, self.width, tile, band, span or length, parts, chunk, large)
+        pinned = order.line() if order else ()
+        return Kernel(work, self.width, tile, band, span or length, parts, chunk, large, pinned)
 
     def _count(self, axes: Iterable[Axis]) -> int:
         """Symbolic sizes are rounded up coarsely, so that few variants serve them all."""
@@ -152,14 +158,11 @@ class Chooser:
             cost += self._count(store.access.axes) * _MEMORY_COST / width
         return cost + _LAUNCH_COST * (bool(work.rest.stores) + work.rest.reduces)
 
-    def _awkwardness(self, work: Work) -> tuple[bool, ...]:
-        """Orders roles by what does not change with the batch. Earlier ones win a tie."""
+    def _is_split_wrongly(self, work: Work) -> bool:
+        """Going by the length of a row, which does not change with the batch."""
         roles = work.roles
-        full = [access for access in work.task.loads if access.axes == roles.domain]
-        dense = any(access.stride(axis) == 1 for access in full for axis in roles.vector[-1:])
         longest = _LARGEST_JOB if roles.template == "row" else _LARGEST_JOB // _INVARIANT_TILE
-        split = not self.facts.at_most(extent(roles.along), longest)
-        return not dense, roles.split != split
+        return roles.split == self.facts.at_most(extent(roles.along), longest)
 
 
 def _power_below(number: int) -> int:

@@ -31,12 +31,12 @@ class Guard:
 class Facts:
     """Answers questions about sizes, and records each answer as a guard.
 
-    Without `values` every answer is no and none is recorded. A no never makes a plan wrong, so
-    that gives the plan that takes any size.
+    About a symbol that `values` lacks, every answer is no and none is recorded. A no never makes a
+    plan wrong, so that gives the plan that takes any such size.
     """
 
     def __init__(self, values: Mapping[str, int] | None) -> None:
-        self._values = values
+        self._values = values or {}
         self._meanings: dict[str, Expr] = {}
         self.guards: dict[Guard, None] = {}
 
@@ -52,11 +52,17 @@ class Facts:
         """`expr` in terms of the call's own symbols."""
         return substitute(expr, self._meanings)
 
+    def _value(self, expr: Expr) -> int | None:
+        try:
+            return evaluate(self.expanded(expr), self._values)
+        except KeyError:
+            return None
+
     def _ask(self, test: str, expr: Expr, number: int) -> bool:
         expr = self.expanded(expr)
-        if self._values is None and not isinstance(expr, int):
+        if self._value(expr) is None:
             return False
-        answer = Guard(test, expr, number, True).passes(self._values or {})
+        answer = Guard(test, expr, number, True).passes(self._values)
         if not isinstance(expr, int):
             self.guards[Guard(test, expr, number, answer)] = None
         return answer
@@ -82,9 +88,9 @@ class Facts:
         """A number's own value. For a symbolic size, the next power of `base`, or HUGE."""
         if isinstance(expr, int):
             return expr
-        if self._values is None:
+        if (value := self._value(expr)) is None:
             return HUGE
-        value, power = evaluate(self.expanded(expr), self._values), 1
+        power = 1
         while power < value:
             power *= base
         self.at_most(expr, power)

@@ -1,56 +1,130 @@
-"""Pins all that decides a kernel's order of summation, so that the batch has no say in it."""
+"""Pins all that decides an order of summation, so that the batch has no say in it.
+
+A reduction's order follows from its axes and from the layout of one sample of one input. It must
+not follow from what it is fused with, since a batch of 1 fuses differently: it has no batch axis.
+"""
 
 from __future__ import annotations
 
-from normc.errors import BadValue
-from normc.passes.task import Access, Task, extent
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from normc.passes.simplify import stage
+from normc.passes.task import REDUCTIONS, Array, Axis, Task, Term, extent
+from normc.schedules.expr import ceil
 from normc.schedules.facts import Facts
 from normc.schedules.fitting import Wanted
-from normc.schedules.layouts import VECTOR_BYTES
-from normc.schedules.roles import SHORT_STAGE, Roles, options
-from normc.schedules.schedule import Schedule, scheduled
+from normc.schedules.geometry import WARP
+from normc.schedules.layouts import VECTOR_BYTES, gaps, nominal
+from normc.schedules.roles import Axes, Roles, memory_order, next_reduction, operand_axes, reducing
+
+_UNROLL, _COLUMN_LANES, _MOST_THREADS = 4, 64, 1024
 
 
-def invariant_walk(task: Task, facts: Facts, wanted: Wanted) -> tuple[Task, Roles, Wanted]:
-    """Roles and directives that follow from one sample's shape alone, with the task to suit."""
+@dataclass(frozen=True)
+class Order:
+    """How a task's next reduction is summed."""
 
-    def lead(roles: Roles) -> Access:
-        return max(task.loads, key=lambda load: (load.axes <= roles.domain, len(load.axes)))
+    task: Task  # with that reduction in stages, if it takes several
+    roles: Roles
+    channels: Axes  # those of a column's rows that belong to one sample
+    itemsize: int
 
-    def awkwardness(option: tuple[Task, Roles]) -> tuple[int, ...]:
-        roles = option[1]
-        runs, length = lead(roles).runs(roles.vector), extent(roles.along)
-        scattered = len(runs) != 1 or runs[0][1] != 1
-        short = isinstance(length, int) and length < SHORT_STAGE
-        return (
-            wanted.get("template", roles.template) != roles.template,
-            scattered,
-            short,
-            -len(roles.along),
+    def walks(self) -> Iterator[Roles]:
+        """The roles that sum so. A sweep's order follows the batch, so it must sum over that."""
+        batch = batch_axes(self.task)
+        for roles in reducing(self.task, self.roles, collects=False):
+            if not roles.fold and not (roles.sweep and batch.isdisjoint(roles.rows)):
+                yield roles
+
+    def line(self) -> Axes:
+        """The innermost axes along a row, as far out as each input has all of them or none."""
+        along, spans = self.roles.along, [{*array.axes} for array in _arrays(self.task)]
+        suffixes = (along[k:] for k in range(len(along)))
+        return next(s for s in suffixes if all(a >= {*s} or a.isdisjoint(s) for a in spans))
+
+    def directives(self, facts: Facts, wanted: Wanted) -> Wanted:
+        """`wanted`, and a value for each other directive that decides the order on a GPU."""
+        column, width = self.roles.template == "column", VECTOR_BYTES // max(self.itemsize, 2)
+        while column and not facts.multiple_of(extent(self.channels), width):
+            width //= 2
+        width = wanted.get("vectorize", width)
+        across = width if column else 1  # the rows that one thread covers
+        positions = power_above(facts.bound(extent(self.roles.along))) * across // width
+        lanes = _COLUMN_LANES if column else min(max(positions // _UNROLL, WARP), 256)
+        rows = wanted.get("rows") or across * max(
+            wanted.get("threads", 256 if column else 128) // lanes, 1
         )
-
-    staged, roles = min(options(task, facts), key=awkwardness)
-    width = wanted.get("vectorize", VECTOR_BYTES // max(lead(roles).buffer.dtype.itemsize, 2))
-    while roles.template == "column" and not facts.multiple_of(extent(roles.rows), width):
-        width //= 2
-    length = facts.bound(extent(roles.along))
-    length = 1 << (length - 1).bit_length()  # as for a symbolic size, so that the two agree
-    if roles.template == "column":
-        rows, threads, lanes = 4 * width, 256, 64
-    else:
-        length //= width
-        lanes = min(max(length // 4, 32), 256)
-        rows, threads = max(128 // lanes, 1), max(lanes, 128)
-    if ("threads" in wanted) != ("rows" in wanted):
-        raise unsuited(wanted)
-    pinned = {"threads": threads, "rows": rows, "vectorize": width, "unroll": 4}
-    split = 1 if roles.merging else min(max(length // (lanes * 64), 1), 1024)
-    pinned |= {"cluster": 1, "gang": 1, "split": split}
-    return staged, roles, {**pinned, **wanted, "template": roles.template}
+        threads = min(ceil(lanes * rows, across * WARP) * WARP, _MOST_THREADS)
+        pinned = {"threads": threads, "rows": rows, "vectorize": width, "unroll": _UNROLL}
+        in_one_kernel = (
+            self.roles.merging
+            or wanted.get("hold", "memory") != "memory"
+            or wanted.get("persistent")
+            or max(wanted.get("cluster", 1), wanted.get("gang", 1)) > 1
+        )
+        split = 1 if in_one_kernel else min(max(positions // (lanes * 64), 1), 1024)
+        return {**pinned, "cluster": 1, "gang": 1, "split": split, **wanted}
 
 
-def unsuited(wanted: Wanted) -> BadValue:
-    return BadValue(
-        f"schedule: {scheduled(Schedule(), **wanted)} does not suit batch_invariant, which needs "
-        "both threads and rows or neither, and a plan that is legal with unroll(4)"
-    )
+def power_above(number: int) -> int:
+    """A static size is rounded up as a symbolic one is, so that the two get one order."""
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def _arrays(task: Task) -> list[Array]:
+    return task.stores[0].term.pool.arrays
+
+
+def batch_axes(task: Task) -> set[Axis]:
+    """Those that only ever come first in an input, and not only in vectors such as a weight."""
+    arrays = [array for array in _arrays(task) if len(array.dims) > 1]
+    first = {axis for array in arrays for axis in array.dims[0]}
+    return first - {axis for array in arrays for dim in array.dims[1:] for axis in dim}
+
+
+def mixes_samples(task: Task) -> bool:
+    """Whether a reduction over the batch flows back into the samples."""
+    batch, summed = batch_axes(task), dict[Term, frozenset[Axis]]()
+    for term in task.terms:
+        own = term.attr & batch if term.op in REDUCTIONS else frozenset()
+        summed[term] = own.union(*(summed[arg] for arg in term.args))
+    spread = [(term, term.axes) for term in task.terms]
+    spread += [(store.term, store.access.axes) for store in task.stores]
+    return any(summed[term] & axes for term, axes in spread)
+
+
+def _sample(array: Array, facts: Facts) -> Axes:
+    """The axes of one sample, from the outermost in memory."""
+    dims = list(zip(array.strides, array.dims, strict=True))[1:]
+    size = facts.bound if gaps(array.strides) > 1 else nominal
+    return tuple(axis for _, dim in sorted(dims, key=lambda dim: -size(dim[0])) for axis in dim)
+
+
+def order_of(task: Task, facts: Facts, template: str | None = None) -> Order:
+    """By default the template is "column" where a sample has kept axes inside reduced ones."""
+    batch = batch_axes(task)
+    reduction = next_reduction(task, last=batch)
+    assert reduction is not None
+    reduced, domain = reduction.attr, operand_axes(reduction)
+    ranked = sorted(_arrays(task), key=lambda array: -len(array.dims))
+    lead = next((array for array in ranked if reduced - batch <= {*array.axes}), None)
+    sample = _sample(lead, facts) if lead else ()
+    if any(axis.partial for axis in reduced):  # an earlier kernel has laid these out
+        sample = memory_order(domain - batch, [a for a in task.loads if reduced <= a.axes])
+    # A symbolic 1 must count for no more than a static one, which has no axis.
+    sample = tuple(a for a in sample if a.partial or not facts.at_most(a.size, 1))
+    order = (*sorted(domain - {*sample}), *(axis for axis in sample if axis in domain))
+
+    # A column takes the reduced axes that lie outside a kept one, and leaves the rest for later.
+    last_kept = max((i for i, axis in enumerate(sample) if axis not in reduced), default=0)
+    cut = max((i + 1 for i in range(last_kept) if sample[i] in reduced), default=0)
+    column = bool(sample) and (cut > 0 or reduced.isdisjoint(sample))
+    template = template or ("column" if column else "row")
+    channels = tuple(a for a in sample[cut:] if a in domain) * (column and template == "column")
+    along = tuple(axis for axis in order if axis in reduced and axis not in channels)
+    kept = tuple(axis for axis in order if axis not in along)
+    outer = tuple(axis for axis in kept if channels and axis not in channels)
+    staged = stage(task, frozenset(along), only=lambda t: t.attr == reduced or t.attr & batch)
+    roles = Roles(template, outer, channels or kept, along)
+    return Order(staged, roles, channels, lead.dtype.itemsize if lead else 4)

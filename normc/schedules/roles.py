@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
@@ -13,7 +13,7 @@ from normc.schedules.facts import Facts
 from normc.schedules.layouts import VECTOR_BYTES, nominal
 
 Axes = tuple[Axis, ...]  # outermost first
-SHORT_STAGE = 256
+_SHORT_STAGE = 256
 MOST_COLLECTED = 64  # parts of a row
 
 
@@ -69,7 +69,7 @@ def operand_axes(reduction: Term) -> frozenset[Axis]:
 
 def options(task: Task, facts: Facts, collects: bool = False) -> Iterator[tuple[Task, Roles]]:
     """Each choice of roles, with the task rewritten to suit it. Only a GPU's map `collects`."""
-    primary = _primary(task)
+    primary = next_reduction(task)
     accesses = [*task.loads, *(store.access for store in task.stores)]
     if primary:
         domain = operand_axes(primary)
@@ -97,7 +97,7 @@ def options(task: Task, facts: Facts, collects: bool = False) -> Iterator[tuple[
         for roles in plain:
             for rewritten, widened in _widenings(task, roles, leads[0], facts):
                 staged = stage(rewritten, frozenset(widened.along))
-                for final in _reducing(staged, widened, collects) if primary else [widened]:
+                for final in reducing(staged, widened, collects) if primary else [widened]:
                     if not primary or not _barely_reduces(final, primary):
                         yield staged, final
 
@@ -106,7 +106,7 @@ def _barely_reduces(roles: Roles, primary: Term) -> bool:
     """Whether the kernel would stop after a short first stage, and leave a large tensor behind."""
     length = extent(roles.along)
     staged = frozenset(roles.along) < primary.attr and not roles.fold and not roles.sweep
-    return roles.template == "row" and staged and isinstance(length, int) and length < SHORT_STAGE
+    return roles.template == "row" and staged and isinstance(length, int) and length < _SHORT_STAGE
 
 
 def _row(order: Axes, along: Axes) -> Roles:
@@ -142,7 +142,7 @@ def _widenings(
             yield task, replace(roles, rows=(inner, *roles.rows), along=(*roles.along[:-1], outer))
 
 
-def _reducing(task: Task, roles: Roles, collects: bool) -> Iterator[Roles]:
+def reducing(task: Task, roles: Roles, collects: bool) -> Iterator[Roles]:
     along, rows = frozenset(roles.along), frozenset(roles.rows)
     over_rows = [
         term
@@ -173,8 +173,8 @@ def _reducing(task: Task, roles: Roles, collects: bool) -> Iterator[Roles]:
         yield replace(folded, split=True, collected=True)
 
 
-def _primary(task: Task) -> Term | None:
-    """The reduction to build the next kernel round."""
+def next_reduction(task: Task, last: Collection[Axis] = ()) -> Term | None:
+    """The reduction to build the next kernel round. Those over any of `last` wait for the rest."""
     waiting: set[Term] = set()
     ready = []
     for term in task.terms:
@@ -185,6 +185,7 @@ def _primary(task: Task) -> Term | None:
             ready.append(term)
     # A reduction within another's domain comes along with it. Of the rest the small ones go
     # first, since a large kernel may need their results in order to finish in one read.
+    ready = [term for term in ready if term.attr.isdisjoint(last)] or ready
     domains = {operand_axes(term) for term in ready}
     outermost = [t for t in ready if not any(operand_axes(t) < other for other in domains)]
     return min(

@@ -66,7 +66,7 @@ class Schedule:
         return scheduled(self, split=parts)
 
     def unroll(self, count: int) -> Schedule:
-        """The vectors of each operand that a thread has in flight when nothing is held."""
+        """The vectors of each operand that a thread has in flight."""
         return scheduled(self, unroll=count)
 
     def resident(self, blocks: int) -> Schedule:
@@ -78,9 +78,7 @@ class Schedule:
         return scheduled(self, persistent=wanted)
 
     def __repr__(self) -> str:
-        return "Schedule()" + "".join(
-            f".{k}({json.dumps(v) if isinstance(v, str) else v})" for k, v in self._choices
-        )
+        return "Schedule()" + "".join(f".{show(*choice)}" for choice in self._choices)
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **dict(self._choices)})
@@ -118,6 +116,15 @@ def choices(schedule: Schedule) -> Mapping[str, Any]:
     return dict(schedule._choices)
 
 
+def allows(name: str, value: object) -> bool:
+    return value in _DIRECTIVES[name]
+
+
+def show(name: str, value: object) -> str:
+    """A directive as code."""
+    return f"{name}({json.dumps(value) if isinstance(value, str) else value})"
+
+
 def scheduled(base: Schedule, /, **changes: Any) -> Schedule:
     for name, value in changes.items():
         allowed = _DIRECTIVES.get(name)
@@ -125,7 +132,7 @@ def scheduled(base: Schedule, /, **changes: Any) -> Schedule:
             raise BadValue(f"got the directive {name!r}, expected one of {', '.join(_DIRECTIVES)}")
         typed = type(value) is type(allowed[0])
         if not typed or value not in allowed:
-            raise (BadValue if typed else BadType)(f"{name}({value!r}): expected {_show(allowed)}")
+            raise (BadValue if typed else BadType)(f"{name}({value!r}): expected {_any(allowed)}")
     merged = {**choices(base), **changes}
     result = Schedule()
     object.__setattr__(
@@ -134,7 +141,7 @@ def scheduled(base: Schedule, /, **changes: Any) -> Schedule:
     return result
 
 
-def _show(allowed: tuple[Any, ...] | range) -> str:
+def _any(allowed: tuple[Any, ...] | range) -> str:
     if isinstance(allowed, tuple):
         return f"one of {', '.join(map(repr, allowed))}"
     kind = "an int" if allowed.step == 1 else f"a multiple of {allowed.step}"

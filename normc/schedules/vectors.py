@@ -89,8 +89,11 @@ def widths(work: Work, facts: Facts) -> list[int]:
     return list(dict.fromkeys([widest, *half, clean]))
 
 
-def vectorize(work: Work, width: int, facts: Facts, may_peel: bool) -> Vectors | None:
-    """None if a column's channels do not divide into vectors of this width."""
+def vectorize(work: Work, width: int, facts: Facts, pinned: bool) -> Vectors | None:
+    """None if a column's channels do not divide into vectors of this width.
+
+    If `pinned`, no operand's layout or alignment decides which thread takes which element.
+    """
     roles, accesses = work.roles, _accesses(work)
     ragged = not facts.multiple_of(extent(roles.vector), width)
     if ragged and roles.template == "column":
@@ -103,7 +106,7 @@ def vectorize(work: Work, width: int, facts: Facts, may_peel: bool) -> Vectors |
         ]
         return steady and whole and access.buffer.aligned
 
-    anchor = next(filter(can_anchor, accesses), None) if ragged and may_peel else None
+    anchor = next(filter(can_anchor, accesses), None) if ragged and not pinned else None
 
     def contiguous(access: Access, space: Sequence[Axis]) -> str:
         runs = access.runs(space)
@@ -133,6 +136,7 @@ def vectorize(work: Work, width: int, facts: Facts, may_peel: bool) -> Vectors |
         turns = roles.template == "column" and result == "strided" and access.axes == roles.domain
         if (
             turns
+            and not pinned
             and facts.multiple_of(extent(roles.along), width)
             and contiguous(access, roles.along) == "aligned"
         ):

@@ -24,11 +24,9 @@ from normc.passes.task import (
     rebuilt,
     temporary,
 )
-from normc.schedules.facts import Facts
 from normc.schedules.roles import Roles, operand_axes
 
 Level = tuple[int, int]  # a term needs this many passes along the rows, and then this many folds
-_ANY_SIZE = Facts(None)
 
 
 @dataclass(frozen=True)
@@ -125,11 +123,12 @@ class Work:
 
 
 def carve(
-    task: Task, roles: Roles, parts: Dim = 1, few: Few = _ANY_SIZE.few, each: int | None = None
+    task: Task, roles: Roles, parts: Dim = 1, few: Few | None = None, each: int | None = None
 ) -> Work:
     """`parts` is how many partial results each unfinished reduction will have.
 
-    `each` is how many elements one of them covers, if that is the same for all.
+    `each` is how many elements one of them covers, if that is the same for all. With `few`,
+    the rest has its short sums written out, which changes their order.
     """
     if roles.sweep:
         task = stage(task, frozenset(roles.rows), only_over=roles.domain)
@@ -189,7 +188,8 @@ def carve(
         op, attr = ("collect", Collected(op, part)) if roles.collected else (op, frozenset([part]))
         new[term] = apply(op, *loads, attr=attr, name=term.name)
     rest = Task(tuple(remaining)).rewrite(lambda term, args: new.get(term) or rebuilt(term, args))
-    return Work(roles, Task(tuple(done)), levels, part, write_out_short_sums(rest, few))
+    rest = write_out_short_sums(rest, few) if few else rest
+    return Work(roles, Task(tuple(done)), levels, part, rest)
 
 
 def _first_stage(term: Term) -> Term | None:

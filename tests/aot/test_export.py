@@ -141,14 +141,22 @@ class TestWithoutRunning:
         steps = build.choose({"n": 2**30}, 132).steps
         assert [step.role for step in steps] == ["row", "combine"]
 
-    def test_a_schedule_is_followed_or_the_user_is_told(self, tmp_path):
-        graph, held = rms("d"), nc.Schedule().hold("registers")
-        with pytest.raises(BadValue, match="schedule: hold"):
-            export(graph, tmp_path / "rms", schedule=held)
-        with pytest.warns(RuntimeWarning, match="outside the exported classes"):
-            folder = export(graph, tmp_path / "rms", schedule=held, sizes={"n": 64, "d": 64})
-        variant = manifest.read(folder).builds[0].choose({"n": 64, "d": 64}, 132)
-        assert 'hold("registers")' in repr(variant.steps[0].schedule)
+    def test_a_batch_invariant_class_has_the_compiled_kernels_for_any_batch(self, tmp_path):
+        sizes = {"n": 8, "d": 64}
+        folder = export(rms("d"), tmp_path / "rms", sizes=sizes, batch_invariant=True)
+        (step,) = manifest.read(folder).builds[0].choose({"n": 2**20, "d": 64}, 132).steps
+        (kernel,) = nc.compile(rms("d"), target="sm_90", sizes=sizes, batch_invariant=True).kernels
+        assert "LANES = 32," in step.code.source and "LANES = 32," in kernel.source
+
+    def test_every_variant_follows_the_schedule_or_nothing_is_exported(self, tmp_path):
+        held = nc.Schedule().hold("registers").threads(96)
+        with pytest.raises(BadValue, match=r"schedule: hold.* would. An export takes any size"):
+            export(rms("d"), tmp_path / "rms", schedule=held, sizes={"n": 64, "d": 64})
+        assert not (tmp_path / "rms").exists()
+        folder = export(nc.vjp(rms()), tmp_path / "rms", schedule=held, sizes={"n": 64})
+        leads = [v.steps[0] for v in manifest.read(folder).builds[0].variants]
+        assert {step.threads for step in leads} == {96}
+        assert all("registers" in repr(step.schedule) for step in leads if step.role != "map")
 
     def test_names_stay_text(self, tmp_path):
         g, size = nc.Graph(), "*/ n\n#error"

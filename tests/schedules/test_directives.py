@@ -1,0 +1,143 @@
+"""Each directive shows in the lead kernel's source and launch, or the schedule is refused."""
+
+import dataclasses
+import random
+import re
+
+import pytest
+
+import normc as nc
+from normc import binding, compiler
+from normc.errors import BadValue
+from normc.ir.graph import finish
+from normc.problem import from_hints
+from normc.schedules.device import chip
+from normc.schedules.expr import evaluate
+from normc.schedules.schedule import choices, scheduled
+from tests.schedules.plans import S
+
+DEVICE = dataclasses.replace(chip("sm_90"), checks_spills=False)
+VALUES = {
+    "template": ["row", "column"],
+    "threads": [32, 96, 128, 256, 1024],
+    "rows": [1, 2, 8, 32, 40],
+    "vectorize": [1, 2, 4, 8],
+    "hold": ["registers", "shared", "memory"],
+    "cluster": [1, 2, 5],
+    "gang": [1, 4],
+    "split": [1, 3, 100],
+    "unroll": [1, 2, 3, 8, 16],
+    "resident": [1, 2, 6],
+    "persistent": [False, True],
+}
+
+
+def _turned(x, w):
+    return nc.group_norm(x, 4, w).with_layout("contiguous")
+
+
+GRAPHS = {
+    "rows": (nc.layer_norm, (8192, 4096), "contiguous"),
+    "ragged": (nc.rms_norm, (300, 1003), "contiguous"),
+    "long": (nc.rms_norm, (4, 1 << 20), "contiguous"),
+    "groups": (lambda x, w: nc.group_norm(x, 4, w), (8, 32, 48, 48), "contiguous"),
+    "columns": (lambda x, w: nc.group_norm(x, 4, w), (8, 32, 48, 48), "channels_last"),
+    "turned": (_turned, (8, 32, 48, 48), "channels_last"),
+    "sum": (lambda x, w: nc.sum(x * w, 1), (512, 2048), "contiguous"),
+    "map": (lambda x, w: nc.silu(x) * w, (512, 2048), "contiguous"),
+}
+
+
+def planner(name, symbolic=False, backward=False, batch_invariant=False):
+    """A function from a schedule to its steps, and the sizes that they are planned for."""
+    body, shape, layout = GRAPHS[name]
+    dims = ("n", *shape[1:-1], "d") if symbolic else shape
+    g = nc.Graph()
+    g.output(body(g.input("x", dims, "float16", layout), g.input("w", dims[1:2], "float16")))
+    program = finish(nc.vjp(g) if backward else g)
+    values = binding.example_sizes(program, {"n": shape[0], "d": shape[-1]} if symbolic else {})
+    problem = from_hints(program, values)
+
+    def plan(schedule):
+        request = (problem.layouts, problem.values, DEVICE, schedule, batch_invariant)
+        return compiler.make_variant(program, *request).steps
+
+    return plan, problem.values
+
+
+def observed(step, values):
+    """Each directive's value, read from the launch and the code. Comments play no part."""
+    body = re.sub(r"//.*", "", step.code.source.rpartition('extern "C"')[2])
+    constants = {name: int(n) for name, n in re.findall(r"\b([A-Z]+) = (\d+)\b", body)}
+    bounds = re.search(r"__launch_bounds__\((\d+), (\d+)\)", body)
+    assert step.threads == constants["THREADS"] == int(bounds[1])
+    parts = re.search(r", parts = (\w+)", body)[1]
+    cluster, gang = evaluate(step.cluster, values), evaluate(step.gang, values)
+    loads, walks = body.count("x_data[i] = "), body.count("x_data[i][j]")
+    return {
+        "template": "column" if "ACROSS" in body else "row",
+        "threads": step.threads,
+        "rows": constants["ROWS"],
+        "vectorize": constants["VECTOR"],
+        "unroll": constants["UNROLL"],
+        "resident": int(bounds[2]),
+        "cluster": cluster,
+        "gang": gang,
+        "split": 1 if cluster * gang > 1 else int(parts) if parts.isdecimal() else None,
+        "persistent": "++turn" in body,
+        "hold": "shared" if "_shelf" in body else None,
+        "rereads": loads > 1 and walks > 1 and "_shelf" not in body,
+    }
+
+
+def assert_binds(schedule, step, values):
+    seen, wanted = observed(step, values), dict(choices(schedule))
+    if step.role == "map":
+        wanted = {k: wanted[k] for k in wanted.keys() - {"hold", "cluster", "split", "gang"}}
+        wanted.pop("template", None)
+    if wanted.get("hold", "shared") != "shared":
+        assert wanted["hold"] == "memory" or not seen["rereads"]
+        wanted["hold"] = None
+    assert {name: seen[name] for name in wanted} == wanted
+
+
+@pytest.mark.parametrize("seed", range(64))
+def test_a_random_schedule_binds_or_is_offered_a_value_that_does(seed):
+    rng = random.Random(seed)
+    flags = [rng.random() < share for share in (0.4, 0.4, 0.2)]
+    plan, values = planner(sorted(GRAPHS)[seed % len(GRAPHS)], *flags)
+    names = rng.sample(sorted(VALUES), rng.randint(2, 5))
+    schedule = scheduled(S, **{name: rng.choice(VALUES[name]) for name in names})
+    try:
+        steps = plan(schedule)
+    except BadValue as error:
+        refusal = re.fullmatch(r"schedule: (.+) cannot work here: .+; (.+) would", str(error))
+        given, offer = refusal.groups()
+        assert given in repr(schedule)
+        schedule = eval(offer if "Schedule" in offer else f"{schedule}.{offer}", vars(nc))
+        steps = plan(schedule)
+    assert_binds(schedule, steps[0], values)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("name", ["rows", "ragged", "long", "columns", "turned", "map"])
+def test_a_printed_schedule_gives_its_kernel_again(name, backward):
+    plan, values = planner(name, backward=backward)
+    lead = plan(S)[0]
+    assert_binds(lead.schedule, lead, values)
+    assert plan(lead.schedule)[0].code == lead.code
+
+
+def test_an_unroll_that_is_too_short_for_registers_holds_the_row_elsewhere():
+    plan, values = planner("rows")
+    schedule = S.threads(128).rows(1).unroll(2)
+    assert_binds(schedule, plan(schedule)[0], values)
+    with pytest.raises(BadValue, match=r"cannot work here: the kernel needs unroll\(\d+\)"):
+        plan(schedule.hold("registers").cluster(1))
+
+
+def test_a_later_kernel_keeps_whichever_of_threads_and_vectorize_is_legal():
+    g = nc.Graph()
+    g.output(nc.group_norm(g.input("x", (4, 12, 64, 64), "float16"), 3))
+    fn = nc.compile(g, target="emulator", schedule=S.threads(96).vectorize(16).split(100))
+    assert len(fn.kernels) > 1 and all("THREADS = 96," in k.source for k in fn.kernels)
