@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from normc import operands
 from normc.errors import BadType, BadValue
 from normc.ir import sizes
 from normc.ir.program import Node, Program
@@ -53,6 +54,12 @@ def bind_out(program: Program, out: Any) -> Out:
     if len(arrays) != len(program.outputs):
         raise BadValue(
             f"out: got {len(arrays)} arrays, expected {len(program.outputs)}: one for each output"
+        )
+    torch = operands.tensors
+    if torch and torch.is_observed() and torch.TORCH in map(operands.kind_of, arrays):
+        raise BadValue(
+            "out: got it under a tracer or a mode of torch's, which could not see the write; "
+            "leave it out"
         )
     return {
         len(program.arrays) + i: (f"out[{i}]" if several else "out", array)

@@ -11,7 +11,10 @@ import torch
 from normc.errors import BadValue
 from normc.ir.layout import memory_order
 from normc.passes.partition import partition
-from normc.torch.tensors import PLAIN, Picker, picker
+from normc.torch import observed
+from normc.torch.copies import to_tensor
+from normc.torch.modes import is_observed
+from normc.torch.tensors import PLAIN, Picker, picker, refuse_jit_trace
 
 if TYPE_CHECKING:
     from normc.function import Function
@@ -56,9 +59,27 @@ class _Step:
 
 
 def call(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """The outputs of `function`, recorded for autograd. Scalars are given as floats."""
+    """The outputs of `function`, recorded for autograd or a tracer. Scalars are given as floats."""
+    if is_observed():
+        refuse_jit_trace(function._program.name)
+        if not _needs_grad(arguments):
+            return observed.run(function, arguments)
     apply = Normc.apply if torch._C._are_functorch_transforms_active() else _apply
     return apply(*arguments, function)[: len(function._program.outputs)]
+
+
+def _needs_grad(values: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
+
+
+def _run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return observed.run(function, arguments) if is_observed() else function._run(arguments)
+
+
+def _as_tensors(saved: Sequence[Any], arguments: Sequence[Any]) -> list[torch.Tensor]:
+    """Copy other libraries' arrays: autograd would not notice a change to them."""
+    device = next(x.device for x in arguments if isinstance(x, torch.Tensor))
+    return [x if isinstance(x, torch.Tensor) else to_tensor(x, "array", device) for x in saved]
 
 
 class Normc(torch.autograd.Function):
@@ -69,11 +90,10 @@ class Normc(torch.autograd.Function):
         arguments, function, needs = given[:-1], given[-1], ctx.needs_input_grad
         if not (step := function._steps.get(needs)):
             step = function._steps.setdefault(needs, _Step(function, needs))
-        outputs = step.forward._run(arguments)
-        saved, others = step.saved(arguments + outputs), None
-        if not PLAIN.issuperset(map(type, saved)):  # autograd cannot keep other libraries' arrays
-            others = [None if isinstance(x, torch.Tensor) else x for x in saved]
-            saved = [x if isinstance(x, torch.Tensor) else None for x in saved]
+        outputs = _run(step.forward, arguments)
+        saved = step.saved(arguments + outputs)
+        if not PLAIN.issuperset(map(type, saved)):
+            saved = _as_tensors(saved, arguments)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if step.constant:
@@ -81,25 +101,19 @@ class Normc(torch.autograd.Function):
         wanted, orders = step.needed(arguments), []
         if not all(map(_is_contiguous, wanted)):
             orders = [None if x.is_contiguous() else _order(x.shape, x.stride()) for x in wanted]
-        ctx.state = step, tuple(orders), step.scalars(arguments), others
+        ctx.state = step, tuple(orders), step.scalars(arguments)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> Any:
-        step, orders, scalars, others = ctx.state
+        step, orders, scalars = ctx.state
         key = (orders, *map(type, given))  # an unused output's gradient is None
         if not (found := step.backwards.get(key)):
             found = step.backwards[key] = step.backward(given, orders)
         function, used, gradients = found
-        saved = ctx.saved_tensors
-        if others:
-            saved = tuple([y if x is None else x for x, y in zip(saved, others, strict=True)])
-        values = saved + scalars + used(given)
+        values = ctx.saved_tensors + scalars + used(given)
         if function is not None:
-            recorded = torch.is_grad_enabled() and any(
-                getattr(value, "requires_grad", False) for value in values
-            )
-            values += call(function, values) if recorded else function._run(values)
+            values += (call if _needs_grad(values) else _run)(function, values)
         return gradients((*values, None))
 
 

@@ -7,12 +7,15 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.nn import functional as F
 
 from normc.errors import BadValue
-from normc.ir import norms
+from normc.ir import norms, sizes
 from normc.ir.dtypes import FLOAT32
 from normc.ir.graph import Value
 from normc.jit import jit
+from normc.torch.modes import needs_torch_ops
 
 Activation: TypeAlias = str | nn.Module | None
 
@@ -31,6 +34,7 @@ _WIDENED = {
     for name in ("layer_norm", "rms_norm", "group_norm")
 }
 _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
+_PLAIN = (Tensor, nn.Parameter, type(None))
 
 
 def parse_activation(activation: Any) -> tuple[str | None, float | None]:
@@ -78,6 +82,39 @@ def finished(y: Value, activation: str | None, slope: Any, layout: str | None) -
     return y.with_layout(layout) if layout else y
 
 
+def has_subclass(*tensors: Any) -> bool:
+    """Whether one of them may give torch's ops a meaning of its own."""
+    for x in tensors:  # noqa: SIM110 (a generator would cost each call more than the test does)
+        if type(x) not in _PLAIN and isinstance(x, (Tensor, Proxy)):
+            return True
+    return False
+
+
+def _left_to_torch(x: Tensor, *others: Any) -> bool:
+    """Whether only torch's own op can give this call the meaning that it has in torch."""
+    if has_subclass(x, *others):
+        return True
+    if torch.compiler.is_dynamo_compiling():  # more questions would leave nodes in its graph
+        return False
+    return x.is_nested or x.is_meta or needs_torch_ops()
+
+
+def activate(y: Tensor, activation: Activation) -> Tensor:
+    """`activation` by torch's own op."""
+    name, slope = parse_activation(activation)
+    if name is None:
+        return y
+    if name == "gelu_tanh":
+        return F.gelu(y, approximate="tanh")
+    return getattr(F, name)(y) if slope is None else getattr(F, name)(y, slope)
+
+
+def check_batch_eps(eps: float, training: bool) -> None:
+    if eps < 0 or (training and eps == 0):
+        expected = "a positive number in training" if training else "a non-negative number"
+        raise BadValue(f"batch_norm: eps: got {eps}, expected {expected}")
+
+
 def _widens(name: str, x: Tensor) -> bool:
     autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
     return autocast and _WIDENED[name] and x.dtype is not torch.float64
@@ -119,7 +156,10 @@ def _group_norm(
     activation: Any, slope: Any, layout: Any,
 ) -> Value:  # fmt: skip
     x = x._retype(FLOAT32) if widen else x
-    return finished(norms.group_norm(x, groups, weight, bias, eps=eps), activation, slope, layout)
+    y = norms.group_norm(x, groups, weight, bias, eps=eps)
+    message = "group_norm: got one sample with 1 value in each group, expected more than 1 value"
+    x._graph._require(sizes.product(x._node.shape), range(groups, groups + 1), message)
+    return finished(y, activation, slope, layout)
 
 
 def _with_statistics(norm: Callable[..., Value]) -> Any:
@@ -149,6 +189,8 @@ def layer_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`, then `activation`."""
+    if _left_to_torch(input, weight, bias):
+        return activate(F.layer_norm(input, normalized_shape, weight, bias, eps), activation)
     rank, widen = _rank("layer_norm", input, normalized_shape), _widens("layer_norm", input)
     name, slope = parse_activation(activation)
     return _layer_norm(input, rank, weight, bias, eps, widen, name, slope, layout_for(input))
@@ -163,6 +205,8 @@ def rms_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, then `activation`."""
+    if _left_to_torch(input, weight):
+        return activate(F.rms_norm(input, list(normalized_shape), weight, eps), activation)
     rank, widen = _rank("rms_norm", input, normalized_shape), _widens("rms_norm", input)
     eps = default_eps(input.dtype is torch.float64) if eps is None else eps
     name, slope = parse_activation(activation)
@@ -179,6 +223,8 @@ def group_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, then `activation`."""
+    if _left_to_torch(input, weight, bias):
+        return activate(F.group_norm(input, num_groups, weight, bias, eps), activation)
     widen, (name, slope) = _widens("group_norm", input), parse_activation(activation)
     return _group_norm(input, num_groups, weight, bias, eps, widen, name, slope, layout_for(input))
 
@@ -197,6 +243,8 @@ def instance_norm(
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, then `activation`."""
     given = (input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+    if _left_to_torch(input, running_mean, running_var, weight, bias):
+        return activate(F.instance_norm(*given), activation)
     return _instance_norm(*given, *parse_activation(activation), layout_for(input))
 
 
@@ -213,8 +261,12 @@ def batch_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, then `activation`."""
-    given = (input, running_mean, running_var, weight, bias, training, momentum, eps)
-    return _batch_norm(*given, *parse_activation(activation), layout_for(input))
+    tensors = (input, running_mean, running_var, weight, bias)
+    if _left_to_torch(*tensors):
+        return activate(F.batch_norm(*tensors, training, float(momentum), eps), activation)
+    check_batch_eps(eps, training)
+    name, slope = parse_activation(activation)
+    return _batch_norm(*tensors, training, momentum, eps, name, slope, layout_for(input))
 
 
 @jit
@@ -231,7 +283,9 @@ def dense_bias_act(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: Activation = None
 ) -> Tensor:
     """`torch.nn.functional.linear`, with its bias and `activation` in one kernel."""
-    y = nn.functional.linear(input, weight)
+    if _left_to_torch(input, weight, bias):
+        return activate(F.linear(input, weight, bias), activation)
+    y = F.linear(input, weight)
     plain = bias is None and activation is None
     return y if plain else _bias_act(y, bias, 0, *parse_activation(activation))
 
@@ -252,6 +306,9 @@ def conv_bias_act(
     if rank not in (1, 2, 3):
         raise BadValue(f"weight: got the shape {tuple(weight.shape)}, expected 3 to 5 dimensions")
     convolve: Any = (torch.conv1d, torch.conv2d, torch.conv3d)[rank - 1]
+    if _left_to_torch(input, weight, bias):
+        y = convolve(input, weight, bias, stride, padding, dilation, groups)
+        return activate(y, activation)
     y = convolve(input, weight, None, stride, padding, dilation, groups)
     plain = bias is None and activation is None
     return y if plain else _bias_act(y, bias, rank, *parse_activation(activation))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,9 +11,12 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.utils import parametrize
 
 from normc.errors import BadType, BadValue
-from normc.torch import functional, synchronized
+from normc.torch import compatibility, functional, synchronized
 from normc.torch.functional import Activation
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,27 +51,66 @@ def convert(model: Model) -> Model:
         raise BadType(f"model: got {type(model).__name__}, expected a torch.nn.Module")
     for module in model.modules():
         if type(module) in _REPLACEMENTS:
-            _become(module, _REPLACEMENTS[type(module)])
+            _convert(module)
     return model
 
 
-def _become(module: nn.Module, cls: type[nn.Module]) -> None:
+def _convert(module: nn.Module) -> None:
+    original, replacement = type(module), _REPLACEMENTS[type(module)]
+    # A registered class may name an activation, or work on the one that its original has.
+    inherits = not original.__module__.startswith("torch.") and hasattr(module, "activation")
+    _become(module, replacement, fuses=inherits or hasattr(replacement, "activation"))
+
+
+def _become(module: nn.Module, cls: type[nn.Module], *, fuses: bool) -> None:
+    """Change the class. `fuses` says whether the module is to apply its `activation` attribute."""
+    was_ours = isinstance(module, _Activated)
     module.__class__ = cls
-    if issubclass(cls, _Activated) and not hasattr(module, "activation"):
-        vars(module)["activation"] = None
+    if isinstance(module, _Activated) and not was_ours:
+        module._fuses = fuses
+        module._mark()
 
 
 class _Activated(nn.Module):
     """Takes torch's arguments, and `activation`: a name such as "silu", or a torch.nn module."""
+
+    eps: Any = compatibility.GuardedEps()
+    _fuses = True  # False in a converted module, where an `activation` is someone else's to apply
 
     def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         functional.parse_activation(activation)
         self.activation = activation
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "activation":
+            self._mark()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark()
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        raise BadType(
+            f"torch.jit.script: got normc's {type(self).__name__}, which TorchScript cannot "
+            "compile; use torch.jit.trace, torch.export or torch.compile"
+        )
+
     def extra_repr(self) -> str:
-        named = isinstance(self.activation, str)
+        named = isinstance(self._fused(), str)
         return super().extra_repr() + (f", activation={self.activation!r}" if named else "")
+
+    def _fused(self) -> Activation:
+        return self.activation if self._fuses else None
+
+    def _mark(self) -> None:
+        activation = self._fused()
+        if activation is None:
+            self._modules.pop("_fused_activation", None)
+        elif isinstance(self, nn.LayerNorm | _BatchNorm):
+            name = activation if isinstance(activation, str) else None
+            self._modules["_fused_activation"] = compatibility.FusedActivation(name)
 
 
 @register(nn.LayerNorm)
@@ -75,7 +119,7 @@ class LayerNorm(_Activated, nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         given = (input, self.normalized_shape, self.weight, self.bias, self.eps)
-        return functional.layer_norm(*given, activation=self.activation)
+        return functional.layer_norm(*given, activation=self._fused())
 
 
 @register(nn.RMSNorm)
@@ -84,7 +128,7 @@ class RMSNorm(_Activated, nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         given = (x, self.normalized_shape, self.weight, self.eps)
-        return functional.rms_norm(*given, activation=self.activation)
+        return functional.rms_norm(*given, activation=self._fused())
 
 
 @register(nn.GroupNorm)
@@ -93,7 +137,7 @@ class GroupNorm(_Activated, nn.GroupNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         given = (input, self.num_groups, self.weight, self.bias, self.eps)
-        return functional.group_norm(*given, activation=self.activation)
+        return functional.group_norm(*given, activation=self._fused())
 
 
 class _Instance(_Activated, _InstanceNorm):
@@ -101,7 +145,7 @@ class _Instance(_Activated, _InstanceNorm):
         own = self.training or not self.track_running_stats
         given = (input, self.running_mean, self.running_var, self.weight, self.bias, own)
         momentum = self.momentum or 0.0
-        return functional.instance_norm(*given, momentum, self.eps, activation=self.activation)
+        return functional.instance_norm(*given, momentum, self.eps, activation=self._fused())
 
 
 class _Batch(_Activated, _BatchNorm):
@@ -119,7 +163,7 @@ class _Batch(_Activated, _BatchNorm):
 
     def _normalize(self, input: Tensor, state: tuple[Any, Any], momentum: Any) -> Tensor:
         given = (input, *state, self.weight, self.bias, self.training or state[0] is None)
-        return functional.batch_norm(*given, momentum, self.eps, activation=self.activation)
+        return functional.batch_norm(*given, momentum, self.eps, activation=self._fused())
 
 
 @register(nn.InstanceNorm1d)
@@ -152,37 +196,32 @@ class BatchNorm3d(_Batch, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`, with an optional `activation`."""
 
 
-# No subclass of torch's, which DistributedDataParallel refuses on a CPU.
 @register(nn.SyncBatchNorm)
-class SyncBatchNorm(_Batch):
+class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
     """`torch.nn.SyncBatchNorm`, with an optional `activation`. A process's batch may be empty."""
-
-    def __init__(
-        self,
-        num_features: int,
-        eps: float = 1e-5,
-        momentum: float | None = 0.1,
-        affine: bool = True,
-        track_running_stats: bool = True,
-        process_group: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, *args, **kwargs)
-        self.process_group = process_group
 
     @classmethod
     def convert_sync_batchnorm(cls, module: Model, process_group: Any = None) -> Model:
-        """Make the batch norms in `module`, torch's and normc's, synchronized. Returns `module`."""
-        kinds = {t for pair in _REPLACEMENTS.items() if issubclass(pair[1], _Batch) for t in pair}
-        for child in module.modules():
-            if type(child) in kinds:
-                _become(child, cls)
-                child.process_group = process_group
+        """Make every batch norm in `module` synchronized, in place. Returns `module`.
+
+        A subclass keeps its own methods. If any norm cannot be synchronized, none is changed.
+        """
+        norms = [
+            (child, _synchronized_class(name or "module", child, cls))
+            for name, child in module.named_modules()
+            if isinstance(child, _BatchNorm)
+            or issubclass(_REPLACEMENTS.get(type(child), object), _Batch)
+        ]
+        for norm, synchronized_class in norms:
+            if type(norm) in _REPLACEMENTS:
+                _convert(norm)
+            _become(norm, synchronized_class, fuses=False)
+            norm.process_group = process_group
         return module
 
     def _check_input_dim(self, input: Tensor) -> None:
-        if input.ndim < 2 or input.shape[1] != self.num_features:
+        sized = self.affine or self.track_running_stats
+        if input.ndim < 2 or (sized and input.shape[1] != self.num_features):
             raise BadValue(
                 f"input: got the shape {tuple(input.shape)}, expected a batch and then "
                 f"{self.num_features} channels"
@@ -193,5 +232,60 @@ class SyncBatchNorm(_Batch):
         joined = self.training and distributed.is_available() and distributed.is_initialized()
         if not joined or distributed.get_world_size(group) == 1:
             return super()._normalize(input, state, momentum)
+        functional.check_batch_eps(self.eps, training=True)
         given = (input, self.weight, self.bias, *state, momentum, self.eps, group)
-        return synchronized.BatchNorm.apply(*given, *functional.parse_activation(self.activation))
+        y = synchronized.BatchNorm.apply(*given, *functional.parse_activation(self._fused()))
+        return y.as_subclass(type(input)) if functional.has_subclass(input) else y
+
+
+def _synchronized_class(name: str, norm: nn.Module, sync: type[SyncBatchNorm]) -> type[nn.Module]:
+    """The class that computes what `norm` does, but with the statistics of all processes."""
+    cls = parametrize.type_before_parametrizations(norm)
+    cls = _REPLACEMENTS.get(cls, cls)
+    if isinstance(norm, LazyModuleMixin):  # its first call would change its class again
+        raise BadValue(f"{name}: got a lazy batch norm, expected one that has been called once")
+    if not issubclass(cls, sync) and ("forward" in vars(norm) or not _forwards_to_super(cls)):
+        raise BadValue(
+            f"{name}: got a {cls.__name__} with a forward of its own that does not call "
+            "super().forward, and so cannot be synchronized; convert the other modules one by one"
+        )
+    if cls in (BatchNorm1d, BatchNorm2d, BatchNorm3d) or issubclass(sync, cls):
+        cls = sync
+    elif not issubclass(cls, sync):
+        cls = _synchronized_subclass(cls, sync)
+    if parametrize.is_parametrized(norm):  # torch keeps those in a class that only `norm` has
+        return type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(norm))))
+    return cls
+
+
+def _forwards_to_super(cls: type) -> bool:
+    """Whether each `forward` that overrides a batch norm's own can reach it."""
+    stock = (_Batch, _BatchNorm, nn.SyncBatchNorm, nn.Module)
+    overrides = [vars(c)["forward"] for c in cls.__mro__ if c not in stock and "forward" in vars(c)]
+    return all({"super", "forward"} <= {*inspect.unwrap(f).__code__.co_names} for f in overrides)
+
+
+@functools.cache
+def _synchronized_subclass(cls: type[nn.Module], sync: type[SyncBatchNorm]) -> type[nn.Module]:
+    """`cls`, with `sync` where its `super()` leads."""
+
+    def reduce(self: nn.Module) -> tuple[Any, ...]:  # pickle cannot find this class by its name
+        return _new_synchronized, (cls, sync), self.__getstate__()
+
+    return type(f"Sync{cls.__name__}", (cls, sync), {"__reduce__": reduce})
+
+
+def _new_synchronized(cls: type[nn.Module], sync: type[SyncBatchNorm]) -> nn.Module:
+    return object.__new__(_synchronized_subclass(cls, sync))
+
+
+def _adopt_activation(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Give an activation back to the norm that torch's `convert_sync_batchnorm` has just built."""
+    if isinstance(child, compatibility.FusedActivation) and type(parent) is nn.SyncBatchNorm:
+        parent.__class__ = SyncBatchNorm
+        if child.name:
+            vars(parent)["activation"] = child.name
+
+
+register_module_module_registration_hook(_adopt_activation)
+compatibility.allow_on_cpu(SyncBatchNorm)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from normc.errors import BackendError
 from normc.ir import functions
 from normc.ir.graph import Value
 from normc.ir.ops import OPS
@@ -105,14 +106,30 @@ class BatchNorm(torch.autograd.Function):
         return _normalize((x, mean, rstd, weight, bias), activation, slope, layout_for(x))
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        *saved, count = ctx.saved_tensors
-        dbias, dweight = _local_sums(saved, dy, *ctx.activation)
-        dx, needs = None, ctx.needs_input_grad
-        if needs[0]:
-            sums = torch.stack((dbias, dweight))
-            distributed.all_reduce(sums, group=ctx.group)
-            dx = _input_gradient(saved, dy, sums, count, *ctx.activation)
-        # The parameters' gradients stay local: averaging them is the data-parallel wrapper's job.
+        needs = ctx.needs_input_grad
+        given = (ctx.group, ctx.activation, needs[0], dy, *ctx.saved_tensors)
+        dx, dweight, dbias = _Gradients.apply(*given)
         return (dx, dweight if needs[1] else None, dbias if needs[2] else None, *[None] * 7)
+
+
+class _Gradients(torch.autograd.Function):
+    """A node that refuses second derivatives, which `once_differentiable` can silently omit."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, group: Any, activation: Any, needs_dx: bool, dy: Tensor, *tensors: Any
+    ) -> tuple[Any, ...]:
+        *saved, count = tensors
+        dbias, dweight = _local_sums(saved, dy, *activation)
+        dx = None
+        if needs_dx:
+            sums = torch.stack((dbias, dweight))
+            distributed.all_reduce(sums, group=group)
+            dx = _input_gradient(saved, dy, sums, count, *activation)
+        # The parameters' gradients stay local: averaging them is the data-parallel wrapper's job.
+        return dx, dweight, dbias
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise BackendError("SyncBatchNorm has no second derivatives across processes")

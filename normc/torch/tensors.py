@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
@@ -15,6 +16,7 @@ from normc.ir.program import Program
 from normc.operands import Operand
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, Kind, View
 from normc.runtime.overlap import near
+from normc.torch.modes import is_jit_tracing, is_observed
 from normc.variant import SCRATCH_ALIGNMENT
 
 Picker = Callable[[Sequence[Any]], Sequence[Any]]
@@ -27,6 +29,7 @@ _TensorGuards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 class Torch(Kind):
     def describe(self, array: Any, what: str) -> tuple[tuple[int, ...], str, int]:
+        refuse_jit_trace(what)
         if array.layout is not torch.strided or array.is_nested:
             kind = "nested" if array.is_nested else array.layout
             raise BadType(f"{what}: got a {kind} tensor, expected a dense one")
@@ -46,6 +49,12 @@ class Torch(Kind):
         if forward_ad.unpack_dual(array).tangent is not None:
             raise BadValue(f"{what}: got a dual tensor, but normc has no forward-mode gradients")
         size = array.element_size()
+        if not zeros and not _fits(array, _extent(array.shape, array.stride())):
+            raise BadValue(
+                f"{what}: got a tensor whose storage was resized to "
+                f"{array.untyped_storage().nbytes()} bytes, so that some of its elements have no "
+                "memory; expected one whose storage holds them all"
+            )
         strides = tuple(step * size for step in array.stride())
         stream = 0 if device == HOST else torch._C._cuda_getCurrentRawStream(device)
         return View(
@@ -70,7 +79,8 @@ class Torch(Kind):
         array.detach().copy_(copy)
 
     def needs_grad(self, array: Any) -> bool:
-        return array.requires_grad and torch.is_grad_enabled()
+        # `normc.torch.autograd` also shows a call to a tracer.
+        return (array.requires_grad and torch.is_grad_enabled()) or is_observed()
 
     def written(self, array: Any) -> None:
         torch._C._increment_version((array,))
@@ -88,31 +98,62 @@ def _has_memory(tensor: torch.Tensor) -> bool:
         return False
 
 
+@lru_cache(maxsize=1024)
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements of its storage a tensor spans."""
+    steps = zip(shape, strides, strict=True)
+    return 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in steps)
+
+
+def _fits(tensor: torch.Tensor, extent: int) -> bool:
+    """A view outlives a `resize_` of its storage, which is how FSDP frees its parameters."""
+    end = (tensor.storage_offset() + extent) * tensor.itemsize
+    return not extent or end <= tensor.untyped_storage().nbytes()
+
+
+def refuse_jit_trace(what: str) -> None:
+    if is_jit_tracing():
+        raise BadValue(
+            f"{what}: got a call under torch.jit.trace, which cannot record a normc function; "
+            "use torch.compile, or the modules and functions of normc.torch"
+        )
+
+
 def scan(arguments: Sequence[Any], static: Container[type]) -> Scan | None:
     """All that a warm call reads, or None unless each argument is a tensor, float or `static`."""
+    if is_jit_tracing():  # sizes are tensors there
+        return None
     key: list[Any] = []
     pointers, floats, grad = [], [], False
     try:
         for x in arguments:
             cls = type(x)
             if cls in PLAIN:
-                pointer = x.data_ptr()
+                pointer, shape, strides = x.data_ptr(), x.shape, x.stride()
+                if not _fits(x, _extent(shape, strides)):
+                    return None
                 pointers.append(pointer)
                 alignment = pointer & 15 if pointer else None
-                key += (x.shape, x.stride(), x.dtype, x.device, alignment, x.is_neg())
+                key += (shape, strides, x.dtype, x.device, alignment, x.is_neg())
                 grad = grad or x.requires_grad
             elif cls is float:
                 floats.append(x)
                 key.append(None)
             elif cls in static:
                 key += (cls, x)
+            elif isinstance(x, torch.Tensor) and x._has_symbolic_sizes_strides and is_observed():
+                raise BadType(
+                    "got a tensor with symbolic sizes and no memory, as in make_fx or "
+                    "torch.export; a normc function takes those only under torch.compile"
+                )
             else:
                 return None
     except RuntimeError:  # it has no memory or no strides, which `view` will put into words
         return None
     if forward_ad._current_level >= 0:
         return None
-    return tuple(key), pointers, floats, grad and _is_grad_enabled()
+    recorded = (grad and _is_grad_enabled()) or (bool(pointers) and is_observed())
+    return tuple(key), pointers, floats, recorded
 
 
 def guard(example: Sequence[Any], key: object) -> Guard:
@@ -125,6 +166,7 @@ def guard(example: Sequence[Any], key: object) -> Guard:
     rest_of = picker([i for i, cls in enumerate(types) if cls not in (*PLAIN, float)])
     count, mixed, rest = len(types), not PLAIN.issuperset(types), {tuple(rest_of(example))}
     grad = any(x.requires_grad for x in tensors_of(example))
+    extents = [(_extent(x.shape, x.stride()), x.itemsize) for x in tensors_of(example)]
     # It compares type, dispatch keys (so layout and the negative bit), dtype, device,
     # requires_grad, sizes and strides in C++. It also refuses a tensor that is given twice.
     check = _TensorGuards(
@@ -141,14 +183,17 @@ def guard(example: Sequence[Any], key: object) -> Guard:
             return None
         pointers = []
         try:
-            for x in tensors:
+            for x, (extent, itemsize) in zip(tensors, extents):  # noqa: B905 (a keyword is slow)
                 pointer = x.data_ptr()
                 if pointer & 15 or not pointer:
+                    return None
+                if (x.storage_offset() + extent) * itemsize > x.untyped_storage().nbytes():
                     return None
                 pointers.append(pointer)
         except RuntimeError:
             return None
-        return key, pointers, [*floats_of(values)] if mixed else [], grad and _is_grad_enabled()
+        recorded = (grad and _is_grad_enabled()) or (bool(pointers) and is_observed())
+        return key, pointers, [*floats_of(values)] if mixed else [], recorded
 
     return match
 

@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy
 import pytest
 import torch
 from torch.autograd import grad, gradcheck, gradgradcheck
@@ -232,6 +233,26 @@ def test_a_numpy_array_can_be_among_the_arguments(fn, inputs):
     x, residual, weight = inputs
     found = grad(fn(x, residual, weight.detach().cpu().numpy())[0].sum(), x)
     assert_all_accurate(found, grad(reference(*inputs)[0].sum(), x))
+
+
+@pytest.mark.parametrize("library", ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
+def test_another_librarys_array_may_change_before_backward(fn, inputs, library):
+    x, residual, weight = inputs
+    array = pytest.importorskip(library).array(weight.detach().cpu().numpy())
+    for _ in range(2):
+        y = fn(x, residual, array)[0]
+        array *= 2
+        assert_all_accurate(grad(y.sum(), x), grad(reference(*inputs)[0].sum(), x))
+        array /= 2
+
+
+@pytest.mark.parametrize("shape", [(), (4,)])
+@pytest.mark.parametrize("dtype", ["float16", ">f4", "bool"])
+def test_any_numpy_array_is_kept_for_backward(shape, dtype):
+    (x,), array = leaves((4,)), numpy.ones(shape, dtype)
+    y = nc.jit(lambda x, a: x * a.astype("float32"), target=THOROUGH)(x, array)
+    array[...] = 0
+    assert grad(y.sum(), x)[0].tolist() == [1] * 4
 
 
 @pytest.mark.gpu

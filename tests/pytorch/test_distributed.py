@@ -3,6 +3,7 @@
 import copy
 import datetime
 
+import pytest
 import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -22,6 +23,11 @@ class Block(nn.Module):
 
     def forward(self, x):
         return self.last(nn.functional.silu(self.norm(self.first(x))))
+
+
+class Shifted(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x) + 1
 
 
 def sample(rows, seed):
@@ -46,6 +52,16 @@ def synchronized(rank, sizes, device):
     for mine, theirs in zip(ours.parameters(), whole.parameters(), strict=True):
         distributed.all_reduce(mine.grad)
         torch.testing.assert_close(mine.grad, theirs.grad)
+
+
+def refusals(rank):
+    x = sample(3, rank).requires_grad_()
+    with pytest.raises(ValueError, match="eps: got 0"):
+        nt.SyncBatchNorm(4, eps=0).double()(x)
+    y = nt.SyncBatchNorm(4).double()(x) + x.square()
+    (dx,) = torch.autograd.grad(y, x, sample(3, 2), create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(dx.sum(), x)
 
 
 def data_parallel(rank, wrap, norm):
@@ -88,6 +104,12 @@ def process(rank, folder, device):
         data_parallel(
             rank, lambda m, o=outer: o(DistributedDataParallel(synchronize(m))), nn.BatchNorm1d(4)
         )
+    data_parallel(rank, lambda m: DistributedDataParallel(synchronize(m)), Shifted(4))
+    activated, by_torch = nt.BatchNorm1d(4, activation="tanh"), nn.SyncBatchNorm
+    data_parallel(
+        rank, lambda m: DistributedDataParallel(by_torch.convert_sync_batchnorm(m)), activated
+    )
+    refusals(rank)
     distributed.destroy_process_group()
 
 

@@ -59,6 +59,16 @@ def test_under_autocast_the_dtype_is_torchs(case, leaf, device):
         assert module(x).dtype is original(x).dtype
 
 
+def test_a_compiled_module_follows_its_eps_and_activation(leaf, device, fresh):
+    module, original = pair(CASES[0], device, activation="relu")
+    twin, x = torch.compile(module, backend="eager", fullgraph=True), leaf(2, 3, 8)
+    torch.testing.assert_close(twin(x), original(x).relu())
+    module.eps = original.eps = 0.5
+    torch.testing.assert_close(twin(x), original(x).relu())
+    module.activation = None
+    torch.testing.assert_close(twin(x), original(x))
+
+
 def test_inductor_compiles_a_converted_model(leaf, device, fresh):
     model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.GroupNorm(2, 4))
     model = randomized(model.to(device, torch.float64))
@@ -108,6 +118,7 @@ def test_a_module_pickles_and_copies(leaf, device):
         (lambda x: nt.LayerNorm(3, activation="swish"), "activation: got 'swish'"),
         (lambda x: nt.layer_norm(x, (3,)), "normalized_shape"),
         (lambda x: nt.group_norm(x, 3), "groups=3"),
+        (lambda x: nt.group_norm(x[:1], 4), "more than 1 value"),
         (lambda x: nt.batch_norm(x[:1], None, None, training=True), "more than 1 value"),
         (lambda x: nt.dense_bias_act(x, x, x[0]), "bias: got the shape"),
         (lambda x: nt.conv_bias_act(x, x), "weight: got the shape"),
@@ -119,6 +130,15 @@ def test_a_module_pickles_and_copies(leaf, device):
 def test_a_bad_argument_is_named(call, message, device):
     with pytest.raises(nc.NormcError, match=message):
         call(torch.ones(2, 4, device=device))
+
+
+@pytest.mark.parametrize("name", ["BatchNorm1d", "SyncBatchNorm"])
+@pytest.mark.parametrize(("eps", "training"), [(-1, True), (-1.0, False), (0, True), (0.0, True)])
+def test_batch_norm_refuses_the_eps_that_torch_does(name, eps, training, leaf, device):
+    module = getattr(nt, name)(4, eps=eps, device=device).train(training)
+    with pytest.raises(ValueError, match="eps: got"):
+        module(leaf(3, 4, dtype=torch.float32))
+    assert module.running_var.tolist() == [1] * 4
 
 
 def test_convert_keeps_parameters_and_hooks_and_leaves_subclasses(leaf, device):

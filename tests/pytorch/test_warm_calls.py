@@ -118,6 +118,28 @@ def test_what_a_guard_cannot_see_is_still_refused(make):
         fn(x, weight, 2.0)
 
 
+@pytest.mark.parametrize("size", [0, 64])
+@pytest.mark.parametrize("start", [0, 1, 4])
+@pytest.mark.parametrize("role", ["input", "out", "saved"])
+def test_a_view_of_a_storage_that_shrank_is_refused(make, role, start, size):
+    flat, weight = make(64 + start), make(8).requires_grad_(role == "saved")
+    view, other, fn = flat[start:].view(8, 8), make(8, 8), nc.jit(scaled)
+    y = fn(view, weight)
+    call = {
+        "input": lambda: fn(view, weight),
+        "out": lambda: fn(other, weight, out=view),
+        "saved": lambda: torch.autograd.grad(y, weight, other, retain_graph=True),
+    }[role]
+    warmed(call)
+    flat.untyped_storage().resize_(size)
+    with pytest.raises(nc.NormcError, match="no memory"):
+        call()
+    flat.untyped_storage().resize_(flat.nbytes)
+    flat.data.copy_(make(64 + start))
+    call()
+    torch.testing.assert_close(fn(view, weight), expected(view, weight))
+
+
 def test_running_statistics_are_still_checked_and_versioned(make):
     def norm(x, mean, var):
         return nc.batch_norm(x, running_mean=mean, running_var=var)

@@ -1,0 +1,70 @@
+"""What keeps torch's own tools right about the drop-in modules.
+
+Those tools take any subclass of a norm for the plain norm, and would drop its `activation`.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from normc.errors import BadValue
+
+# These build another module from a norm's attributes, and have no place for an activation.
+_REBUILDERS = ("torch.nn.utils.fusion", "torch.utils.mkldnn", "torch.ao.nn.")
+
+
+class FusedActivation(nn.Module):
+    """The child that marks a layer norm or a batch norm with an activation. It is never called.
+
+    `TransformerEncoderLayer` calls its norms, instead of reading their weights, if any module in it
+    has a hook. Here the hook costs nothing. `torch.nn.SyncBatchNorm.convert_sync_batchnorm` moves
+    a norm's children to the one that it builds, which so learns of the activation.
+    """
+
+    def __init__(self, name: str | None) -> None:
+        super().__init__()
+        self.name = name  # None for an activation that is a module, and so a child itself
+        self.register_forward_pre_hook(_do_nothing)
+
+
+def _do_nothing(module: nn.Module, args: Any) -> None:
+    """A function with a name, so that a model pickles."""
+
+
+class GuardedEps:
+    """A norm's `eps`. Each tool that rebuilds a norm reads it, and only here can be stopped."""
+
+    def __get__(self, norm: Any, owner: object = None) -> Any:
+        if norm is None or "eps" not in norm.__dict__:
+            raise AttributeError("eps")
+        if not torch.compiler.is_dynamo_compiling():
+            caller = sys._getframe(1)
+            home = caller.f_globals.get("__name__", "")
+            if home.startswith(_REBUILDERS) and norm._fused() is not None:
+                raise BadValue(
+                    f"{home}.{caller.f_code.co_name}: got a {type(norm).__name__} with "
+                    f"activation={norm._fused()!r}, which it would drop; expected a norm with "
+                    "none: make the activation a module of its own"
+                )
+        return norm.__dict__["eps"]
+
+    def __set__(self, norm: Any, value: Any) -> None:
+        norm.__dict__["eps"] = value
+
+
+def allow_on_cpu(ours: type[nn.Module]) -> None:
+    """Exempt `ours` when `DistributedDataParallel` refuses each `SyncBatchNorm` on a CPU."""
+    check = DistributedDataParallel._passing_sync_batchnorm_handle
+
+    @functools.wraps(check)
+    def check_others(self: Any, module: nn.Module) -> None:
+        norms = [m for m in module.modules() if isinstance(m, nn.SyncBatchNorm)]
+        check(self, nn.ModuleList(m for m in norms if not isinstance(m, ours)))
+
+    DistributedDataParallel._passing_sync_batchnorm_handle = check_others  # type: ignore[method-assign]

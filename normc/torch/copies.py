@@ -1,0 +1,28 @@
+"""Copy another library's array into a tensor, which autograd can keep and a tracer can see."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from normc.jit import jit
+from normc.operands import read
+
+# A call takes any library's array and orders the streams. The interpreter needs no C++ compiler.
+_COPIES = {
+    "cpu": jit(lambda array: array, target="numpy"),
+    "cuda": jit(lambda array: array, target="cuda"),
+}
+
+
+def to_tensor(array: Any, what: str, device: torch.device) -> torch.Tensor:
+    view = read(array, what).view
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        tensor = torch.empty(view.shape, dtype=getattr(torch, view.dtype), device=device)
+        if view.shape or hasattr(array, "__len__"):
+            _COPIES[device.type](array, out=tensor)
+        else:  # one of NumPy's scalars, which jit would take for a number
+            tensor.fill_(array.item())
+    return tensor

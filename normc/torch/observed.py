@@ -1,0 +1,73 @@
+"""A call of a compiled function as one operator, which torch's modes can see, cache and replay."""
+
+from __future__ import annotations
+
+import uuid
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from normc.errors import BadValue
+from normc.operands import read
+from normc.torch.copies import to_tensor
+
+if TYPE_CHECKING:
+    from normc.function import Function
+
+# A handle is random, so that a graph which another process saved finds no function by accident.
+_HANDLES: weakref.WeakKeyDictionary[Function, str] = weakref.WeakKeyDictionary()
+_FUNCTIONS: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
+
+
+def run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """As `function._run`, but through the dispatcher."""
+    program = function._program
+    written = [state for state, _ in program.updates]
+    like = next(x for x in arguments if isinstance(x, Tensor))
+    inputs, states, scalars = [], [], []
+    for node, x in zip(program.inputs, arguments, strict=True):
+        if node.op == "scalar":
+            scalars.append(x)
+        elif isinstance(x, Tensor):
+            read(x, node.name)  # refuses a fake tensor by its name
+            (states if node in written else inputs).append(x)
+        elif node in written:
+            raise BadValue(
+                f"{node.name}: got a {type(x).__name__} under a tracer or a mode of torch's, "
+                "which could not see its update; expected a tensor"
+            )
+        else:
+            inputs.append(to_tensor(x, node.name, like.device))
+    handle = _HANDLES.setdefault(function, uuid.uuid4().hex)
+    _FUNCTIONS[handle] = function
+    return tuple(torch.ops.normc.call.default(handle, inputs, states, scalars))
+
+
+def _kernel(
+    handle: str, inputs: list[Tensor], states: list[Tensor], scalars: list[float]
+) -> list[Tensor]:
+    if (function := _FUNCTIONS.get(handle)) is None:
+        raise BadValue(
+            "normc::call: got a graph whose normc function was freed or belongs to another "
+            "process; keep the function for as long as the graph that was traced from it"
+        )
+    program = function._program
+    written = [state for state, _ in program.updates]
+    arguments = [
+        (scalars if node.op == "scalar" else states if node in written else inputs).pop(0)
+        for node in program.inputs
+    ]
+    # A recorded graph may be run on tensors that require grad, and then the function records it.
+    recorded = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in arguments)
+    return list(function._record(arguments) if recorded else function._run(arguments))
+
+
+_LIBRARY = torch.library.Library("normc", "FRAGMENT")
+_LIBRARY.define(
+    "call(str function, Tensor[] inputs, Tensor(a!)[] states, float[] scalars) -> Tensor[]"
+)
+_LIBRARY.impl("call", _kernel, "CompositeExplicitAutograd")
+_LIBRARY.impl("call", torch.library.fallthrough_kernel, "Autograd")
