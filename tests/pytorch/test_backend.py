@@ -367,3 +367,15 @@ def test_inductor_gives_a_gradient_the_layout_of_the_input(leaf, monkeypatch):
     x = leaf(2, 4, 6, 6, last=True)
     assert_twins(compiled(function), function, x)
     assert {y.stride() for args in strides for y in args if y.shape == x.shape} == {x.stride()}
+
+
+@pytest.mark.parametrize("offset", [0, 1, 4])
+def test_a_direct_call_refuses_a_tensor_whose_memory_was_freed(device, monkeypatch, offset):
+    monkeypatch.undo()  # the real Inductor
+    flat = torch.ones(64 + offset, device=device)
+    x, function = flat[offset:].view(8, 8), compiled(norm, options=None)
+    for _ in range(3):
+        function(x)
+    flat.untyped_storage().resize_(0)
+    with pytest.raises((nc.NormcError, RuntimeError), match=r"memory|storage"):
+        function(x)

@@ -149,7 +149,7 @@ def test_norms_by_hand(leaf):
 
 
 def writes_by_keyword(x, r):
-    h = x * 2
+    h = x.sin()
     y = h + r
     torch.relu_(x=h)
     return norm(y) + h
