@@ -65,7 +65,7 @@ _SPELLINGS = {
 class Graph:
     """A computation under construction: declare inputs, combine them, and name the outputs."""
 
-    _in_norm = False
+    _in_builtin = False
 
     def __init__(self) -> None:
         self._name = "graph"
@@ -118,18 +118,18 @@ class Graph:
             raise BadValue(f"shape: got {len(node.shape)} dimensions, expected at most {MAX_RANK}")
         if math.prod(d for d in node.shape if isinstance(d, int) and d) > MAX_ELEMENTS:
             raise BadValue(f"shape: got {show(node.shape)}, expected at most 2**56 elements")
-        node = replace(node, builtin=True) if self._in_norm else node
+        node = replace(node, builtin=True) if self._in_builtin else node
         self._nodes.append(node)
         return Value(self, node)
 
     @contextmanager
     def _builtin(self, builtin: bool = True) -> Iterator[None]:
-        """Mark the nodes that are added meanwhile as a built-in norm's: see `Node.builtin`."""
-        before, self._in_norm = self._in_norm, builtin
+        """Mark the nodes that are added meanwhile as normc's own: see `Node.builtin`."""
+        before, self._in_builtin = self._in_builtin, builtin
         try:
             yield
         finally:
-            self._in_norm = before
+            self._in_builtin = before
 
     def _operand(self, value: object, what: str, name: str = "") -> Value:
         """`value` as a traced value of this graph. `name` is what the source calls a float."""

@@ -66,7 +66,10 @@ def _extreme_gradient(g: Value, loses: Value, ties: Value) -> Value:
 
 def _silu_gradient(g: Value, y: Value, x: Value) -> Value:
     s = x._apply("sigmoid")
-    return g * (s + s * (x - x * s))
+    y = x * s
+    with g._graph._builtin():  # not the user's difference, so it need not prevent contraction
+        rest = x - y
+    return g * (s + s * rest)
 
 
 def _gelu_gradient(g: Value, y: Value, x: Value) -> Value:

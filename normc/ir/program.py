@@ -45,7 +45,7 @@ class Node:
     attr: Any = None
     name: str = ""
     weak: bool = False  # made of Python numbers alone, so that it does not widen its users
-    builtin: bool = False  # part of a built-in norm or its gradient, so not the user's arithmetic
+    builtin: bool = False  # normc's own arithmetic, as in a norm, which need not run as written
 
     def __repr__(self) -> str:
         return f"<{self.name or self.op}: {self.type}>"

@@ -54,12 +54,13 @@ def hoist(task: Task) -> Task:
 
 
 def _quotient(a: Term, b: Term, name: str) -> Term:
-    """Unless `b` is a count, both are first scaled so that its reciprocal is a normal number."""
-    if not (b.op == "const" and (isinstance(b.attr, Size) or 1 <= b.attr <= sizes.MAX_ELEMENTS)):
-        power = apply("prescale", b, name="power")
-        a, b = apply("mul", a, power), apply("mul", b, power, name="divisor")
-    inverse = apply("div", b.pool.const(1, b.type), b, name="inverse" if b.axes else "")
-    return apply("quotient", a, b, inverse, name=name)
+    """`a / b`. Unless `b` is a count, it is scaled so that its reciprocal is a normal number."""
+    one = b.pool.const(1, b.type)
+    if b.op == "const" and (isinstance(b.attr, Size) or 1 <= b.attr <= sizes.MAX_ELEMENTS):
+        return apply("quotient", a, b, apply("div", one, b), name=name)
+    power = apply("prescale", b, name="power")
+    inverse = apply("div", one, apply("mul", b, power), name="inverse")
+    return apply("quotient", a, b, inverse, power, name=name)
 
 
 def _is_builtin(term: Term, op: str) -> bool:

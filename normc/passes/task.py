@@ -6,9 +6,9 @@ Beside the elementwise ops of `ir.ops.OPS`, a term is one of:
     param      the call's float number `attr`
     const      the number or symbolic size `attr`
     cast       rounds to the dtype `attr`
-    quotient   (a, b, 1 / b): a / b, where b is not negative and its reciprocal is shared by many
-               elements. If `attr` is FINITE, NaN may stand for an infinite result.
-    prescale   the power of two, with its operand's sign, that makes that operand fit to be such a b
+    prescale   the signed power of two p by which a divisor b has a positive, normal 1 / (b * p)
+    quotient   (a, b, 1 / (b * p), p): a / b, where the reciprocal is shared by many elements. A
+               count needs no p. If `attr` is FINITE, NaN may stand for an infinite result.
     sum max    reduce over the axes `attr`
     moments    the count, mean and sum of squared deviations (m2) over the axes `attr`
     merge      (count, mean, m2): the moments of several such groups together
@@ -16,7 +16,7 @@ Beside the elementwise ops of `ir.ops.OPS`, a term is one of:
                which a map works out in passing
     field      the member `attr` of a moments, merge or collect term
 
-An elementwise term's `attr` is BUILTIN if a built-in norm made it. Only those may be regrouped.
+An elementwise term's `attr` is BUILTIN if its node is `builtin`. Only those may be regrouped.
 """
 
 from __future__ import annotations

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import normc as nc
+from benchmarks import jobs
 from tests import support
 from tests.support import assert_same_bits, randn
 
@@ -62,8 +63,6 @@ def test_a_tiny_row_is_quantized_like_any_other(target, device):
 
 
 def test_the_float8_recipe_turns_a_row_of_zeros_into_zeros(target, device):
-    from benchmarks import jobs
-
     job = jobs.rms_norm_to_fp8(jobs.rows((2, 64), "float32"))
     x, weight = randn(2, 64, device=device), torch.ones(64, device=device)
     x[0] = 0

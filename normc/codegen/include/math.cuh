@@ -43,17 +43,19 @@ template <class T> __device__ __forceinline__ T prescale(T divisor) {
 }
 
 //: quotient
-// a / b from a shared 1 / b. One Newton step makes it round as the division would.
-template <class T> __device__ __forceinline__ T quotient(T a, T b, T inverse) {
+// a / b from a shared 1 / (b * power). One Newton step makes it round as the division would.
+template <class T> __device__ __forceinline__ T quotient(T a, T b, T inverse, T power = 1) {
+  a *= power, b *= power;
   const T rough = a * inverse, refined = fma(-fma(rough, b, -a), inverse, rough);
   return refined == refined ? refined : rough;
 }
 
 //: finite_quotient
 // A quotient that is NaN rather than infinite, which saves the test.
-__device__ __forceinline__ float finite_quotient(float a, float b, float inverse) {
+__device__ __forceinline__ float finite_quotient(float a, float b, float inverse, float power = 1) {
+  a *= power, b = fmin(b * power, 0x1p127f);  // so that a / infinity is still zero
   const float rough = a * inverse;
-  return fma(-fma(rough, fmin(b, 0x1p127f), -a), inverse, rough);
+  return fma(-fma(rough, b, -a), inverse, rough);
 }
 
 //: floor_modulo
