@@ -279,6 +279,12 @@ class Function:
         problem = self._example or from_hints(self._program, self._sizes)
         return self._variant(problem), problem
 
+    def _fixing(self, program: Program) -> Function:
+        """A function for `program`, which fixes this one's last floats. It shares the kernels."""
+        function = Function(program, self._options)
+        function._variants = self._variants
+        return function
+
     def _showing(self, arguments: Sequence[Any]) -> Function:
         """This function, sharing its kernels, but describing the variant for these arguments."""
         pairs = zip(self._program.inputs, arguments, strict=True)

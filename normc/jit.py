@@ -11,8 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, overload
 
-from normc import tracing
-from normc.calls import Scanner, Warm, keep
+from normc import tracing, watching
+from normc.binding import bind_sizes
+from normc.calls import Scan, Scanner, Warm, keep
 from normc.errors import BadType, BadValue, NeedsStaticSize
 from normc.function import Function
 from normc.ir.graph import Value
@@ -20,12 +21,26 @@ from normc.ir.program import Program
 from normc.runtime import forking
 from normc.runtime.arrays import HOST
 from normc.schedules.schedule import Schedule
-from normc.tracing import Array, Form, Leaf, Rebuild, Static, Tree, describe, flatten, name_of
+from normc.tracing import (
+    Array,
+    Form,
+    Leaf,
+    Rebuild,
+    Static,
+    Tree,
+    describe,
+    flatten,
+    is_object,
+    name_of,
+)  # fmt: skip
 from normc.variants import Options, check_options
+
+MAX_STATES = 8  # the traces that are kept for one signature, such as for training and for eval
 
 # By a str that stands for the function in torch.compile's graphs.
 FUNCTIONS: weakref.WeakValueDictionary[str, Jit] = weakref.WeakValueDictionary()
 _serial = itertools.count()
+_Call = tuple[str, tuple[str, ...], Tree]  # the target, and the leaves' names and containers
 
 
 _is_dynamo_compiling: Any = None
@@ -59,9 +74,9 @@ def jit(  # type: ignore[misc]
     """Compile `function` for the arguments that it is called with. Takes `compile`'s keywords.
 
     Arrays and floats, also inside tuples, lists and dicts, are traced. Any other argument must be
-    hashable, and each value of it is traced anew. What the function reads from elsewhere, such as
-    globals or the attributes of `self`, is fixed when it is traced. By default the target is where
-    the arrays live.
+    hashable, and each value of it is traced anew. The function is also traced again when anything
+    that it reads may have changed, such as a global or an attribute of `self`. By default the
+    target is where the arrays live.
     """
     options = check_options(target, schedule, tune, batch_invariant)
     if sizes:
@@ -101,15 +116,35 @@ class _History:
 
 
 class _Traced(NamedTuple):
-    function: Function
+    program: Program
+    function: Function  # of the program's inputs and then `floats`
+    floats: list[float]
     rebuild: Rebuild
-    dynamic: tuple[int, ...]  # the leaves that are the function's arguments
+    dynamic: tuple[int, ...]  # the leaves that are the program's inputs
+    holds: Any  # takes the leaves, and says if the trace is still right; None if nothing can say
 
     def arguments(self, leaves: Sequence[Any]) -> list[Any]:
-        return _arguments(self.function._program, [leaves[i] for i in self.dynamic])
+        return tracing.arguments(self.program, [leaves[i] for i in self.dynamic])
 
 
-class Jit:
+class _Method(watching.Method):
+    """A jit function that is bound to an instance."""
+
+    def __init__(self, function: Jit, instance: object) -> None:
+        self.__func__, self.__self__ = function, instance
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def compiled(self, /, *args: Any, **kwargs: Any) -> Function:
+        return self.__func__.compiled(self.__self__, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(functools.partial(self.__func__, self.__self__))
+
+
+class Jit(watching.Wrapper):
     """A function that is traced and compiled when it is called."""
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
@@ -125,12 +160,16 @@ class Jit:
         FUNCTIONS[self._handle] = self
         self._takes_out = not any(p.name == "out" or p.kind is p.VAR_KEYWORD for p in parameters)
         self._lock = forking.lock()
-        self._static: set[type] = set()  # the types that have been seen to specialize
+        self._static: set[type] = {int}  # the types of constants that have been seen
+        self._objects: set[type] = set()  # the types of other arguments that are not traced
         self._scan = Scanner(self._static).scan
         self._forms: dict[Any, Form] = {}
         self._histories: dict[Any, _History] = {}  # by all of a signature but its sizes
-        self._traces: dict[Any, _Traced] = {}  # by signature, with or without symbols
-        self._warm: dict[Any, tuple[_Traced, Warm | None]] = {}  # by the scan of torch tensors
+        self._dims: dict[Any, list[int | str]] = {}  # what each signature was last traced with
+        self._functions: dict[Any, Function] = {}  # by target and the structure of a program
+        self._traces: dict[Any, tuple[_Traced, ...]] = {}  # by signature, with or without symbols
+        self._warm: dict[Any, tuple[tuple[_Traced, Warm | None], ...]] = {}  # by tensors' scan
+        self._guards: list[object] = []  # torch.compile's, which live as long as the function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _has_torch() and _is_dynamo_compiling():
@@ -139,48 +178,53 @@ class Jit:
             return dispatch(self._handle, *args, **kwargs)
         out = kwargs.pop("out", None) if kwargs and self._takes_out else None
         form = self._forms.get((len(args), *kwargs)) or self._form(args, kwargs)
-        values = form.arrange(args, kwargs)
+        if form.has_defaults and not form.is_current():
+            form = self._form(args, kwargs)
+        values = args if form.is_direct else form.arrange(args, kwargs)
         leaves: Any = values
         tree = None
-        if not (scan := self._scan(leaves)):
+        scanner = self._scan_with_objects if self._objects else self._scan
+        if not (scan := scanner(leaves)):
             tree, leaves = flatten(values)
-            scan = self._scan(leaves)
-        if scan and (known := self._warm.get((form, tree, scan[0]))):
-            traced, warm = known
+            scan = scanner(leaves)
+        key = scan and (form, tree, scan[0])
+        for traced, warm in self._warm.get(key, ()):
+            _, function, floats, rebuild, dynamic, holds = traced
+            if not (scan and holds(leaves)):
+                continue
             if scan[3] and out is None:
-                return traced.rebuild(traced.function._record([leaves[i] for i in traced.dynamic]))
+                return rebuild(function._record([leaves[i] for i in dynamic] + floats))
             if warm and out is None:
                 # Only running statistics make a warm call look at the arguments themselves.
-                arguments = [leaves[i] for i in traced.dynamic] if traced.function._updated else ()
-                if (results := warm(arguments, scan[1], scan[2])) is not None:
-                    return traced.rebuild(results)
-        elif any(isinstance(leaf, Value) for leaf in leaves):
-            if out is not None:
-                raise BadValue("out: got it in a call on traced values, which have no memory")
-            return self._function(*args, **kwargs)
+                states = [leaves[i] for i in dynamic] if function._updated else ()
+                if (results := warm(states, scan[1], scan[2] + floats)) is not None:
+                    return rebuild(results)
+            break
         else:
+            if any(isinstance(leaf, Value) for leaf in leaves):
+                if out is not None:
+                    raise BadValue("out: got it in a call on traced values, which have no memory")
+                return self._function(*args, **kwargs)
             traced, warm = self._specialize(form, values), None
-        arguments = traced.arguments(leaves)
+        arguments = traced.arguments(leaves) + traced.floats
         results = traced.function._call(arguments, out if out is None else flatten(out)[1])
-        if scan and not warm:
+        if scan and not warm and traced.holds:
             if out is None and (own := traced.function._scan(arguments)):
                 warm = traced.function._warm.get(own[0])
-            keep(self._warm, (form, tree, scan[0]), (traced, warm))
+            others = [known for known in self._warm.get(key, ()) if known[0] is not traced]
+            keep(self._warm, key, ((traced, warm), *others)[:MAX_STATES])
         return traced.rebuild(results)
 
     def compiled(self, /, *args: Any, **kwargs: Any) -> Function:
-        """The function that these arguments would run. It takes their arrays and floats."""
+        """The function that these arguments would run now. It takes their arrays and floats."""
         form = self._form(args, kwargs)
         values = form.arrange(args, kwargs)
         traced = self._specialize(form, values)
-        return traced.function._showing(traced.arguments(flatten(values)[1]))
+        function = traced.function._fixing(traced.program) if traced.floats else traced.function
+        return function._showing(traced.arguments(flatten(values)[1]))
 
     def __get__(self, instance: object, owner: object = None) -> Any:
-        if instance is None:
-            return self
-        method: Any = functools.partial(self, instance)
-        method.compiled = functools.partial(self.compiled, instance)
-        return method
+        return self if instance is None else _Method(self, instance)
 
     def __repr__(self) -> str:
         return f"<normc.jit function {name_of(self._function)}>"
@@ -198,87 +242,123 @@ class Jit:
 
     def _form(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Form:
         key = (len(args), *kwargs)
-        return self._forms.get(key) or keep(
-            self._forms, key, Form(self._function, len(args), list(kwargs))
-        )
+        if (form := self._forms.get(key)) and form.is_current():
+            return form
+        return keep(self._forms, key, Form(self._function, len(args), list(kwargs)))
 
-    def _program(
-        self,
-        args: tuple[Any, ...],
-        kwargs: Mapping[str, Any],
-        shape_of: Callable[[Any], Sequence[int | str]] = lambda array: array.shape,
-    ) -> tuple[Program, list[Any], Rebuild]:
-        """Trace from shapes and dtypes alone: the program, its arguments, and its results' builder.
-
-        `shape_of` may name symbols, and then `NeedsStaticSize` may be raised. Nothing is kept.
-        """
-        form = self._form(args, kwargs)
-        tree, leaves = flatten(form.arrange(args, kwargs))
-        described = [
-            leaf._replace(shape=tuple(shape_of(value))) if isinstance(leaf, Array) else leaf
-            for value, (leaf, _) in zip(
-                leaves, map(describe, leaves, form.names(tree)), strict=True
-            )
-        ]
-        program, rebuild = tracing.trace(form, tree, described, name_of(self._function))
-        return program, _arguments(program, [leaves[i] for i in _dynamic(described)]), rebuild
+    def _scan_with_objects(self, leaves: Sequence[Any]) -> Scan | None:
+        """An object counts as its address, which keeps it free to go. That only says which traces
+        to try: each one's watch decides if it is right for the object that is there."""
+        objects = self._objects
+        return self._scan([id(leaf) if type(leaf) in objects else leaf for leaf in leaves])
 
     def _specialize(self, form: Form, values: Sequence[Any]) -> _Traced:
-        tree, leaves = flatten(values)
+        tree, given = flatten(values)
         names = form.names(tree)
-        pairs = list(map(describe, leaves, names))
-        described = tuple(leaf for leaf, _ in pairs)
+        pairs = list(map(describe, given, names))
+        leaves = tuple(leaf for leaf, _ in pairs)
         on_gpu = any(device not in (None, HOST) for _, device in pairs)
         # Calls that differ only in what they pass by name share their traces.
         call = (self._options.target or ("cuda" if on_gpu else "cpu"), tuple(names), tree)
-        if traced := self._traces.get((call, described)):
+        key = _signature(call, leaves)
+        if traced := self._find(key, given):
             return traced
-        self._static.update(leaf.cls for leaf in described if isinstance(leaf, Static))
+        for leaf in leaves:
+            if isinstance(leaf, Static):
+                (self._objects if is_object(leaf) else self._static).add(leaf.cls)
         with self._lock:
-            return keep(self._traces, (call, described), self._generalize(form, call, described))
+            traced = self._generalize(form, call, leaves, given)
+            self._remember(key, traced)
+            return traced
+
+    def _find(self, key: object, given: Sequence[Any]) -> _Traced | None:
+        for traced in self._traces.get(key, ()):
+            if traced.holds(given):
+                return traced
+        return None
+
+    def _remember(self, key: object, traced: _Traced) -> None:
+        if traced.holds:
+            others = [known for known in self._traces.get(key, ()) if known is not traced]
+            keep(self._traces, key, (traced, *others)[:MAX_STATES])
 
     def _generalize(
-        self, form: Form, call: tuple[str, tuple[str, ...], Tree], leaves: Sequence[Leaf]
+        self, form: Form, call: _Call, leaves: Sequence[Leaf], given: Sequence[Any]
     ) -> _Traced:
         """Find or make a trace in which as many sizes that have changed as can be are symbols."""
-        target, names, tree = call
+        names = call[1]
         arrays = [(n, leaf) for n, leaf in zip(names, leaves, strict=True) if type(leaf) is Array]
-        sizes = [int(size) for _, leaf in arrays for size in leaf.shape]
+        shapes = [tuple(map(int, leaf.shape)) for _, leaf in arrays]
+        sizes = [size for shape in shapes for size in shape]
         symbols = [f"{name}_dim{axis}" for name, leaf in arrays for axis in range(len(leaf.shape))]
-        family = (call, _reshaped(leaves, [0] * len(sizes)))
+        family = _signature(call, _reshaped(leaves, [0] * len(sizes)))
         history = self._histories.get(family) or _History(tuple(sizes), (0,) * len(sizes))
         history = history.after(sizes)
+        # Sizes that have been seen keep their kernels, whatever has become a symbol since.
+        dims = self._dims.get(exact := _signature(call, leaves)) or history.dims(sizes, symbols)
         while True:
-            dims = history.dims(sizes, symbols)
             general = _reshaped(leaves, dims)
-            if traced := self._traces.get((call, general)):
-                break
+            free = [i for i, dim in enumerate(dims) if isinstance(dim, str)]
+            values = {str(dims[i]): sizes[i] for i in free}
             try:
-                program, rebuild = tracing.trace(form, tree, general, name_of(self._function))
+                traced = self._find(_signature(call, general), given)
+                traced = traced or self._trace(form, call, general, given, values)
             except Exception as error:
                 # Code that cannot take a symbol may fail in any way. If the fault lies elsewhere,
                 # the trace with numbers alone reports it, and the history stays as it was.
-                free = [i for i, dim in enumerate(dims) if isinstance(dim, str)]
                 if not free:
                     raise
                 named = error.symbols if isinstance(error, NeedsStaticSize) else ()
                 history = history.narrowed([i for i in free if dims[i] in named] or free, sizes)
-            else:
-                function = Function(program, replace(self._options, target=target))
-                traced = _Traced(function, rebuild, _dynamic(leaves))
-                keep(self._traces, (call, general), traced)
+                dims = history.dims(sizes, symbols)
+                continue
+            if not free or _accepts(traced.program, shapes):
                 break
+            dims = [*sizes]  # with numbers the function meets the error itself, and may handle it
+        keep(self._dims, exact, dims)
         keep(self._histories, family, history)
         return traced
+
+    def _trace(
+        self,
+        form: Form,
+        call: _Call,
+        leaves: Sequence[Leaf],
+        given: Sequence[Any],
+        values: Mapping[str, int],
+    ) -> _Traced:
+        """Run the body. A program that has been seen, whatever its floats, keeps its kernels."""
+        target, _, tree = call
+        state = form.watch(tree, given, leaves)
+        program, rebuild = tracing.trace(form, tree, leaves, name_of(self._function), values, state)
+        key = (target, tracing.structure(program))
+        if not (function := self._functions.get(key)):
+            options = replace(self._options, target=target)
+            function = Function(tracing.with_floats_as_inputs(program), options)
+            keep(self._functions, key, function)
+        # A body that has changed what it reads must run in each call.
+        holds = state.holds if state.holds and state.holds(given) else None
+        floats = tracing.own_floats(program)
+        traced = _Traced(program, function, floats, rebuild, _dynamic(leaves), holds)
+        self._remember(_signature(call, leaves), traced)
+        return traced
+
+
+def _signature(call: _Call, leaves: Sequence[Leaf]) -> object:
+    """Objects are left out, so that none is kept alive. A trace's watch tells them apart."""
+    return call, tuple([... if is_object(leaf) else leaf for leaf in leaves])
+
+
+def _accepts(program: Program, shapes: Sequence[tuple[int, ...]]) -> bool:
+    try:
+        bind_sizes(program, shapes)
+    except BadValue:
+        return False
+    return True
 
 
 def _dynamic(leaves: Sequence[Leaf]) -> tuple[int, ...]:
     return tuple(i for i, leaf in enumerate(leaves) if not isinstance(leaf, Static))
-
-
-def _arguments(program: Program, values: Sequence[Any]) -> list[Any]:
-    pairs = zip(program.inputs, values, strict=True)
-    return [float(value) if node.op == "scalar" else value for node, value in pairs]
 
 
 def _reshaped(leaves: Sequence[Leaf], dims: Sequence[int | str]) -> tuple[Leaf, ...]:

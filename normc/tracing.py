@@ -5,13 +5,17 @@ from __future__ import annotations
 import inspect
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from normc.constants import is_constant, is_constant_type
 from normc.errors import BadType, BadValue
 from normc.ir.graph import Graph, Value, finish
-from normc.ir.program import Program
-from normc.ir.symbolic import Symbolic
+from normc.ir.program import Node, Program
+from normc.ir.symbolic import Symbolic, standing_for
 from normc.operands import kind_of
+from normc.plans import fingerprint
+from normc.watching import Watch, watch
 
 Tree = Any  # None for a leaf, or (a container's type, its keys, its items' trees)
 Rebuild = Callable[[Sequence[Any]], Any]
@@ -52,6 +56,14 @@ def _paths(name: str, tree: Tree) -> Iterator[str]:
             yield from _paths(f"{name}_{key}", item)
 
 
+def _is_plain(tree: Tree) -> bool:
+    """Whether the containers' classes and keys are constants."""
+    if tree is None:
+        return True
+    cls, keys, trees = tree
+    return is_constant(cls) and is_constant(keys) and all(map(_is_plain, trees))
+
+
 class Form:
     """One way to call a function: so many arguments by position, and these by name.
 
@@ -84,6 +96,23 @@ class Form:
             if parameter.kind < parameter.KEYWORD_ONLY:
                 self._positional = len(self._names)
         self._in_order = self._order == sorted(self._order)
+        self.is_direct = self._in_order and not keywords and not self._defaults
+        source = inspect.unwrap(function)
+        self.has_defaults = bool(self._defaults) and hasattr(source, "__defaults__")
+        if self.has_defaults:
+            self._source = source
+            self._by_position = source.__defaults__
+            self._by_name = list((source.__kwdefaults__ or {}).items())
+
+    def is_current(self) -> bool:
+        """Whether the function's defaults are still the ones that this fills in."""
+        if not self.has_defaults:
+            return True
+        source = self._source
+        for name, default in self._by_name:
+            if (source.__kwdefaults__ or {}).get(name, self) is not default:
+                return False
+        return source.__defaults__ is self._by_position
 
     def arrange(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         values = (*args, *kwargs.values(), *self._defaults) if kwargs else args + self._defaults
@@ -98,6 +127,18 @@ class Form:
                     path += "_"
                 names[path] = None
         return list(names)
+
+    def watch(self, tree: Tree, values: Sequence[Any], leaves: Sequence[Leaf]) -> Watch:
+        """Watch the function, and those of the flat `values` that are objects."""
+        pairs = zip(self._names, tree[2], strict=True)
+        whole = {name for name, item in pairs if item is None}
+        objects: dict[str | int, int] = {
+            name if name in whole else ~i: i
+            for i, (name, leaf) in enumerate(zip(self.names(tree), leaves, strict=True))
+            if is_object(leaf)
+        }
+        found = watch(self._function, values, objects)
+        return found if _is_plain(tree) else found._replace(holds=None)
 
     def call(self, values: Sequence[Any]) -> Any:
         split = self._positional
@@ -122,6 +163,11 @@ class Static(NamedTuple):
 Leaf = Array | Static | None  # None stands for any float
 
 
+def is_object(leaf: Leaf) -> bool:
+    """Whether the argument may hold state, so that its identity says nothing about its trace."""
+    return type(leaf) is Static and not is_constant_type(leaf.cls)
+
+
 def describe(value: Any, name: str) -> tuple[Leaf, int | None]:
     """What a trace may know of an argument, and its device if it has one."""
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
@@ -142,8 +188,18 @@ def describe(value: Any, name: str) -> tuple[Leaf, int | None]:
     return Static(type(value), value), None
 
 
-def trace(form: Form, tree: Tree, leaves: Sequence[Leaf], name: str) -> tuple[Program, Rebuild]:
-    """The program, and what gives its outputs the structure that the function returned."""
+def trace(
+    form: Form,
+    tree: Tree,
+    leaves: Sequence[Leaf],
+    name: str,
+    values: Mapping[str, int],
+    state: Watch,
+) -> tuple[Program, Rebuild]:
+    """The program, and what gives its outputs the structure that the function returned.
+
+    `values` are those of the symbols in `leaves`. `NeedsStaticSize` names any that must be numbers.
+    """
     graph = Graph()
     graph._name = name
 
@@ -152,11 +208,12 @@ def trace(form: Form, tree: Tree, leaves: Sequence[Leaf], name: str) -> tuple[Pr
             return graph.input(name, leaf.shape, leaf.dtype)
         return graph.scalar(name) if leaf is None else leaf.value
 
-    shape, results = flatten(form.call(unflatten(tree, map(declare, leaves, form.names(tree)))))
+    with standing_for(values, hidden=state.calls_type):
+        declared = unflatten(tree, map(declare, leaves, form.names(tree)))
+        shape, results = flatten(form.call(declared))
+        results = [int(r) if isinstance(r, Symbolic) else r for r in results]  # type: ignore[call-overload]
     traced = [isinstance(result, Value) for result in results]
     for result in results:
-        if isinstance(result, Symbolic):
-            int(result)  # raises, to ask for the size as a number
         if not isinstance(result, Value | int | float | str | None):
             got = type(result).__name__
             raise BadType(f"{name}: it returned a {got}, expected traced values or constants")
@@ -176,3 +233,39 @@ def trace(form: Form, tree: Tree, leaves: Sequence[Leaf], name: str) -> tuple[Pr
 
     plain_tuple = shape and shape[0] is tuple and not any(shape[2]) and all(traced)
     return finish(graph), rebuild
+
+
+def arguments(program: Program, values: Sequence[Any]) -> list[Any]:
+    """The values for the program's inputs, with any real number as a float."""
+    pairs = zip(program.inputs, values, strict=True)
+    return [float(value) if node.op == "scalar" else value for node, value in pairs]
+
+
+def structure(program: Program) -> object:
+    """All that a program holds but the values of its floats."""
+    return fingerprint(program), tuple(out.order for out in program.outputs), program.checks
+
+
+def own_floats(program: Program) -> list[float]:
+    return [node.attr for node in program.floats if node.op == "float"]
+
+
+def with_floats_as_inputs(program: Program) -> Program:
+    """The program that takes `own_floats` after its inputs. Each float keeps its slot."""
+    new: dict[Node, Node] = {node: node for node in program.inputs}
+    inputs = {node.name: node for node in program.inputs}
+    for node in program.nodes:
+        if node.op == "float":
+            name = node.name or "number"
+            while name in inputs:
+                name = f"{name}_{len(inputs)}"
+            new[node] = inputs[name] = replace(node, op="scalar", attr=None, name=name)
+        elif node not in new:
+            new[node] = replace(node, args=tuple(new[arg] for arg in node.args))
+    return replace(
+        program,
+        inputs=tuple(inputs.values()),
+        nodes=tuple(new[node] for node in program.nodes),
+        outputs=tuple(replace(out, node=new[out.node]) for out in program.outputs),
+        updates=tuple((state, new[value]) for state, value in program.updates),
+    )

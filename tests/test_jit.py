@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import normc as nc
+from normc import tracing
 from normc.errors import BadType, BadValue
 from tests import support
 from tests.support import randn
@@ -23,16 +24,18 @@ def add_norm(x, residual, weight=None, *, eps=1e-6):
     return nc.rms_norm(h, weight, eps=eps), h
 
 
-def counted(function):
-    """The jit function, and the shapes of its first argument in each trace that succeeded."""
-    traces = []
+@pytest.fixture
+def traces(monkeypatch):
+    """The shape of the first argument in each trace that succeeds."""
+    shapes, trace = [], tracing.trace
 
-    def wrapper(*args):
-        result = function(*args)
-        traces.append(tuple("?" if isinstance(n, str) else n for n in args[0].shape))
-        return result
+    def counted(*args):
+        program, rebuild = trace(*args)
+        shapes.append(tuple(n if isinstance(n, int) else "?" for n in program.inputs[0].shape))
+        return program, rebuild
 
-    return nc.jit(wrapper), traces
+    monkeypatch.setattr(tracing, "trace", counted)
+    return shapes
 
 
 def test_positions_names_and_defaults(target, device):
@@ -80,12 +83,11 @@ def test_names_that_would_clash_stay_apart():
     assert [node.name for node in fn._program.inputs] == ["x_0_", "x_0"]
 
 
-def test_floats_never_trace_again_and_other_values_do():
-    seen = []
-    fn = nc.jit(lambda x, p: seen.append(p) or x * p)
+def test_floats_never_trace_again_and_other_values_do(traces):
+    fn = nc.jit(lambda x, p: x * p)
     for p in (1, 1.0, True, 2.5, np.float32(3), 1, np.int64(1), True, 2.5):
         assert fn(torch.ones(1), p).item() == p
-    assert [type(p).__name__ for p in seen] == ["int", "Value", "bool"]
+    assert len(traces) == 3  # for an int, a float and a bool
 
 
 def test_dtypes_strings_and_functions_specialize():
@@ -144,44 +146,44 @@ def test_running_statistics_after_static_arguments():
         assert (mean[0], mean._version, x._version) == (expected, count, 0)
 
 
-def test_sizes_that_change_become_symbols_but_0_and_1_do_not():
-    fn, traces = counted(lambda x, r, w: nc.rms_norm(x + r, w))
+def test_sizes_that_change_become_symbols_but_0_and_1_do_not(traces):
+    fn = nc.jit(lambda x, r, w: nc.rms_norm(x + r, w))
     for shape in [(4, 8), (4, 8), (5, 8), (9, 8), (8, 8), (1, 8), (0, 8), (3, 6), (7, 2)]:
         x = randn(*shape)
         support.assert_matches(fn(x, x, torch.ones(shape[1])), support.rms_norm(2 * x))
     assert traces == [(4, 8), ("?", 8), (1, 8), (0, 8), ("?", "?")]
 
 
-def test_sizes_that_were_equal_by_chance_come_apart():
-    fn, traces = counted(lambda x: nc.sum(x, 0))
+def test_sizes_that_were_equal_by_chance_come_apart(traces):
+    fn = nc.jit(lambda x: nc.sum(x, 0))
     for shape in [(2, 2), (3, 3), (4, 5), (6, 7), (8, 8)]:
         assert fn(torch.ones(shape)).tolist() == [shape[0]] * shape[1]
     assert len(traces) == 3
 
 
-def test_a_size_that_once_broadcast_can_share_a_symbol_later():
-    fn, traces = counted(lambda x, y: x + y)
+def test_a_size_that_once_broadcast_can_share_a_symbol_later(traces):
+    fn = nc.jit(lambda x, y: x + y)
     for n, m in [(4, 1), (5, 5), (6, 6), (7, 7), (8, 1), (9, 1), (3, 3)]:
         assert fn(torch.ones(n), torch.ones(m)).tolist() == [2] * n
     assert len(traces) == 3
 
 
 @pytest.mark.parametrize("root", [math.sqrt, np.sqrt, lambda n: n**0.5])
-def test_a_size_that_is_needed_as_a_number_stays_static(root):
-    fn, traces = counted(lambda x: x * root(x.shape[1]))
+def test_a_size_that_is_needed_as_a_number_stays_static(root, traces):
+    fn = nc.jit(lambda x: x * root(x.shape[1]))
     for rows, width in [(2, 4), (3, 9), (5, 16)]:
         assert fn(torch.ones(rows, width))[0, 0] == math.sqrt(width)
     assert [width for _, width in traces] == [4, 9, 16]
 
 
-def test_only_the_size_that_is_needed_stays_static():
-    fn, traces = counted(lambda x: (x[:, 1:], x.shape[1]))
+def test_only_the_size_that_is_needed_stays_static(traces):
+    fn = nc.jit(lambda x: (x[:, 1:], x.shape[1]))
     assert [fn(torch.ones(shape))[1] for shape in [(2, 4), (3, 9), (5, 9)]] == [4, 9, 9]
     assert traces == [(2, 4), ("?", 9)]
 
 
-def test_a_bad_call_is_reported_with_numbers_and_changes_nothing():
-    fn, traces = counted(lambda x, r: x + r)
+def test_a_bad_call_is_reported_with_numbers_and_changes_nothing(traces):
+    fn = nc.jit(lambda x, r: x + r)
     for n in (2, 3):
         fn(torch.ones(n), torch.ones(n))
     with pytest.raises(BadValue, match=r"\(4\) and \(5\)"):
@@ -217,11 +219,3 @@ def test_jit_functions_pickle_and_copy():
     assert pickle.loads(pickle.dumps(add_norm)) is copy.deepcopy(add_norm) is add_norm
     fn = pickle.loads(pickle.dumps(nc.jit(nc.layer_norm, target="numpy")))
     assert fn.compiled(np.ones(2)).target == "numpy"
-
-
-def test_a_program_can_be_traced_from_shapes_alone():
-    with torch._subclasses.FakeTensorMode():
-        x = torch.ones(4, 8)
-    program, arguments, rebuild = add_norm._program((x, x), {"eps": 0.5}, lambda _: ("n", 8))
-    assert program.symbols == ("n",) and arguments[2] == 0.5
-    assert rebuild(["y", "h"]) == ("y", "h")

@@ -6,16 +6,15 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from normc.errors import BadType, BadValue, NeedsStaticSize
+from normc.errors import BadType, BadValue
 from normc.ir import sizes
 from normc.ir.sizes import Dim, Shape, Size, show
-from normc.ir.symbolic import as_dim, as_int
+from normc.ir.symbolic import as_dim, as_int, needs_value
 
 
 def mismatch(message: str, *dims: Dim) -> BadValue:
     """The error for sizes that do not agree. `jit` tries again with symbolic ones made static."""
-    symbols = sizes.symbols(*dims)
-    return NeedsStaticSize(message, symbols) if symbols else BadValue(message)
+    return needs_value(message, *dims) if sizes.symbols(*dims) else BadValue(message)
 
 
 def broadcast(shapes: Sequence[Shape], what: str) -> Shape:
