@@ -16,7 +16,7 @@ from normc.problem import shape_of
 from normc.schedules.device import Device
 from normc.schedules.facts import Guard
 from normc.schedules.layouts import Layout
-from normc.schedules.schedule import Schedule, Schedules, choices
+from normc.schedules.schedule import Schedule, Schedules
 from normc.variant import Variant
 from normc.variants import Options
 
@@ -64,28 +64,19 @@ class Coverage:
             replace(variant, guards=tuple(guard for guard in variant.guards if guard.holds))
             for variant in sorted(classes, key=classes.__getitem__)
         ]
-        rest = (_guarded(v, program, ()) for v in (*widened, *self._any_size()))
+        rest = (_guarded(v, program, ()) for v in (*widened, self._any_size()))
         return list(dict.fromkeys((*self._empty(), *classes, *rest)))
 
     def _plan(self, *problem: Any) -> Variant:
         return self.make_variant(*problem, self.options.batch_invariant)
 
     def _general(self, program: Program, layouts: Sequence[Layout], schedule: Schedules) -> Variant:
-        """Without gangs, unless they are asked for, so that it runs on smaller cards too."""
+        return self._plan(program, tuple(layouts), None, self.device, schedule)
 
-        def alone(own: Schedule) -> Schedule:
-            return own if "gang" in choices(own) else own.gang(1)
-
-        schedule = alone(schedule) if isinstance(schedule, Schedule) else (*map(alone, schedule),)
-        device = replace(self.device, cooperative=False)
-        return self._plan(program, tuple(layouts), None, device, schedule)
-
-    def _any_size(self) -> list[Variant]:
+    def _any_size(self) -> Variant:
         try:
-            return [self._general(self.program, self.layouts, self.options.schedule)]
+            return self._general(self.program, self.layouts, self.options.schedule)
         except BadValue as error:
-            if not self.program.symbols:  # its one class serves every call
-                return []
             reason = "An export takes any size, so its schedule must too, unless sizes are static"
             raise BadValue(f"{error}. {reason}") from None
 

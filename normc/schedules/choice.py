@@ -228,7 +228,9 @@ class Chooser:
 
     def choose(self, task: Task, schedule: Schedule, binding: bool) -> Kernel:
         """Unless it is `binding`, only a schedule's threads and vector width are kept, if legal."""
-        given = choices(schedule)
+        given = dict(choices(schedule))
+        if not task.loads:  # the sums of an empty batch, for which there is nothing to fetch ahead
+            given.pop("persistent", None)
         for names in [tuple(given)] if binding else _KEPT_LATER:
             wanted = {name: given[name] for name in names if name in given}
             if found := self.ranked(task, wanted):

@@ -18,7 +18,6 @@ class Device:
     max_cluster: int = 1
     max_threads: int = 1024  # in a block
     held_words: int = 64  # the registers of one thread that data may wait in
-    cooperative: bool = True  # `processors` is the true count, so blocks may wait for each other
     checks_spills: bool = True  # planning builds each kernel with NVRTC, to see that it has none
 
     @property

@@ -4,6 +4,7 @@ import dataclasses
 import random
 import re
 
+import numpy as np
 import pytest
 
 import normc as nc
@@ -134,6 +135,13 @@ def test_an_unroll_that_is_too_short_for_registers_holds_the_row_elsewhere():
     assert_binds(schedule, plan(schedule)[0], values)
     with pytest.raises(BadValue, match=r"cannot work here: the kernel needs unroll\(\d+\)"):
         plan(schedule.hold("registers").cluster(1))
+
+
+def test_a_persistent_schedule_takes_an_empty_batch():
+    g = nc.Graph()
+    g.output(nc.sum(g.input("x", (0, 64), "float32"), 0))
+    fn = nc.compile(g, target="emulator", schedule=S.hold("shared").persistent(True))
+    assert fn(np.ones((0, 64), np.float32)).tolist() == [0] * 64
 
 
 def test_a_later_kernel_keeps_whichever_of_threads_and_vectorize_is_legal():
