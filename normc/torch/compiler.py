@@ -58,6 +58,9 @@ def _rewrite(graph: Graph, options: Options, nested: bool) -> list[reporting.Nor
             try:
                 region = regions.grow(node)
             except Unsupported as error:
+                if options.batch_invariant:
+                    left = reporting.left(node, str(error))
+                    raise BadValue(f"batch_invariant: it cannot be kept for {left}") from None
                 found.append(reporting.left(node, str(error)))
             else:
                 found += reporting.taken(region)

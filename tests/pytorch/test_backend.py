@@ -268,6 +268,11 @@ def test_bad_options_are_named(leaf, options, message):
         compiled(norm, options=options)(leaf(4, 8))
 
 
+def test_batch_invariant_refuses_a_norm_that_is_left_to_inductor():
+    with pytest.raises(Exception, match=r"batch_invariant: .*left to Inductor: .* on meta"):
+        compiled(norm, options={"batch_invariant": True})(torch.ones(4, 8, device="meta"))
+
+
 @nc.jit
 def scaled_norm(x, parameters, *, scale=1.0):
     h = x * scale
