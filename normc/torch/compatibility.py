@@ -9,8 +9,8 @@ import functools
 import sys
 from typing import Any
 
-import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from normc.errors import BadValue
@@ -43,10 +43,10 @@ class GuardedEps:
     def __get__(self, norm: Any, owner: object = None) -> Any:
         if norm is None or "eps" not in norm.__dict__:
             raise AttributeError("eps")
-        if not torch.compiler.is_dynamo_compiling():
+        if norm._fused() is not None and not is_dynamo_compiling():
             caller = sys._getframe(1)
             home = caller.f_globals.get("__name__", "")
-            if home.startswith(_REBUILDERS) and norm._fused() is not None:
+            if home.startswith(_REBUILDERS):
                 raise BadValue(
                     f"{home}.{caller.f_code.co_name}: got a {type(norm).__name__} with "
                     f"activation={norm._fused()!r}, which it would drop; expected a norm with "

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.nn import functional as F
 
@@ -34,7 +35,7 @@ _WIDENED = {
     for name in ("layer_norm", "rms_norm", "group_norm")
 }
 _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
-_PLAIN = (Tensor, nn.Parameter, type(None))
+_PLAIN = frozenset((Tensor, nn.Parameter, type(None)))
 
 
 def parse_activation(activation: Any) -> tuple[str | None, float | None]:
@@ -82,7 +83,7 @@ def finished(y: Value, activation: str | None, slope: Any, layout: str | None) -
     return y.with_layout(layout) if layout else y
 
 
-def has_subclass(*tensors: Any) -> bool:
+def has_subclass(tensors: Sequence[Any]) -> bool:
     """Whether one of them may give torch's ops a meaning of its own."""
     for x in tensors:  # noqa: SIM110 (a generator would cost each call more than the test does)
         if type(x) not in _PLAIN and isinstance(x, (Tensor, Proxy)):
@@ -90,13 +91,13 @@ def has_subclass(*tensors: Any) -> bool:
     return False
 
 
-def _left_to_torch(x: Tensor, *others: Any) -> bool:
+def _left_to_torch(*tensors: Any) -> bool:
     """Whether only torch's own op can give this call the meaning that it has in torch."""
-    if has_subclass(x, *others):
+    if has_subclass(tensors):
         return True
-    if torch.compiler.is_dynamo_compiling():  # more questions would leave nodes in its graph
+    if is_dynamo_compiling():  # more questions would leave nodes in its graph
         return False
-    return x.is_nested or x.is_meta or needs_torch_ops()
+    return tensors[0].is_nested or tensors[0].is_meta or needs_torch_ops()
 
 
 def activate(y: Tensor, activation: Activation) -> Tensor:

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 _PASSIVE = ("torch.utils._device", "torch.utils.flop_counter")
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_modes = torch._C._is_torch_function_mode_enabled
+dispatch_modes = torch._C._len_torch_dispatch_stack
+function_modes = torch._C._is_torch_function_mode_enabled
 _included = torch._C._dispatch_tls_is_dispatch_key_included
 _transforms = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing
@@ -21,18 +21,18 @@ is_jit_tracing = torch._C._is_tracing
 
 def is_observed() -> bool:
     """Whether something must see each op. A kernel then runs as an operator of torch's."""
-    if _dispatch_modes() and _any_active(_get_current_dispatch_mode_stack()):
+    if dispatch_modes() and _any_active(_get_current_dispatch_mode_stack()):
         return True
-    if _function_modes() and _any_active(_get_current_function_mode_stack()):
+    if function_modes() and _any_active(_get_current_function_mode_stack()):
         return True
     return is_jit_tracing() or _included(_PRE_DISPATCH)
 
 
 def needs_torch_ops() -> bool:
     """Whether a tracer, a transform or a function mode is active: they know only torch's norms."""
-    if _dispatch_modes() and any(m.is_infra_mode() for m in _get_current_dispatch_mode_stack()):
+    if dispatch_modes() and any(m.is_infra_mode() for m in _get_current_dispatch_mode_stack()):
         return True
-    if _function_modes() and _any_active(_get_current_function_mode_stack()):
+    if function_modes() and _any_active(_get_current_function_mode_stack()):
         return True
     return is_jit_tracing() or _transforms()
 

@@ -235,7 +235,7 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
         functional.check_batch_eps(self.eps, training=True)
         given = (input, self.weight, self.bias, *state, momentum, self.eps, group)
         y = synchronized.BatchNorm.apply(*given, *functional.parse_activation(self._fused()))
-        return y.as_subclass(type(input)) if functional.has_subclass(input) else y
+        return y.as_subclass(type(input)) if functional.has_subclass([input]) else y
 
 
 def _synchronized_class(name: str, norm: nn.Module, sync: type[SyncBatchNorm]) -> type[nn.Module]:

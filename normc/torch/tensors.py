@@ -16,7 +16,7 @@ from normc.ir.program import Program
 from normc.operands import Operand
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, Kind, View
 from normc.runtime.overlap import near
-from normc.torch.modes import is_jit_tracing, is_observed
+from normc.torch.modes import dispatch_modes, function_modes, is_jit_tracing, is_observed
 from normc.variant import SCRATCH_ALIGNMENT
 
 Picker = Callable[[Sequence[Any]], Sequence[Any]]
@@ -158,7 +158,7 @@ def scan(arguments: Sequence[Any], static: Container[type]) -> Scan | None:
 
 def guard(example: Sequence[Any], key: object) -> Guard:
     """`scan` for what has the signature of `example`, whose tensors are aligned. It keeps none."""
-    if not _TensorGuards:
+    if not _TensorGuards or is_observed():
         return lambda values: None
     types = [*map(type, example)]
     tensors_of = picker([i for i, cls in enumerate(types) if cls in PLAIN])
@@ -167,8 +167,8 @@ def guard(example: Sequence[Any], key: object) -> Guard:
     count, mixed, rest = len(types), not PLAIN.issuperset(types), {tuple(rest_of(example))}
     grad = any(x.requires_grad for x in tensors_of(example))
     extents = [(_extent(x.shape, x.stride()), x.itemsize) for x in tensors_of(example)]
-    # It compares type, dispatch keys (so layout and the negative bit), dtype, device,
-    # requires_grad, sizes and strides in C++. It also refuses a tensor that is given twice.
+    # It compares type, dispatch keys (so layout, the negative bit and torch's C++ tracers), dtype,
+    # device, requires_grad, sizes and strides in C++. It also refuses a tensor that is given twice.
     check = _TensorGuards(
         *tensors_of(example), dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
@@ -192,7 +192,9 @@ def guard(example: Sequence[Any], key: object) -> Guard:
                 pointers.append(pointer)
         except RuntimeError:
             return None
-        recorded = (grad and _is_grad_enabled()) or (bool(pointers) and is_observed())
+        if (dispatch_modes() or function_modes()) and is_observed():
+            return None
+        recorded = grad and _is_grad_enabled()
         return key, pointers, [*floats_of(values)] if mixed else [], recorded
 
     return match

@@ -16,11 +16,18 @@ from tests.pytorch.twins import randomized
 from tests.support import randn
 
 
+class Chain(nn.Sequential):
+    def forward(self, x):  # Dynamo starts no graph in torch's own code
+        for layer in self:
+            x = layer(x)
+        return x
+
+
 def network(device):
     """The group norm's rows are long enough to be split between blocks."""
     torch.manual_seed(0)
-    first = nn.Sequential(nn.Conv2d(4, 8, 1), nn.GroupNorm(2, 8), nn.SiLU())
-    second = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.Tanh(), nn.LayerNorm(128))
+    first = Chain(nn.Conv2d(4, 8, 1), nn.GroupNorm(2, 8), nn.SiLU())
+    second = Chain(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.Tanh(), nn.LayerNorm(128))
     return randomized(nn.Sequential(first, second).to(device, torch.float64))
 
 
@@ -62,7 +69,7 @@ def process(rank, folder, backend, device):
         torch.testing.assert_close(train(parallel(converted), device), expected)
         twin = compiled(parallel(copy.deepcopy(model)))
         torch.testing.assert_close(train(twin, device), expected)
-        assert {norm.reason for norm in nt.report(clear=True)} == {None}
+        assert {norm.reason for norm in nt.report(clear=True)} == {None}, parallel
     distributed.destroy_process_group()
 
 
