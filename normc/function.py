@@ -82,7 +82,7 @@ class Function:
     def __init__(
         self, program: Program, options: Options, sizes: Mapping[str, int] | None = None
     ) -> None:
-        check_program(program, options)
+        options = check_program(program, options)
         self._program = program
         self._options = replace(options, target=available(str(options.target)))
         self._sizes = binding.example_sizes(program, {} if sizes is None else sizes)

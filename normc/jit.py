@@ -201,9 +201,10 @@ class Jit(watching.Wrapper):
                     return rebuild(results)
             break
         else:
-            if any(isinstance(leaf, Value) for leaf in leaves):
+            if graphs := [leaf._graph for leaf in leaves if isinstance(leaf, Value)]:
                 if out is not None:
                     raise BadValue("out: got it in a call on traced values, which have no memory")
+                graphs[0]._batch_invariant |= self._options.batch_invariant
                 return self._function(*args, **kwargs)
             traced, warm = self._specialize(form, values), None
         arguments = traced.arguments(leaves) + traced.floats

@@ -49,7 +49,8 @@ def fingerprint(program: Program) -> str:
     ]
     outputs = [number[output.node] for output in program.outputs]
     updates = [(number[state], number[new]) for state, new in program.updates]
-    return repr((program.name, nodes, [number[n] for n in program.nodes], outputs, updates))
+    order = [number[node] for node in program.nodes]
+    return repr((program.name, nodes, order, outputs, updates, program.batch_invariant))
 
 
 def _fixed(node: Node) -> object:

@@ -101,13 +101,16 @@ def build_all(build: Callable[[Code], Binary], codes: Sequence[Code]) -> tuple[B
         return tuple(pool.map(build, codes))
 
 
-def check_program(program: Program, options: Options) -> None:
+def check_program(program: Program, options: Options) -> Options:
+    """`options`, with what `program` itself asks for."""
     check_determined(program)
+    options = replace(options, batch_invariant=options.batch_invariant or program.batch_invariant)
     if options.batch_invariant and _has_batch_statistics(program):
         raise BadValue(
             "batch_invariant: got batch statistics, a reduction over axis 0 that each sample's "
             "result depends on; expected none (for a batch norm, use training=False)"
         )
+    return options
 
 
 def _has_batch_statistics(program: Program) -> bool:

@@ -45,8 +45,7 @@ def export(
     from normc.aot import launcher  # brings in jinja2, which is slow
 
     program, folder = finish(graph), as_folder(path)
-    options = check_options(None, schedule, False, batch_invariant)
-    check_program(program, options)
+    options = check_program(program, check_options(None, schedule, False, batch_invariant))
     listed = sizes if isinstance(sizes, list | tuple) else [sizes]
     given = [binding.example_sizes(program, values) for values in listed]
     if (spread := as_int(spread, "spread")) < 0:

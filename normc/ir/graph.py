@@ -75,6 +75,7 @@ class Graph:
         self._updates: dict[Node, Node] = {}
         self._checks: list[Check] = []
         self._limit: float = MAX_NODES
+        self._batch_invariant = False
 
     def input(
         self, name: str, shape: Sequence[int | str], dtype: object, layout: str | None = None
@@ -186,7 +187,8 @@ class Graph:
         roots = [*(o.node for o in outputs), *(value for _, value in updates)]
         nodes = live([n for group in new.values() for n in group], roots)
         inputs = tuple(self._inputs.values())
-        return Program(inputs, nodes, outputs, updates, tuple(self._checks), self._name)
+        checks = tuple(self._checks)
+        return Program(inputs, nodes, outputs, updates, checks, self._name, self._batch_invariant)
 
 
 def finish(graph: Graph) -> Program:
@@ -207,6 +209,7 @@ def reopen(program: Program, name: str) -> Graph:
     graph._inputs = {node.name: node for node in program.inputs}
     graph._nodes = list(dict.fromkeys((*program.inputs, *program.nodes)))
     graph._checks = list(program.checks)
+    graph._batch_invariant = program.batch_invariant
     graph._limit = math.inf  # a graph within the limit has a gradient, though that is larger
     return graph
 

@@ -94,6 +94,7 @@ class Program:
     updates: tuple[tuple[Node, Node], ...] = ()  # (input, the value stored into it)
     checks: tuple[Check, ...] = ()
     name: str = "graph"
+    batch_invariant: bool = False  # a jit function that was traced into it asks for that
 
     @cached_property
     def arrays(self) -> tuple[Node, ...]:

@@ -92,6 +92,14 @@ def test_sizes_that_have_become_symbolic_change_no_bit(body, shape, other, order
     assert_same_bits(fn(x[:2]), static[:2])
 
 
+def test_a_jit_function_gives_the_flag_to_a_graph_that_calls_it(target, device):
+    inner = stable(lambda x: nc.layer_norm(x), target)
+    outer, x = nc.jit(lambda x: inner(x), target=target), randn(1000, 64, device=device).T
+    assert_same_bits(outer(x), inner(x))
+    with pytest.raises(BadValue, match="batch_invariant: got batch statistics"):
+        nc.jit(lambda x: inner(x) - nc.mean(x, 0), target=target)(x)
+
+
 def test_the_alignment_of_a_slice_changes_no_bit(target, device):
     fn = stable(lambda x, other: nc.instance_norm(x + other), target)
     x = support.channels_last(randn(2, 8, 16, 24, device=device))
