@@ -238,9 +238,9 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
         return y.as_subclass(type(input)) if functional.has_subclass([input]) else y
 
 
-def _synchronized_class(name: str, norm: nn.Module, sync: type[SyncBatchNorm]) -> type[nn.Module]:
+def _synchronized_class(name: str, norm: nn.Module, sync: Any) -> type[nn.Module]:
     """The class that computes what `norm` does, but with the statistics of all processes."""
-    cls = parametrize.type_before_parametrizations(norm)
+    cls: Any = parametrize.type_before_parametrizations(norm)
     cls = _REPLACEMENTS.get(cls, cls)
     if isinstance(norm, LazyModuleMixin):  # its first call would change its class again
         raise BadValue(f"{name}: got a lazy batch norm, expected one that has been called once")
@@ -266,7 +266,7 @@ def _forwards_to_super(cls: type) -> bool:
 
 
 @functools.cache
-def _synchronized_subclass(cls: type[nn.Module], sync: type[SyncBatchNorm]) -> type[nn.Module]:
+def _synchronized_subclass(cls: Any, sync: Any) -> type[nn.Module]:
     """`cls`, with `sync` where its `super()` leads."""
 
     def reduce(self: nn.Module) -> tuple[Any, ...]:  # pickle cannot find this class by its name
@@ -275,7 +275,7 @@ def _synchronized_subclass(cls: type[nn.Module], sync: type[SyncBatchNorm]) -> t
     return type(f"Sync{cls.__name__}", (cls, sync), {"__reduce__": reduce})
 
 
-def _new_synchronized(cls: type[nn.Module], sync: type[SyncBatchNorm]) -> nn.Module:
+def _new_synchronized(cls: Any, sync: Any) -> nn.Module:
     return object.__new__(_synchronized_subclass(cls, sync))
 
 

@@ -27,7 +27,9 @@ def run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
     program = function._program
     written = [state for state, _ in program.updates]
     like = next(x for x in arguments if isinstance(x, Tensor))
-    inputs, states, scalars = [], [], []
+    inputs: list[Tensor] = []
+    states: list[Tensor] = []
+    scalars: list[float] = []
     for node, x in zip(program.inputs, arguments, strict=True):
         if node.op == "scalar":
             scalars.append(x)
