@@ -178,7 +178,8 @@ class Chooser:
                     yield f"the {extent(roles.rows)} channels are not a multiple of {width}"
                     continue
                 demand = Demand.of(vectors, self.facts, self.device, self.spilled)
-                if self._pins(task):  # the length decides whether sums are taken in short runs
+                # The length decides whether a ragged row's end is summed in a run of its own.
+                if self._pins(task) and vectors.ragged:
                     length = power_above(self.facts.bound(extent(roles.along)))
                     demand = replace(demand, length=length)
                 yield staged, estimate(demand)

@@ -80,10 +80,11 @@ def test_the_gradients_of_a_samples_own_scale_and_shift(tokens, target, device):
     ("body", "shape", "other", "order"),
     [
         (lambda x: nc.layer_norm(x), (3, 16387), (2, 100), (0, 1)),
+        (lambda x: nc.layer_norm(x, axes=(1, 2)), (3, 5, 3272), (2, 5, 8), (0, 1, 2)),
         (lambda x: nc.group_norm(x, 4), (3, 4, 9, 7), (2, 8, 5, 6), (0, 2, 3, 1)),
         (lambda x: nc.group_norm(x, 4), (3, 12, 25, 27), (2, 8, 5, 6), (0, 1, 2, 3)),
     ],
-    ids=["rows", "one channel a group", "groups"],
+    ids=["ragged rows", "rows", "one channel a group", "groups"],
 )
 def test_sizes_that_have_become_symbolic_change_no_bit(body, shape, other, order, target, device):
     fn, x = stable(body, target), laid_out(randn(*shape, device=device), order)
