@@ -23,6 +23,7 @@ _OWN_MODULES = ("normc.ir.", "normc.torch.")
 _GENERATED = {
     *vars(collections.namedtuple("Empty", "")),
     *vars(enum.Enum("Single", {"__doc__": "", "member": 1})),
+    *vars(enum.IntEnum("Single", {"member": 1})),
     "__annotations__", "__orig_bases__", "__firstlineno__", "__static_attributes__",
 } - {"member"}  # fmt: skip
 
@@ -65,6 +66,6 @@ def _names(cls: type) -> set[str]:
 
 def _is_bare(cls: type) -> bool:
     """Whether it is a named tuple or an enum with no methods or attributes of its author's."""
-    members = getattr(cls, "_fields", None) or getattr(cls, "__members__", None)
+    members: Any = getattr(cls, "_fields", ()) or getattr(cls, "__members__", ())
     own = [base for base in cls.__mro__ if base.__module__ not in ("builtins", "enum")]
     return bool(members) and all(vars(base).keys() <= {*_GENERATED, *members} for base in own)

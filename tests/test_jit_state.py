@@ -203,6 +203,12 @@ def an_element_of_an_array():
 
 
 @case
+def an_element_of_a_tensor():
+    tensor = torch.zeros(())
+    return lambda x: x * tensor.item(), tensor.fill_
+
+
+@case
 def a_rebound_helper():
     def change(gain):
         config.helper = functools.partial(lambda gain, x: x * gain, gain)

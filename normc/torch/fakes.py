@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from normc import tracing
 from normc.constants import is_constant
@@ -43,7 +44,8 @@ def trace(function: Jit, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tr
         known = {name: size for name, size in sizes.items() if size.node.hint is not None}
         try:
             name = name_of(function._function)
-            program, rebuild = tracing.trace(form, tree, leaves, name, values, state)
+            with _disable_current_modes():  # the body may read real tensors
+                program, rebuild = tracing.trace(form, tree, leaves, name, values, state)
             if len(known) == len(sizes) and not is_constant(function._function):
                 program.check_sizes(sizes)  # the user's code may handle a size that is refused
         except Exception as error:

@@ -14,12 +14,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._dynamo import variables
 from torch._dynamo.comptime import ComptimeContext, ComptimeVar
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 
 from normc import tracing
-from normc.constants import is_constant_type
+from normc.constants import is_constant, is_constant_type
 from normc.ir.program import Program
 from normc.jit import FUNCTIONS, Jit
 from normc.torch import fakes
@@ -84,14 +84,16 @@ def prepare(context: ComptimeContext) -> None:
 def _example(variable: Any) -> tuple[Any, str]:
     """What Dynamo's variable stands for, and the str for it if a graph cannot hold it."""
     variable = variable.realize()
-    if isinstance(variable, variables.TensorVariable | variables.SymNodeVariable):
+    if isinstance(variable, TensorVariable | SymNodeVariable):
         example = ComptimeVar(variable).as_fake()
         return (0.0 if isinstance(example, torch.SymFloat) else specialize(example)), ""
     value = variable.as_python_constant() if variable.is_python_constant() else variable.value
     if is_constant_type(type(value)):
         return value, ""
-    # An object that the compiled code makes has no source, and does not exist yet.
-    install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    if variable.source:
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    elif not is_constant(value):
+        raise LookupError("the compiled code makes this object, so it does not exist yet")
     name = f"normc's object {id(value)}"
     _OBJECTS[name] = value
     return value, name
