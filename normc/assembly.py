@@ -20,8 +20,7 @@ from normc.runtime.launch import Code, Scalar
 from normc.schedules.expr import Expr, add, maximum, mul, round_up
 from normc.schedules.facts import Facts
 from normc.schedules.layouts import Layout
-from normc.schedules.lending import Loan
-from normc.schedules.planner import REPAYING, Turn
+from normc.schedules.planner import Turn
 from normc.schedules.roles import lead_order
 from normc.schedules.work import Work
 from normc.variant import SCRATCH_ALIGNMENT, Address, Step, Variant
@@ -64,16 +63,14 @@ class Assembly:
         facts: Facts,
         buffers: Sequence[Buffer],
         plan: Sequence[tuple[Turn, Work]],
-        loan: Loan | None = None,
     ) -> None:
-        self._program, self._facts, self._plan, self._loan = program, facts, plan, loan
+        self._program, self._facts, self._plan = program, facts, plan
         self._works = works = [work for _, work in plan]
         read = {access.buffer for work in works for access in work.task.loads}
         written = {store.access.buffer for work in works for store in work.task.stores}
         self.unstable = (read & written) | {
             b for out in buffers if out.alias for b in (out, out.alias)
         }
-        self.unstable |= {loan.buffer} if loan else set()
         self._last_use = {a.buffer: i for i, work in enumerate(works) for a in _accesses(work)}
         self._first_write: dict[Buffer, int] = {}
         for number, work in enumerate(works):
@@ -144,8 +141,6 @@ class Assembly:
             at = blocks.index(free) if free else len(blocks)
             blocks[at : at + 1] = [block]
             self._offsets[buffer] = block[0]
-        if self._loan and (slot := self._loan.buffer.slot) is not None:
-            return Address(slot, add(self._facts.expanded(self._loan.start), self._offsets[buffer]))
         return Address(len(self._program.buffers), self._offsets[buffer])
 
     def _scratch(self) -> Expr:
@@ -194,15 +189,13 @@ class Assembly:
         )
 
     def variant(self, layouts: Sequence[Layout], steps: Sequence[Step], source: str) -> Variant:
-        guards, scratch = tuple(self._facts.guards), 0 if self._loan else self._scratch()
+        guards, scratch = tuple(self._facts.guards), self._scratch()
         return Variant(tuple(layouts), guards, tuple(steps), scratch, source, self._notes())
 
     def _notes(self) -> tuple[str, ...]:
         notes = [buffer.reason for buffer in self._last_use if buffer.reason]
         for number, (turn, work) in enumerate(self._plan):
-            if self._loan and turn.position == REPAYING:
-                why = f"the end of {self._loan.buffer.name} serves as scratch memory until then"
-            elif work.roles.split:
+            if work.roles.split:
                 why = "each row is shared among blocks, and a later kernel merges their results"
             elif work.roles.sweep:
                 why = "its blocks leave partial sums over the rows, which a later kernel merges"

@@ -15,7 +15,7 @@ from normc.passes.contraction import may_contract
 from normc.passes.task import Access, Buffer, Task
 from normc.runtime import nvrtc
 from normc.runtime.launch import Code
-from normc.schedules import lending, planner
+from normc.schedules import planner
 from normc.schedules.choice import Chooser, Kernel
 from normc.schedules.device import Device
 from normc.schedules.expr import Expr, add, mul
@@ -23,7 +23,7 @@ from normc.schedules.facts import Facts
 from normc.schedules.geometry import SPARE_REGISTERS, Geometry
 from normc.schedules.layouts import Layout
 from normc.schedules.schedule import Schedule, Schedules
-from normc.variant import SCRATCH_ALIGNMENT, Variant
+from normc.variant import Variant
 from normc.variants import build_all
 
 OVERLAP_CAPABILITY = 90  # programmatic dependent launch came with Hopper
@@ -54,15 +54,6 @@ def make_variant(
 
         planned = list(planner.plan(tasks, buffers[: len(program.arrays)], choose))
         variant = _generate(program, layouts, buffers, planned, chooser)
-        size, works = variant.scratch, [kernel.work for _, kernel in planned]
-        # The rows that are worked out again would sum in another order than the rest of the batch.
-        loan = None if batch_invariant else lending.find(works, size, SCRATCH_ALIGNMENT, facts)
-        if loan:
-            turn = planner.Turn(planned[loan.lender][0].region, planner.REPAYING)
-            last = choose(loan.rest, turn)
-            if not last.work.rest.stores and last.geometry.meet != "gang":  # it needs no scratch
-                planned.append((turn, last))
-                variant = _generate(program, layouts, buffers, planned, chooser, loan)
         return variant, [(turn, kernel.geometry) for turn, kernel in planned]
 
     variant, chosen = draft()
@@ -83,10 +74,9 @@ def _generate(
     buffers: Sequence[Buffer],
     planned: Sequence[tuple[planner.Turn, Kernel]],
     chooser: Chooser,
-    loan: lending.Loan | None = None,
 ) -> Variant:
     facts, device = chooser.facts, chooser.device
-    assembly = Assembly(program, facts, buffers, [(turn, k.work) for turn, k in planned], loan)
+    assembly = Assembly(program, facts, buffers, [(turn, k.work) for turn, k in planned])
     overlaps = [*_overlaps([kernel for _, kernel in planned], device), False]
     contract = may_contract(program, chooser.batch_invariant)
 
@@ -113,7 +103,6 @@ def _generate(
             turn.position > 0 and assembly.role(i) == "map",
             batches,
             gang,
-            loan if loan and loan.lender == i else None,
         )
         text, params, arguments = kernel_source(kernel, setting)
         texts.append(text)

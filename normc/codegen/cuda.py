@@ -17,7 +17,6 @@ from normc.passes.task import Buffer, Term, extent
 from normc.schedules.choice import Kernel
 from normc.schedules.cost import stagger
 from normc.schedules.expr import Expr, ceil, ceil_div, mul
-from normc.schedules.lending import Loan
 
 _HEADERS = ("ptx.cuh", "math.cuh", "formats.cuh", "memory.cuh", "reduce.cuh")
 COUNTER_WORDS = 32  # as `Gang::LINE`: each counter has a cache line to itself
@@ -38,7 +37,6 @@ class Setting:
     backwards: bool
     batches: Dim
     gang: tuple[Buffer, ...]  # the memory that `Gang` takes, if it has one
-    loan: Loan | None  # of the end of one of its outputs
 
 
 def _wrapped(line: str) -> list[str]:
@@ -86,7 +84,7 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
     along = "at + VECTOR <= length" if vectors.ragged else f"{place} < length" * (covered != length)
     inside = " && ".join(["live"] * spare_threads + [along] * bool(along))
     fresh = {t for t in work.task.terms if t.op == "load" and t.attr.buffer in setting.pending}
-    slots, size = Slots(kernel, signature, bool(inside), fresh, setting.loan), signature.size
+    slots, size = Slots(kernel, signature, bool(inside), fresh), signature.size
     gang = None
     if setting.gang:
         counters, partials, gaps = map(signature.pointer, setting.gang)

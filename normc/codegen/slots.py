@@ -12,7 +12,6 @@ from normc.codegen.signature import Signature, held_type, stored_type
 from normc.passes.task import Access, Store, Term, cone, extent
 from normc.schedules.choice import Kernel
 from normc.schedules.geometry import Collecting, team_of
-from normc.schedules.lending import Loan
 from normc.schedules.work import Level, Pass
 
 _TOTALS = {"sum": "Sum", "max": "Max", "moments": "Moments", "merge": "Moments"}
@@ -120,9 +119,7 @@ class Slots:
         signature: Signature,
         guarded: bool,
         fresh: Collection[Term],
-        loan: Loan | None,
     ) -> None:
-        self._loan = loan
         self._kernel, self._signature, self._names = kernel, signature, signature.names
         work, vectors, g = kernel.work, kernel.vectors, kernel.geometry
         for access in sorted((*work.task.loads, *(s.access for s in work.task.stores)), key=_slot):
@@ -237,12 +234,11 @@ class Slots:
             name = self._names.new(f"{self._signature.pointer(store.access.buffer)}_values")
             turned = kernel.vectors.kinds[store.access] == "transposed"
             declaration = f"{held_type(store.term.type)} {name}{'[VECTOR]' * (1 + turned)};"
-            statement = self._unless_lent(store) + self.addresses.store(store.access, name)
+            statement = self.addresses.store(store.access, name)
             results.append(Result(declaration, statement, turned))
             targets.append(f"{name}[j]{'[i]' * turned} = {{}};")
         edges = [
-            f"{self._unless_lent(s)}store_one({self.addresses.address(s.access, at='edge')}, {{}});"
-            for s in walk.stores
+            f"store_one({self.addresses.address(s.access, at='edge')}, {{}});" for s in walk.stores
         ]
         return Walk(
             before,
@@ -261,12 +257,6 @@ class Slots:
             kernel.demand.flush_period(kernel.geometry, number),
             self._folds(number + 1),
         )
-
-    def _unless_lent(self, store: Store) -> str:
-        if not self._loan or self._loan.buffer is not store.access.buffer:
-            return ""
-        row = "outer * rows + row" if self._kernel.work.roles.outer else "row"
-        return f"if ({row} < {self._signature.size(self._loan.written_rows)}) "
 
     def _body(
         self,

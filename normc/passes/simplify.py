@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial, reduce
-from itertools import product
+from functools import cache
 
 from normc.ir import sizes
 from normc.ir.dtypes import FLOAT8_E4M3, FLOAT32
-from normc.ir.sizes import Dim, Size
+from normc.ir.sizes import Size
 from normc.passes.task import (
     BUILTIN,
     FINITE,
@@ -27,8 +26,6 @@ from normc.passes.task import (
 )
 
 MAX_DISTRIBUTED = 2
-SHORT_SUM, MAX_WRITTEN_OUT = 8, 24  # loads in one sum and in all, each of which takes a register
-Few = Callable[[Dim, int], int | None]  # a size's value, if it is at most the number
 
 
 def hoist(task: Task) -> Task:
@@ -165,38 +162,6 @@ def stage(
     return task.rewrite(rule)
 
 
-def write_out_short_sums(task: Task, few: Few) -> Task:
-    """Spell out short sums of loads that the widest stores do not need, as over a small batch.
-
-    The kernel that makes those stores can then do them in passing, which saves a launch.
-    """
-    rank = max((len(store.access.axes) for store in task.stores), default=0)
-    widest = [store for store in task.stores if len(store.access.axes) == rank]
-    needed = set(cone(store.term for store in widest))
-    counts = {
-        term: count
-        for term in task.terms
-        if term.op == "sum" and term.args[0].op == "load" and term not in needed
-        if any(term.args[0].axes < store.access.axes for store in widest)
-        if not any(axis.partial for axis in term.attr)
-        if (count := few(extent(term.attr), SHORT_SUM))
-    }
-
-    def rule(term: Term, args: list[Term]) -> Term:
-        if term not in counts:
-            return rebuilt(term, args)
-        access, axes = args[0].attr, sorted(term.attr)
-        kept = tuple(step for step in access.strides if step[0] not in axes)
-        steps = (
-            [access.stride(axis) * i for i in range(few(axis.size, SHORT_SUM) or 0)]
-            for axis in axes
-        )
-        places = (Access(access.buffer, kept, (*access.offset, *at)) for at in product(*steps))
-        return reduce(partial(apply, "add"), map(term.pool.load, places))
-
-    return task.rewrite(rule) if 0 < sum(counts.values()) <= MAX_WRITTEN_OUT else task
-
-
 def split_axis(task: Task, axis: Axis, size: int) -> tuple[Task, Axis, Axis]:
     """Replace `axis` by an outer axis and an inner one of `size`, which must divide it."""
     pool = task.stores[0].term.pool
@@ -216,21 +181,6 @@ def split_axis(task: Task, axis: Axis, size: int) -> tuple[Task, Axis, Axis]:
         return rebuilt(term, args)
 
     return _moved(task, divided, rule), outer, inner
-
-
-def part_of(task: Task, space: Sequence[Axis], first: Dim, count: Dim) -> Task:
-    """Only `count` places of `space`, which nothing reduces and every operand steps evenly over."""
-    axis = task.stores[0].term.pool.axis(count)
-
-    def narrowed(access: Access) -> Access:
-        if access.axes.isdisjoint(space):
-            return access
-        ((_, stride),) = access.runs(space)
-        kept = [step for step in access.strides if step[0] not in space]
-        added = [(axis, stride)] * (count != 1)
-        return Access(access.buffer, tuple(kept + added), (*access.offset, stride * first))
-
-    return _moved(task, narrowed, rebuilt)
 
 
 def _moved(

@@ -15,7 +15,6 @@ _COLUMN_LANES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 76
 _ROW_UNITS = (1, 2, 4, 8, 16, 32, 64, 128, 256)  # in a tile
 _COLUMN_UNITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 64, 128, 256)
 _MOST_WASTE = 1.3  # the tiles' rows over those that there are
-_MOST_SHIFTED = 8
 _SAMPLING = 5
 
 Block = tuple[int, int, int]  # threads, rows, lanes
@@ -29,10 +28,7 @@ def candidates(demand: Demand, wanted: Wanted, first: bool) -> Iterator[Geometry
             continue
         walks = [block] if isinstance(block, str) else _walks(demand, wanted, block)
         for g in dict.fromkeys(walks):
-            if isinstance(g, str):
-                yield g
-            elif not _pointless(demand, wanted, g):
-                yield fitted(demand, wanted, g)
+            yield g if isinstance(g, str) else fitted(demand, wanted, g)
 
 
 def _blocks(demand: Demand, wanted: Wanted) -> Iterator[Block | str]:
@@ -182,11 +178,3 @@ def _lifetimes(demand: Demand, wanted: Wanted, g: Geometry) -> list[Geometry | s
     # Larger clusters do not tile the processors, so no grid of them is just one wave.
     many_tiles = demand.outer * demand.rows >= g.rows * demand.device.processors
     return [g, g._replace(persistent=True)] if g.parts <= 2 and many_tiles else [g]
-
-
-def _pointless(demand: Demand, wanted: Wanted, g: Geometry) -> bool:
-    """Shifting many vectors in each of a few threads is slower than the machine model expects."""
-    if wanted or demand.column or demand.streams:
-        return False
-    many = g.lanes < 128 and g.unroll * g.batches > _MOST_SHIFTED
-    return many and "shifted" in demand.vectors.kinds.values()

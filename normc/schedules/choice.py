@@ -157,9 +157,6 @@ class Chooser:
         """Whether its order of summation must not follow the batch."""
         return self.batch_invariant and task.reduces
 
-    def _carved(self, task: Task, roles: Roles, parts: Dim = 1, each: int | None = None) -> Work:
-        return carve(task, roles, parts, None if self.batch_invariant else self.facts.few, each)
-
     def _models(
         self, task: Task, ways: Iterable[tuple[Task, Roles]], wanted: Wanted
     ) -> Iterator[tuple[Task, Estimate] | str]:
@@ -167,7 +164,7 @@ class Chooser:
         for staged, roles in ways:
             if task.reduces and wanted.get("template", roles.template) != roles.template:
                 continue
-            work = self._carved(staged, roles)
+            work = carve(staged, roles)
             if work.idle or work.strands:
                 continue
             for width in (
@@ -271,7 +268,7 @@ class Chooser:
         each = None
         if isinstance(length, int) and isinstance(parts, int) and length % (parts * span) == 0:
             each = length // parts
-        work = self._carved(option.task, roles, workers if roles.sweep else parts, each)
+        work = carve(option.task, roles, workers if roles.sweep else parts, each)
         demand = replace(demand, vectors=replace(demand.vectors, work=work))
         batches = ceil_div(positions, mul(parts, g.lanes * g.unroll))
         even = g.hold == "shared" and demand.elements >= _LARGE and facts.multiple_of(length, span)

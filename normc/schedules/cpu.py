@@ -73,8 +73,7 @@ class Chooser:
     def choose(self, task: Task) -> Kernel:
         order = order_of(task, self.facts) if self.batch_invariant and task.reduces else None
         ways = [(order.task, r) for r in order.walks()] if order else options(task, self.facts)
-        few = None if self.batch_invariant else Facts(None).few
-        carved = ((staged, carve(staged, roles, few=few)) for staged, roles in ways)
+        carved = ((staged, carve(staged, roles)) for staged, roles in ways)
         found = [(staged, work) for staged, work in carved if self._is_viable(work)]
         rank = self._is_split_wrongly if order else self._cost
         staged, work = min(found, key=lambda option: rank(option[1]))
@@ -82,7 +81,7 @@ class Chooser:
         length = extent(roles.along)
         parts = self.facts.define("parts", ceil_div(length, span)) if span else 1
         bands = self.facts.define("bands", ceil_div(extent(roles.rows), band))
-        work = carve(staged, roles, bands if roles.sweep else parts, few)
+        work = carve(staged, roles, bands if roles.sweep else parts)
         # A column's chunk and the prefetched next one share the L1. The chunk decides bits.
         across = _INVARIANT_TILE if self.batch_invariant else tile
         chunk = min(max(_power_below(_ROW_TILE // 2 // across), 8), 32)

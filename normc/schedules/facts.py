@@ -98,13 +98,6 @@ class Facts:
             self.at_most(expr, power // base)
         return power
 
-    def few(self, size: Dim, most: int) -> int | None:
-        """Its value, if that is from 1 to `most`."""
-        if not self.at_most(size, most):
-            return None
-        count = next(n for n in range(most + 1) if self.at_most(size, n))
-        return count if count and self.multiple_of(size, count) else None
-
 
 def _when_huge(expr: Expr) -> int:
     if isinstance(expr, Apply):

@@ -17,7 +17,7 @@ class Planned(Protocol):
 
 
 K = TypeVar("K", bound=Planned)
-COPYING, REPAYING = -1, -2  # the positions of kernels that follow all the regions
+COPYING = -1  # the position of kernels that follow all the regions
 
 
 @dataclass(frozen=True)

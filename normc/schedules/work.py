@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from normc.ir.sizes import Dim
-from normc.passes.simplify import Few, stage, write_out_short_sums
+from normc.passes.simplify import stage
 from normc.passes.task import (
     FIELDS,
     REDUCTIONS,
@@ -122,13 +122,10 @@ class Work:
         return [term for term in self.task.terms if term.op == "load" and self.varies(term)]
 
 
-def carve(
-    task: Task, roles: Roles, parts: Dim = 1, few: Few | None = None, each: int | None = None
-) -> Work:
+def carve(task: Task, roles: Roles, parts: Dim = 1, each: int | None = None) -> Work:
     """`parts` is how many partial results each unfinished reduction will have.
 
-    `each` is how many elements one of them covers, if that is the same for all. With `few`,
-    the rest has its short sums written out, which changes their order.
+    `each` is how many elements one of them covers, if that is the same for all.
     """
     if roles.sweep:
         task = stage(task, frozenset(roles.rows), only_over=roles.domain)
@@ -188,7 +185,6 @@ def carve(
         op, attr = ("collect", Collected(op, part)) if roles.collected else (op, frozenset([part]))
         new[term] = apply(op, *loads, attr=attr, name=term.name)
     rest = Task(tuple(remaining)).rewrite(lambda term, args: new.get(term) or rebuilt(term, args))
-    rest = write_out_short_sums(rest, few) if few else rest
     return Work(roles, Task(tuple(done)), levels, part, rest)
 
 

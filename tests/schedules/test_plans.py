@@ -120,24 +120,6 @@ def test_plans_without_clusters_are_right_on_a_gpu(shape, last, target, device, 
     check(type(norm)(norm.norm, shape, S, (), last and len(shape) > 2), target, device)
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-@pytest.mark.parametrize(("batch", "kernels"), [(2, 3), (8, 3), (9, 4)])
-def test_the_map_sums_over_a_small_batch_in_passing(batch, kernels, layout, target, device):
-    g = nc.Graph()
-    x = g.input("x", (batch, 32, 24, 24), "float32", layout=layout)
-    sums = nc.sum(x, (2, 3), keepdims=True)
-    g.output(x * sums, nc.sum(sums, 0))
-    template = "row" if layout == "contiguous" else "column"
-    fn = nc.compile(g, target=target, schedule=nc.Schedule().template(template).split(2))
-    if target in ("emulator", "cuda"):
-        assert len(fn.kernels) == kernels
-    x = support.randn(batch, 32, 24, 24, device=device)
-    scaled, total = fn(x if layout == "contiguous" else support.channels_last(x))
-    exact = x.double().sum((2, 3), keepdim=True)
-    support.assert_accurate(scaled, x * exact)
-    support.assert_accurate(total, exact.sum(0))
-
-
 @pytest.mark.parametrize("normalized", [False, True])
 def test_a_persistent_column_finishes_one_tiles_sums_before_the_next(
     normalized, target, device, limit
