@@ -29,7 +29,7 @@ from normc.passes.partition import partition
 from normc.problem import Problem, _complete, from_hints
 from normc.schedules.choice import Chooser
 from normc.schedules.facts import Facts
-from normc.schedules.machine import SWEEPING, USUAL, Machine, Profile, duration
+from normc.schedules.machine import PERSISTENT, USUAL, Machine, Profile, duration
 from normc.targets import TARGETS
 from normc.variants import Variants
 
@@ -87,10 +87,10 @@ def collect(name: str, count: int) -> Iterator[Record]:
 
 
 def fit(
-    records: Sequence[Record], steps: int = 60, *, sweeping: bool = False
+    records: Sequence[Record], steps: int = 60, *, persistent: bool = False
 ) -> tuple[Machine, float, float]:
-    """The new constants of `USUAL` or `SWEEPING`, and the mean regret before and after."""
-    machine, other = (SWEEPING, USUAL) if sweeping else (USUAL, SWEEPING)
+    """The new constants of `USUAL` or `PERSISTENT`, and the mean regret before and after."""
+    machine, other = (PERSISTENT, USUAL) if persistent else (USUAL, PERSISTENT)
     profiles = Profile(*np.array([Profile(**record["profile"]) for record in records], float).T)
     times = np.array([record["us"] for record in records])
     _, groups = np.unique([record["problem"] for record in records], return_inverse=True)
@@ -100,7 +100,7 @@ def fit(
 
     def estimates(x: np.ndarray) -> np.ndarray:
         own = duration(profiles, Machine(*np.exp(x)))
-        return np.where(profiles.sweeping == sweeping, own, unchanged) + LAUNCH_US
+        return np.where(profiles.persistent == persistent, own, unchanged) + LAUNCH_US
 
     def regrets(x: np.ndarray, softness: float) -> np.ndarray:
         guesses = estimates(x)
@@ -138,8 +138,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 lines.writelines(json.dumps(r) + "\n" for r in collect(name, options.count))
     else:
         records = list(map(json.loads, options.file.read_text().splitlines()))
-        for name in ("USUAL", "SWEEPING"):
-            machine, before, after = fit(records, sweeping=name == "SWEEPING")
+        for name in ("USUAL", "PERSISTENT"):
+            machine, before, after = fit(records, persistent=name == "PERSISTENT")
             print(f"{name} = {machine}\nMean regret: {before:.1%} before, {after:.1%} after")
 
 

@@ -20,8 +20,8 @@ from normc.runtime.launch import Code, Scalar
 from normc.schedules.expr import Expr, add, maximum, mul, round_up
 from normc.schedules.facts import Facts
 from normc.schedules.layouts import Layout
-from normc.schedules.planner import Turn
-from normc.schedules.roles import lead_order
+from normc.schedules.mapping import lead_order
+from normc.schedules.planner import Planned, Position
 from normc.schedules.work import Work
 from normc.variant import SCRATCH_ALIGNMENT, Address, Step, Variant
 
@@ -62,10 +62,10 @@ class Assembly:
         program: Program,
         facts: Facts,
         buffers: Sequence[Buffer],
-        plan: Sequence[tuple[Turn, Work]],
+        plan: Sequence[tuple[Position, Planned]],
     ) -> None:
         self._program, self._facts, self._plan = program, facts, plan
-        self._works = works = [work for _, work in plan]
+        self._works = works = [kernel.work for _, kernel in plan]
         read = {access.buffer for work in works for access in work.task.loads}
         written = {store.access.buffer for work in works for store in work.task.stores}
         self.unstable = (read & written) | {
@@ -87,11 +87,11 @@ class Assembly:
         return {buffer for buffer in read if self._first_write.get(buffer, number) < number}
 
     def role(self, number: int) -> str:
-        work = self._works[number]
+        work, (position, kernel) = self._works[number], self._plan[number]
         if not work.task.reduces:
             return "map"
         partial = all(term.attr.buffer.slot is None for term in work.streamed)
-        return "combine" if partial and self._plan[number][0].position else work.roles.template
+        return "combine" if partial and position.index else kernel.template_name
 
     def name(self, number: int) -> str:
         suffix = str(number) if len(self._works) > 1 else ""
@@ -115,10 +115,10 @@ class Assembly:
     def wide(self, number: int) -> bool:
         """Whether a kernel's offsets need 64 bits."""
         work = self._works[number]
-        space = (*work.roles.outer, *work.roles.rows, work.part, *work.roles.along)
-        spans: list[Expr] = [extent(work.roles.domain)]
+        space = (*work.mapping.outer, *work.mapping.rows, work.part, *work.mapping.along)
+        spans: list[Expr] = [extent(work.mapping.domain)]
         for access in _accesses(work):
-            axes = (*sorted(access.axes - {*space}), *space)  # the first are collected
+            axes = (*sorted(access.axes - {*space}), *space)  # the first are merged inline
             runs = access.runs([axis for axis in axes if axis in access.axes])
             terms = [*access.offset, *(size * stride for size, stride in runs)]
             spans.append(add(*(term * (-1 if sizes.factor(term) < 0 else 1) for term in terms)))
@@ -194,17 +194,18 @@ class Assembly:
 
     def _notes(self) -> tuple[str, ...]:
         notes = [buffer.reason for buffer in self._last_use if buffer.reason]
-        for number, (turn, work) in enumerate(self._plan):
-            if work.roles.split:
+        for number, (position, kernel) in enumerate(self._plan):
+            work = kernel.work
+            if work.mapping.split:
                 why = "each row is shared among blocks, and a later kernel merges their results"
-            elif work.roles.sweep:
+            elif work.mapping.sums_rows:
                 why = "its blocks leave partial sums over the rows, which a later kernel merges"
             elif work.rest.stores:
                 why = (
                     "what remains runs over other axes, or needs results from several of its blocks"
                 )
             elif (
-                number and turn.position == 0 and not any(a.buffer.reason for a in work.task.loads)
+                number and position.index == 0 and not any(a.buffer.reason for a in work.task.loads)
             ):
                 why = "it shares no reduction or full-size value with the kernels before it"
             else:

@@ -7,26 +7,25 @@ from dataclasses import replace
 from functools import partial
 
 from normc.assembly import NARROW_OFFSETS, Assembly, Values, regions
-from normc.codegen.cuda import COUNTER_WORDS, Setting, gang_words, kernel_source, with_helpers
+from normc.codegen.cuda import Setting, kernel_source, with_helpers
 from normc.errors import BadValue
-from normc.ir.dtypes import FLOAT32
 from normc.ir.program import Program
 from normc.passes.contraction import may_contract
-from normc.passes.task import Access, Buffer, Task
+from normc.passes.task import Buffer, Task
 from normc.runtime import nvrtc
 from normc.runtime.launch import Code
 from normc.schedules import planner
-from normc.schedules.choice import Chooser, Kernel
+from normc.schedules.choice import Chooser
+from normc.schedules.dependent_launch import early_starters, wait_point
 from normc.schedules.device import Device
-from normc.schedules.expr import Expr, add, mul
 from normc.schedules.facts import Facts
-from normc.schedules.geometry import SPARE_REGISTERS, Geometry
+from normc.schedules.geometry import Geometry
+from normc.schedules.kernel import Kernel
 from normc.schedules.layouts import Layout
 from normc.schedules.schedule import Schedule, Schedules
+from normc.schedules.templates.base import SPARE_REGISTERS
 from normc.variant import Variant
 from normc.variants import build_all
-
-OVERLAP_CAPABILITY = 90  # programmatic dependent launch came with Hopper
 
 
 def make_variant(
@@ -41,20 +40,20 @@ def make_variant(
 
     Registers are only estimated, so a kernel that turns out to spill is planned again.
     """
-    spilled: set[tuple[planner.Turn, Geometry]] = set()
+    spilled: set[tuple[planner.Position, Geometry]] = set()
 
-    def draft() -> tuple[Variant, list[tuple[planner.Turn, Geometry]]]:
+    def draft() -> tuple[Variant, list[tuple[planner.Position, Geometry]]]:
         facts = Facts(values)
         buffers, tasks = regions(program, layouts, facts, reorder=not batch_invariant)
         chooser, schedules = Chooser(facts, device, batch_invariant), _each(schedule, tasks)
 
-        def choose(task: Task, turn: planner.Turn) -> Kernel:
-            wary = replace(chooser, spilled=frozenset(g for when, g in spilled if when == turn))
-            return wary.choose(task, schedules[turn.region], binding=turn.position == 0)
+        def choose(task: Task, position: planner.Position) -> Kernel:
+            wary = replace(chooser, spilled=frozenset(g for when, g in spilled if when == position))
+            return wary.choose(task, schedules[position.region], binding=position.index == 0)
 
         planned = list(planner.plan(tasks, buffers[: len(program.arrays)], choose))
         variant = _generate(program, layouts, buffers, planned, chooser)
-        return variant, [(turn, kernel.geometry) for turn, kernel in planned]
+        return variant, [(position, kernel.geometry) for position, kernel in planned]
 
     variant, chosen = draft()
     build = partial(nvrtc.build, chip=device.chip, ahead=True)
@@ -72,37 +71,33 @@ def _generate(
     program: Program,
     layouts: Sequence[Layout],
     buffers: Sequence[Buffer],
-    planned: Sequence[tuple[planner.Turn, Kernel]],
+    planned: Sequence[tuple[planner.Position, Kernel]],
     chooser: Chooser,
 ) -> Variant:
     facts, device = chooser.facts, chooser.device
-    assembly = Assembly(program, facts, buffers, [(turn, k.work) for turn, k in planned])
-    overlaps = [*_overlaps([kernel for _, kernel in planned], device), False]
+    assembly = Assembly(program, facts, buffers, planned)
+    starts_early = [*early_starters([kernel for _, kernel in planned], device), False]
     contract = may_contract(program, chooser.batch_invariant)
 
     steps, texts = [], []
-    for i, (turn, kernel) in enumerate(planned):
-        g = kernel.geometry
-        once = g.batches == 1 and g.meet != "split"
-        batches = 1 if once else facts.define("batch count", kernel.batches)
-        gang = _gang_buffers(kernel, facts) if g.meet == "gang" else ()
-        # A schedule may ask for far more parts than a row can fill.
-        overshoot = g.fixed * g.parts * g.lanes * g.unroll * kernel.vectors.width
-        blocks, shared = mul(kernel.sets, kernel.parts), add(*kernel.demand.shared(g, batches))
+    for i, (position, kernel) in enumerate(planned):
+        g, unstable = kernel.geometry, {*assembly.unstable, *kernel.gang}
+        pending, waits_before = [], None
+        if starts_early[i] and i == 0:
+            unstable, waits_before = unstable | {*buffers}, "anything"
+        elif starts_early[i]:
+            written, terms = assembly.written_before(i), kernel.work.task.terms
+            pending = [term for term in terms if term.op == "load" and term.attr.buffer in written]
+            waits_before = wait_point(kernel, pending)
         setting = Setting(
-            assembly.name(i),
-            f"{assembly.summary(i)}\n{kernel.schedule}\n{_launch_shape(g, blocks, shared)}",
-            assembly.wide(i)
-            or overshoot >= NARROW_OFFSETS
-            or not all(facts.at_most(buffer.count, NARROW_OFFSETS) for buffer in gang),
-            assembly.unstable | {*gang, *(buffers if i == 0 and overlaps[i] else ())},
-            overlaps[i],
-            i == 0,
-            assembly.written_before(i) if overlaps[i] else (),
-            overlaps[i + 1],
-            turn.position > 0 and assembly.role(i) == "map",
-            batches,
-            gang,
+            name=assembly.name(i),
+            summary=assembly.summary(i),
+            wide=assembly.wide(i) or _reaches_far(kernel, facts),
+            unstable=unstable,
+            waits_before=waits_before,
+            pending=pending,
+            releases=starts_early[i + 1],
+            backwards=position.index > 0 and assembly.role(i) == "map",
         )
         text, params, arguments = kernel_source(kernel, setting)
         texts.append(text)
@@ -111,18 +106,24 @@ def _generate(
                 i,
                 Code(setting.name, with_helpers([text]), params, contract),
                 arguments,
-                blocks=blocks,
+                blocks=kernel.blocks,
                 threads=g.threads,
-                shared=shared,
-                cluster=kernel.parts if g.meet == "cluster" else 1,
-                gang=kernel.parts if gang else 1,
-                overlap=overlaps[i],
-                clear=gang[0] if gang else None,
-                rereads=_rereads(kernel),
+                shared=kernel.shared_bytes,
+                cluster=kernel.parts if g.merge_via == "cluster" else 1,
+                gang=kernel.parts if kernel.gang else 1,
+                overlap=starts_early[i],
+                clear=kernel.gang[0] if kernel.gang else None,
+                rereads=kernel.rereads,
                 schedule=kernel.schedule,
             )
         )
     return assembly.variant(layouts, steps, with_helpers(texts))
+
+
+def _reaches_far(kernel: Kernel, facts: Facts) -> bool:
+    """Whether its own indices need 64 bits, whatever its operands' do."""
+    counts = [kernel.overshoot, *(buffer.count for buffer in kernel.gang)]
+    return not all(facts.at_most(count, NARROW_OFFSETS - 1) for count in counts)
 
 
 def alternatives(
@@ -156,38 +157,3 @@ def _each(schedule: Schedules, tasks: Sequence[Task]) -> Sequence[Schedule]:
             f"{len(tasks)} fused region(s)"
         )
     return schedule
-
-
-def _overlaps(kernels: Sequence[Kernel], device: Device) -> list[bool]:
-    """Whether each may start before the previous one ends, which for the first is the caller's."""
-    # A gang follows the clearing of its counters, and is best left all of the GPU.
-    alone = [k.geometry.meet == "gang" or device.capability < OVERLAP_CAPABILITY for k in kernels]
-    # The caller's kernel may write any array, so one that overlaps it does without __restrict__.
-    # That would hold up the loads of weights between stores.
-    before = [k.loads_late for k in kernels[:1]] + alone[:-1]
-    return [not (previous or own) for previous, own in zip(before, alone, strict=True)]
-
-
-def _gang_buffers(kernel: Kernel, facts: Facts) -> tuple[Buffer, ...]:
-    words = {
-        "counters": mul(add(kernel.sets, 1), COUNTER_WORDS),
-        "partials": mul(kernel.sets, gang_words(kernel)),
-        "gaps": mul(kernel.sets, kernel.parts),
-    }
-    return tuple(Buffer(name, FLOAT32, count=facts.define(name, n)) for name, n in words.items())
-
-
-def _rereads(kernel: Kernel) -> list[Access]:
-    """The full-size loads that a later pass makes again."""
-    heavy = kernel.vectors.heavy if kernel.geometry.hold == "memory" else []
-    walks = kernel.work.passes
-    return [t.attr for t in heavy for _ in range(sum(t in walk.terms for walk in walks) - 1)]
-
-
-def _launch_shape(g: Geometry, blocks: Expr, shared: Expr) -> str:
-    text = f"{blocks if isinstance(blocks, int) else 'Any number of'} blocks of {g.threads} threads"
-    clusters = f" in clusters of {'' if g.fixed else 'up to '}{g.parts}"
-    text += {"cluster": clusters, "gang": ", which take their parts by ticket"}.get(g.meet, "")
-    return text + f", {shared} bytes of shared memory each" * (
-        isinstance(shared, int) and shared > 0
-    )

@@ -36,7 +36,7 @@ def make_variant(
     chooser = Chooser(facts, width, batch_invariant)
     inputs = buffers[: len(program.arrays)]
     planned = list(planner.plan(tasks, inputs, lambda task, _: chooser.choose(task)))
-    assembly = Assembly(program, facts, buffers, [(turn, k.work) for turn, k in planned])
+    assembly = Assembly(program, facts, buffers, planned)
     contract = may_contract(program, batch_invariant)
 
     steps, texts = [], []

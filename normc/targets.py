@@ -69,7 +69,7 @@ def _named(name: str, ordinal: int | None) -> Device:
     usual = chip(name)
     return replace(
         usual,
-        processors=min(usual.processors, present.processors),
+        sms=min(usual.sms, present.sms),
         max_cluster=min(usual.max_cluster, present.max_cluster),
     )
 

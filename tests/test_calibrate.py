@@ -7,32 +7,32 @@ from normc.assembly import regions
 from normc.schedules.choice import Chooser
 from normc.schedules.device import chip
 from normc.schedules.facts import Facts
-from normc.schedules.machine import SWEEPING, USUAL, duration
+from normc.schedules.machine import PERSISTENT, USUAL, duration
 
 
-def timed(name, machine, sweeping):
+def timed(name, machine, persistent):
     """Made-up timings, in which one of the two sets of constants is `machine`."""
     records = []
     for label, program, problem in calibrate.problems(name):
         _, (task,) = regions(program, problem.layouts, Facts({}), reorder=True)
         for option in Chooser(Facts({}), chip("sm_90"), False).ranked(task, {})[:200]:
             profile = option.estimate.profile(option.geometry)
-            us = duration(profile, machine if profile.sweeping == sweeping else None)
+            us = duration(profile, machine if profile.persistent == persistent else None)
             record = {"us": us + calibrate.LAUNCH_US, "profile": profile._asdict()}
             records.append({"problem": label, **record})
     return records
 
 
 def test_the_fit_moves_towards_the_machine_that_was_timed():
-    records = timed("gn50-nhwc", USUAL._replace(cluster=4.0), sweeping=False)
+    records = timed("gn50-nhwc", USUAL._replace(cluster=4.0), persistent=False)
     machine, before, after = calibrate.fit(records, steps=12)
     assert machine.cluster > 1.5 * USUAL.cluster and after < before
 
 
 def test_a_sweeps_timings_move_only_the_sweeps_constants():
-    records = timed("rms-qwen", SWEEPING._replace(shelving=0.3), sweeping=True)
-    machine, before, after = calibrate.fit(records, steps=12, sweeping=True)
-    assert machine.shelving > SWEEPING.shelving and after < before
+    records = timed("rms-qwen", PERSISTENT._replace(shelving=0.3), persistent=True)
+    machine, before, after = calibrate.fit(records, steps=12, persistent=True)
+    assert machine.shelving > PERSISTENT.shelving and after < before
     assert calibrate.fit(records, steps=12)[0].shelving == pytest.approx(USUAL.shelving, rel=0.02)
 
 

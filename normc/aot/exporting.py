@@ -65,7 +65,7 @@ def export(
         codes = list(dict.fromkeys(code for variant in variants for code in variant.codes))
         built = build_all(toolchain.backend(device, None).build, codes)
         binaries = dict(zip(codes, built, strict=True))
-        builds.append(Build(device.chip, device.processors, tuple(variants), binaries))
+        builds.append(Build(device.chip, device.sms, tuple(variants), binaries))
 
     name = launcher.identifier("nc", folder.name)
     bundle = Bundle(name, str(program), signature(program, orders), tuple(builds))

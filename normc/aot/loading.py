@@ -65,10 +65,10 @@ class Loaded(Function):
                 f"the export {self._folder} is for {', '.join(builds)}, and the GPU is "
                 f"{device.chip}: export it again with that among its targets"
             )
-        if not (variant := build.choose(problem.values, device.processors)):
+        if not (variant := build.choose(problem.values, device.sms)):
             raise BackendError(
                 f"the export {self._folder} has no kernels for {dict(problem.values)} on a card "
-                f'of {device.processors} multiprocessors: export it again with targets=["cuda"] '
+                f'of {device.sms} multiprocessors: export it again with targets=["cuda"] '
                 "and these sizes"
             )
         return Built(variant, tuple(build.binaries[step.code] for step in variant.steps), device)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from normc.codegen import helpers
 from normc.codegen.expressions import _ATOM, Scope, unrounded
@@ -15,10 +16,11 @@ from normc.ir.dtypes import BOOL, FLOAT32, FLOAT64
 from normc.ir.ops import OPS
 from normc.passes.task import FIELDS, Access, Buffer, Term, apply, extent
 from normc.schedules.cpu import Kernel, accesses, is_dense, line
-from normc.schedules.roles import Axes
+from normc.schedules.mapping import Axes
 from normc.schedules.work import Pass
 
-_HEADERS = ("vectors.hpp", "functions.hpp", "totals.hpp")
+_FOLDER = Path(__file__).parent
+_HEADERS = [_FOLDER / "include" / f"{name}.hpp" for name in ("vectors", "functions", "totals")]
 _VECTORS = {BOOL: "Bools", FLOAT32: "Floats", FLOAT64: "Doubles"}
 _TOTALS = {"sum": "Sum", "max": "Max", "moments": "Moments", "merge": "Merged"}
 _AHEAD = 2048  # the elements by which prefetches lead along a row
@@ -100,8 +102,8 @@ class _Stages:
     def __init__(self, kernel: Kernel, signature: Signature) -> None:
         self._kernel, self._signature, self._names = kernel, signature, signature.names
         self._work = work = kernel.work
-        self._roles = work.roles
-        self._sums = {s.term: s.access for s in work.task.stores if work.is_sweep(s.term)}
+        self._roles = work.mapping
+        self._sums = {s.term: s.access for s in work.task.stores if work.is_column_sum(s.term)}
         self.sweeps = [self._address(access) for access in self._sums.values()]
         self.tables: dict[Term, str] = {}
         self._touched: set[Access] = set()
@@ -113,7 +115,7 @@ class _Stages:
         self._small_stores()
 
     def _address(self, access: Access, *indices: _Index) -> str:
-        part = (self._work.part,), "band" if self._roles.sweep else "part"
+        part = (self._work.part,), "band" if self._roles.sums_rows else "part"
         offset = self._signature.place(access, (self._roles.outer, "outer"), part, *indices)
         return added(self._signature.pointer(access.buffer), grouped(offset))
 
@@ -153,12 +155,12 @@ class _Stages:
         return {f: self._table(apply("field", reduction, attr=f), f) for f in FIELDS}
 
     def _walk(self, walk: Pass) -> None:
-        roles, names, signature = self._roles, self._names, self._signature
-        column = roles.template == "column"
+        mapping, names, signature = self._roles, self._names, self._signature
+        column = mapping.vectors_across
         pinned = self._kernel.line if walk.reductions else ()
-        inner = roles.along if column else pinned or line(walk, roles.along)
-        lines = roles.along[: len(roles.along) - len(inner)]
-        indices = [(roles.rows, "row"), (lines, "line"), (inner, "at")]
+        inner = mapping.along if column else pinned or line(walk, mapping.along)
+        lines = mapping.along[: len(mapping.along) - len(inner)]
+        indices = [(mapping.rows, "row"), (lines, "line"), (inner, "at")]
         lanes = indices.pop(0 if column else -1)
 
         tabled = [term for term in walk.constants if term.op not in ("const", "param")]
@@ -175,7 +177,7 @@ class _Stages:
             for s in walk.stores
         ]
         values = scope.define(
-            [a for t in (*walk.reductions, *walk.sweeps) for a in t.args] + stored
+            [a for t in (*walk.reductions, *walk.column_sums) for a in t.args] + stored
         )
         totals, seeds, effects = [], [], []
         for term in walk.reductions:
@@ -184,7 +186,7 @@ class _Stages:
             totals.append(_Total(_total(term), name, names.new(f"{name}_all"), self._results(term)))
             effects.append(f"{name}.add({args});")
             seeds += [f"{name}.seed({args})"] * (term.op in ("moments", "merge"))
-        for term in walk.sweeps:
+        for term in walk.column_sums:
             old = self._move(self._sums[term], lanes, indices)
             new = f"{old} + {grouped(scope[term.args[0]])}"
             effects.append(self._move(self._sums[term], lanes, indices, new))
@@ -214,29 +216,35 @@ class _Stages:
 
     def _prefetches(self, walk: Pass, lanes: _Index, others: list[_Index], chunk: int) -> list[str]:
         """The processor's own prefetcher loses track between passes, and down a column."""
-        roles, column, found = self._roles, self._roles.template == "column", []
+        mapping, column, found = self._roles, self._roles.vectors_across, []
         for access in accesses(walk):
             wanted = column or (self._kernel.large and access not in self._touched)
-            if not (wanted and access.axes == roles.domain and is_dense(access, lanes[0])):
+            if not (wanted and access.axes == mapping.domain and is_dense(access, lanes[0])):
                 continue
             self._touched.add(access)
-            stride, address = access.stride(roles.along[-1]), self._address(access, *others, lanes)
+            stride, address = (
+                access.stride(mapping.along[-1]),
+                self._address(access, *others, lanes),
+            )
             ahead = self._signature.size(chunk * stride if column else _AHEAD)
             if column and stride == self._kernel.tile:  # the next chunk can come in memory's order
-                address = self._address(access, (roles.along, "to"))
+                address = self._address(access, (mapping.along, "to"))
                 ahead = f"slot * {chunk} + (at - from) * WIDTH"
             found.append(f"prefetch({address}, {ahead});")
         return found
 
     def _folds(self, passes: int) -> None:
         """Those that come after this many passes."""
-        every, roles, tables = self._work.folds, self._roles, self._table
-        order = tuple(sorted(roles.unit, key=lambda axis: axis in roles.fold))
-        shape, unit = f"{extent(roles.fold)}, {str(order == roles.unit).lower()}", extent(order)
-        inside = self._signature.offset(
-            self._work.numbering(roles.unit), order, f"first % {unit} + k"
+        every, mapping, tables = self._work.group_reductions, self._roles, self._table
+        order = tuple(sorted(mapping.unit, key=lambda axis: axis in mapping.group))
+        shape, unit = (
+            f"{extent(mapping.group)}, {str(order == mapping.unit).lower()}",
+            extent(order),
         )
-        member = "first + k" if order == roles.unit else f"first - first % {unit} + {inside}"
+        inside = self._signature.offset(
+            self._work.numbering(mapping.unit), order, f"first % {unit} + k"
+        )
+        member = "first + k" if order == mapping.unit else f"first - first % {unit} + {inside}"
         for terms in (every[level] for level in sorted(every) if level[0] == passes):
             self._tabulate([arg for term in terms for arg in term.args])
             lines = [f"const auto member = [&](int k) {{ return {member}; }};"]
@@ -252,17 +260,19 @@ class _Stages:
 
     def _small_stores(self) -> None:
         """Of the rows and parts that share a value, the first stores it."""
-        work, roles, lines = self._work, self._roles, []
+        work, mapping, lines = self._work, self._roles, []
         stores = [
             s
             for s in work.task.stores
-            if s.access.axes != roles.domain and s.term not in self._sums
+            if s.access.axes != mapping.domain and s.term not in self._sums
         ]
         self._tabulate([store.term for store in stores])
         for store in stores:
-            axes, rows = store.access.axes, (roles.rows, "row")
-            absent = self._work.numbering([a for a in (*roles.outer, *roles.rows) if a not in axes])
-            repeat = self._signature.place(absent, (roles.outer, "outer"), rows)
+            axes, rows = store.access.axes, (mapping.rows, "row")
+            absent = self._work.numbering(
+                [a for a in (*mapping.outer, *mapping.rows) if a not in axes]
+            )
+            repeat = self._signature.place(absent, (mapping.outer, "outer"), rows)
             repeat = added(
                 repeat, "part" if self._kernel.parts != 1 and work.part not in axes else "0"
             )
@@ -276,31 +286,32 @@ def kernel_source(
     kernel: Kernel, name: str, comment: str, unstable: Collection[Buffer]
 ) -> tuple[str, str, tuple[Argument, ...]]:
     """The kernel's text without its helpers, its `Code.params`, and its arguments."""
-    task, roles = kernel.work.task, kernel.work.roles
+    task, mapping = kernel.work.task, kernel.work.mapping
     written = [store.access.buffer for store in task.stores]
-    signature = Signature(Names(), True, written, unstable)
+    signature = Signature(Names(_FOLDER), True, written, unstable)
     for buffer in (*(access.buffer for access in task.loads), *written):
         signature.pointer(buffer)  # first, so that they keep the user's names
-    stages, size, rows = _Stages(kernel, signature), signature.size, extent(roles.rows)
+    stages, size, rows = _Stages(kernel, signature), signature.size, extent(mapping.rows)
     whole = isinstance(rows, int) and rows % kernel.width == kernel.tile % kernel.width == 0
     context = {
         "name": name,
         "comment": [part for text in comment.splitlines() for part in textwrap.wrap(text, 97)],
         "kernel": kernel,
-        "outers": grouped(size(extent(roles.outer))),
+        "outers": grouped(size(extent(mapping.outer))),
         "rows": size(rows),
-        "length": size(extent(roles.along)),
+        "length": size(extent(mapping.along)),
         "span": size(kernel.span),
         "parts": size(kernel.parts),
         "spare_rows": not isinstance(rows, int) or rows % kernel.tile > 0,
         "ragged_tile": not whole,
-        "fold_size": extent(roles.fold),
+        "fold_size": extent(mapping.group),
         "sweeps": stages.sweeps,
         "tables": [(_VECTORS[term.type], table) for term, table in stages.tables.items()],
         "stages": stages.stages,
     }
     declarations, codes, arguments = zip(*signature.parameters(), strict=True)
-    text = render(f"cpu_{roles.template}.cpp.j2", {**context, "parameters": list(declarations)})
+    source = _FOLDER / "templates" / f"cpu_{kernel.template_name}.cpp.j2"
+    text = render(source, {**context, "parameters": list(declarations)})
     return text, "".join(codes), arguments
 
 

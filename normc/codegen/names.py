@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import re
 import unicodedata
+from pathlib import Path
 
-from normc.codegen.helpers import FOLDER, defined, identifiers
+from normc.codegen.helpers import defined, identifiers
 from normc.ir.ops import OPS
 
 _KEYWORDS = """
@@ -18,19 +19,19 @@ operator or or_eq private protected public register reinterpret_cast requires re
 signed sizeof static static_assert static_cast struct switch template this thread_local throw true
 try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor
 xor_eq errno stdin stdout stderr linux unix i386 math_errhandling memcpy min max
-merge center pool settle
+merge center pool settle first start live
 """
 
 
 @functools.cache
-def _reserved() -> frozenset[str]:
+def _reserved(folder: Path) -> frozenset[str]:
     """Keywords, macros, and every name that the templates and the ops spell out."""
     words = set(_KEYWORDS.split()) | identifiers(" ".join(op.c for op in OPS.values()))
-    for template in (FOLDER / "templates").iterdir():
+    for template in (folder / "templates").iterdir():
         text = template.read_text(encoding="utf-8")
         words |= identifiers(re.sub(r"\{([{%#]).*?[}%#]\}", " ", text, flags=re.S))
-    for header in (FOLDER / "include").iterdir():
-        words |= {helper.name for helper in defined(header.name)}
+    for header in (folder / "include").iterdir():
+        words |= {helper.name for helper in defined(header)}
     return frozenset(words)
 
 
@@ -42,8 +43,10 @@ def plain(text: str, default: str = "value") -> str:
 
 
 class Names:
-    def __init__(self) -> None:
-        self._taken = set(_reserved())
+    """The identifiers of one kernel, whose templates and headers are under `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._taken = set(_reserved(folder))
 
     def new(self, text: str) -> str:
         name = base = plain(text)

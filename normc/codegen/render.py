@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 import jinja2
 
-from normc.codegen.helpers import FOLDER
+from normc.codegen.helpers import identifiers
+
+_CONSTANT = re.compile(r"(?:constexpr int|const (?:Index|int|bool|Divisor|\w+\*)) (\w+)(?: = |\()")
 
 
 def _lines(statements: Iterable[str]) -> str:
@@ -16,9 +19,9 @@ def _lines(statements: Iterable[str]) -> str:
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def _environment(folder: Path) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(FOLDER / "templates"),
+        loader=jinja2.FileSystemLoader(folder),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -28,14 +31,44 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def render(template: str, context: Mapping[str, object]) -> str:
-    """Braces decide the indentation, so that templates and slots need not agree on it."""
-    text = _environment().get_template(template).render(context)
-    lines, depth, open_calls = [], 0, 0
-    for line in map(str.strip, re.sub(r"\n{3,}", "\n\n", text).strip().splitlines()):
-        code = line.partition("//")[0]
+def render(template: Path, context: Mapping[str, object]) -> str:
+    text = _environment(template.parent).get_template(template.name).render(context)
+    lines = _without_unused([line.strip() for line in text.strip().splitlines()])
+    return re.sub(r"\n{3,}", "\n\n", _indented(lines)).replace("{\n\n", "{\n")
+
+
+def _code(line: str) -> str:
+    return line.partition("//")[0].strip()
+
+
+def _without_unused(lines: list[str]) -> list[str]:
+    """Drop the constants that nothing reads, so that a template can declare all it offers."""
+    kept: list[str] = []
+    scopes = [set[str]()]  # going upwards, the names that are read below in each open block
+    for line in reversed(lines):
+        code = _code(line)
+        constant = code.endswith(";") and _CONSTANT.match(code)
+        if constant and constant[1] not in scopes[-1]:
+            continue
+        kept.append(line)
+        for piece in reversed(re.split(r"([{}])", code)):
+            if piece == "}":
+                scopes.append(set())
+            else:
+                read = scopes.pop() if piece == "{" else identifiers(piece)
+                scopes[-1] |= read
+        if constant:
+            scopes[-1].discard(constant[1])
+    return kept[::-1]
+
+
+def _indented(lines: list[str]) -> str:
+    """Braces decide the indentation, so that templates and their parts need not agree on it."""
+    result, depth, open_calls = [], 0, 0
+    for line in lines:
+        code = _code(line)
         level = depth - code.startswith("}") + 2 * (open_calls > 0)
-        lines.append("  " * level + line if line else "")
+        result.append("  " * level + line if line else "")
         depth += code.count("{") - code.count("}")
         open_calls += code.count("(") - code.count(")")
-    return _lines(lines)
+    return _lines(result)

@@ -12,9 +12,9 @@ Beside the elementwise ops of `ir.ops.OPS`, a term is one of:
     sum max    reduce over the axes `attr`
     moments    the count, mean and sum of squared deviations (m2) over the axes `attr`
     merge      (count, mean, m2): the moments of several such groups together
-    collect    the sum, max or merge `attr.op` over `attr.axis`, of a few partial results in memory,
-               which a map works out in passing
-    field      the member `attr` of a moments, merge or collect term
+    inline_reduce   the sum, max or merge `attr.op` over `attr.axis`, of a few partial results in
+               memory. Each block of a map works it out for itself, which saves a launch.
+    field      the member `attr` of a moments, merge or inline_reduce term
 
 An elementwise term's `attr` is BUILTIN if its node is `builtin`. Only those may be regrouped.
 """
@@ -46,7 +46,7 @@ class Axis:
         return f"i{self.index}"
 
 
-class Collected(NamedTuple):
+class InlineReduce(NamedTuple):
     op: str
     axis: Axis
 
@@ -159,7 +159,7 @@ class Pool:
         key = (op, operands, type, repr(attr) if op == "const" else attr)  # 0.0 is not -0.0
         if key not in self._terms:
             axes = attr.axes if op == "load" else frozenset().union(*(a.axes for a in args))
-            axes -= attr if op in REDUCTIONS else {attr.axis} if op == "collect" else set()
+            axes -= attr if op in REDUCTIONS else {attr.axis} if op == "inline_reduce" else set()
             self._terms[key] = Term(op, tuple(args), type, attr, axes, name, len(self._terms), self)
         return self._terms[key]
 

@@ -155,15 +155,15 @@ class Gpu:
     @functools.cached_property
     def limits(self) -> dict[str, Any]:
         ask = self._attribute
-        processors = ask("MULTIPROCESSOR_COUNT")
+        sms = ask("MULTIPROCESSOR_COUNT")
         return {
             "chip": f"sm_{ask('COMPUTE_CAPABILITY_MAJOR')}{ask('COMPUTE_CAPABILITY_MINOR')}",
-            "processors": processors,
-            "shared_per_processor": ask("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
-            "threads_per_processor": ask("MAX_THREADS_PER_MULTIPROCESSOR"),
+            "sms": sms,
+            "shared_per_sm": ask("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+            "threads_per_sm": ask("MAX_THREADS_PER_MULTIPROCESSOR"),
             "l2_bytes": ask("L2_CACHE_SIZE"),
-            # Every card takes 8, unless it or its MIG instance has too few processors.
-            "max_cluster": min(8, processors) if ask("CLUSTER_LAUNCH") else 1,
+            # Every card takes 8, unless it or its MIG instance has too few sms.
+            "max_cluster": min(8, sms) if ask("CLUSTER_LAUNCH") else 1,
         }
 
     @functools.cached_property

@@ -102,7 +102,7 @@ void sleep_until(const unsigned* counter, unsigned target, const char* place) {
 
 void wait_until(const unsigned* counter, unsigned target, bool may_give_up) {
   current->may_give_up = may_give_up;
-  sleep_until(counter, target, may_give_up ? "gang_wait" : "await_mail");
+  sleep_until(counter, target, may_give_up ? "gang_wait" : "mbarrier_wait");
   current->may_give_up = false;
 }
 

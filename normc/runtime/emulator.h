@@ -150,9 +150,9 @@ inline float fast_rcp(float x) { return normc_emulator::flush(1 / normc_emulator
 inline float max_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_nan(float a, float b) { return a < b || a != a ? a : b; }
 
-inline void linger(int) {}
+inline void sleep_cycles(int) {}
 inline void prefetch(const void*) {}
-inline unsigned disguised(unsigned word) { return word; }
+inline unsigned opaque(unsigned word) { return word; }
 template <int BYTES> void load_in_order(unsigned* words, const void* global) {
   if ((unsigned long long)global % BYTES) NORMC_MACHINE.fail("misaligned load of %d bytes", BYTES);
   words[0] = 0;
@@ -179,13 +179,13 @@ template <class T> T* cluster_peer(T* shared_pointer, int rank) {
 }
 
 // Only one fiber runs at a time, so plain accesses are atomic and ordered.
-inline void open_mailbox(unsigned long long* signal) { *signal = 0; }
-inline void post(void* place, const unsigned* words, unsigned long long* signal, int rank) {
+inline void mbarrier_init(unsigned long long* barrier) { *barrier = 0; }
+inline void store_remote(void* place, const unsigned* words, unsigned long long* barrier, int rank) {
   store_in_order<16>(cluster_peer(place, rank), words);
-  *cluster_peer(signal, rank) += 16;
+  *cluster_peer(barrier, rank) += 16;
 }
-inline void await_mail(unsigned long long* signal, int bytes, int delivery) {
-  NORMC_MACHINE.wait_until((unsigned*)signal, bytes * (delivery + 1), false);
+inline void mbarrier_wait(unsigned long long* barrier, int bytes, int phase) {
+  NORMC_MACHINE.wait_until((unsigned*)barrier, bytes * (phase + 1), false);
 }
 inline void gang_signal(unsigned* counter) { ++*counter; }
 inline bool gang_wait(const unsigned* counter, unsigned target, bool patient) {

@@ -10,26 +10,24 @@ from itertools import product
 from typing import NamedTuple
 
 from normc.errors import BadValue
-from normc.ir.sizes import Dim
 from normc.passes.task import Task, extent
-from normc.schedules import roles as walks
+from normc.schedules import size_classes
 from normc.schedules.candidates import candidates
 from normc.schedules.cost import Estimate, estimate
 from normc.schedules.device import Device
-from normc.schedules.expr import Expr, ceil_div, floor_div, mul
 from normc.schedules.facts import HUGE, Facts
-from normc.schedules.fitting import Wanted
-from normc.schedules.geometry import Demand, Geometry
+from normc.schedules.geometry import Geometry, Wanted
 from normc.schedules.invariance import order_of, power_above
+from normc.schedules.kernel import Kernel, planned_kernel
 from normc.schedules.machine import duration
-from normc.schedules.roles import Roles
+from normc.schedules.mapping import AxisMapping, mappings
 from normc.schedules.schedule import Schedule, allows, choices, scheduled, show
-from normc.schedules.vectors import Vectors, vectorize, widths
-from normc.schedules.work import Work, carve
+from normc.schedules.templates import TEMPLATES
+from normc.schedules.vectors import vectorize, widths
+from normc.schedules.work import assign_work
 
 _SHARING_COST, _SHARING_DELAY = 1.02, 0.1  # a factor, and microseconds
 _TINY, _TINY_DELAY = 1 << 19, 0.25  # so few elements take about as long with any kernel
-_LARGE = 1 << 24  # elements that are worth a kernel of their own when the sizes are round
 _OF_REDUCTIONS = ("template", "hold", "cluster", "gang", "split")  # other regions ignore these
 _KEPT_LATER = (("threads", "vectorize"), ("threads",), ("vectorize",), ())  # the first legal one
 
@@ -43,30 +41,30 @@ class Option(NamedTuple):
     @property
     def directives(self) -> Wanted:
         """The value that every directive has in this option's kernel."""
-        demand, g = self.estimate.demand, self.geometry
+        template, g = self.estimate.template, self.geometry
         return {
-            "template": demand.vectors.work.roles.template,
+            "template": template.NAME,
             "threads": g.threads,
             "rows": g.rows,
-            "vectorize": demand.vectors.width,
+            "vectorize": template.vectors.width,
             "hold": g.hold,
-            **{way: g.parts if g.meet == way else 1 for way in ("cluster", "gang", "split")},
+            **{way: g.parts if g.merge_via == way else 1 for way in ("cluster", "gang", "split")},
             "unroll": g.unroll,
             "resident": g.resident,
-            "persistent": g.persistent or demand.sweep,
+            "persistent": g.persistent,
         }
 
     @property
     def schedule(self) -> Schedule:
         """The directives that give this option. Numbers that follow the sizes are left unset."""
-        demand, g, own = self.estimate.demand, self.geometry, self.directives
+        template, g, own = self.estimate.template, self.geometry, self.directives
         names = ["template", "threads", "rows", "vectorize", "hold"]
-        names += ["resident"] * demand.static + ["unroll"] * allows("unroll", g.unroll)
-        names += ["persistent"] * (g.hold == "shared" and g.meet != "gang" and not demand.sweep)
-        symbolic = not isinstance(extent(demand.vectors.work.roles.domain), int)
-        if g.meet != "never" and (g.fixed or g.meet == "cluster" or not symbolic):
-            names.append(g.meet)
-        elif g.meet == "never" and any(demand.totals):
+        names += ["resident"] * template.static + ["unroll"] * allows("unroll", g.unroll)
+        names += ["persistent"] * (g.hold == "shared" and g.merge_via != "gang")
+        symbolic = not isinstance(extent(template.work.mapping.domain), int)
+        if g.merge_via != "none" and (g.fixed or g.merge_via == "cluster" or not symbolic):
+            names.append(g.merge_via)
+        elif g.merge_via == "none" and any(template.aggregates):
             names += ["cluster", "split"]
         return scheduled(Schedule(), **{name: own[name] for name in names})
 
@@ -87,7 +85,8 @@ def _legal(option: Option, wanted: Wanted) -> Option | str:
     """`option`, or how it contradicts a directive."""
     for name, value in wanted.items():
         own = option.directives[name]
-        if own != value and (option.task.reduces or name not in _OF_REDUCTIONS):
+        binds = option.estimate.template.answers_to(value) if name == "template" else own == value
+        if not binds and (option.task.reduces or name not in _OF_REDUCTIONS):
             return f"the kernel needs {show(name, own)}"
     return option
 
@@ -95,22 +94,22 @@ def _legal(option: Option, wanted: Wanted) -> Option | str:
 def _tried(task: Task, model: Estimate, wanted: Wanted, first: bool) -> list[Option | str]:
     return [
         g if isinstance(g, str) else _legal(Option(_rated(model, g), task, model, g), wanted)
-        for g in candidates(model.demand, wanted, first)
+        for g in candidates(model.template, wanted, first)
     ]
 
 
 def _sampled(
     task: Task, model: Estimate, wanted: Wanted, elements: int
 ) -> tuple[Task, Estimate, list[Option | str]]:
-    """A walk and its first few options, whose times are scaled to this many elements.
+    """A template and its first few options, whose times are scaled to this many elements.
 
-    Each symbolic space is rounded up on its own. So a walk that keeps batch and pixels apart can
-    count twice the elements of one that merges them, and would lose for that alone. Times stay
+    Each symbolic extent is rounded up on its own. So a mapping that keeps batch and pixels apart
+    can count twice the elements of one that merges them, and would lose for that alone. Times stay
     as they are where the sizes are unknown, or the sample has no legal option to scale by.
     """
     sample = _tried(task, model, wanted, True)
-    if elements < min(model.demand.elements, HUGE) and (best := _best(sample)):
-        thin = model.demand.thinned(elements)
+    if elements < min(model.template.elements, HUGE) and (best := _best(sample)):
+        thin = size_classes.thinned(model.template, elements)
         scale = _rated(estimate(thin), thin.launched(best.geometry)) / best.time
         model = replace(model, scale=scale)
         sample = [
@@ -118,32 +117,6 @@ def _sampled(
             for o in sample
         ]
     return task, model, sample
-
-
-@dataclass(frozen=True)
-class Kernel:
-    demand: Demand
-    geometry: Geometry
-    schedule: Schedule
-    parts: Dim
-    workers: Dim
-    sets: Expr  # of `parts` blocks each
-    batches: Expr
-    even: bool  # a row is known to end where a batch does
-
-    @property
-    def vectors(self) -> Vectors:
-        return self.demand.vectors
-
-    @property
-    def work(self) -> Work:
-        return self.demand.vectors.work
-
-    @property
-    def loads_late(self) -> bool:
-        """Whether it loads anything along the rows only where that is used."""
-        ahead = self.vectors.heavy + self.vectors.shared_by_rows * self.geometry.early
-        return len(ahead) < len(self.work.streamed)
 
 
 @dataclass(frozen=True)
@@ -158,42 +131,46 @@ class Chooser:
         return self.batch_invariant and task.reduces
 
     def _models(
-        self, task: Task, ways: Iterable[tuple[Task, Roles]], wanted: Wanted
+        self, task: Task, ways: Iterable[tuple[Task, AxisMapping]], wanted: Wanted
     ) -> Iterator[tuple[Task, Estimate] | str]:
-        """Each way to walk the task, with each vector width."""
-        for staged, roles in ways:
-            if task.reduces and wanted.get("template", roles.template) != roles.template:
+        """Each template that applies to one of the `ways`, with each vector width."""
+        name, pinned = wanted.get("template") if task.reduces else None, self._pins(task)
+        allowed = [kind for kind in TEMPLATES if name is None or kind.answers_to(name)]
+        for (staged, mapping), kind in product(ways, allowed):
+            if not kind.applies(mapping):
                 continue
-            work = carve(staged, roles)
-            if work.idle or work.strands:
+            work = assign_work(staged, mapping)
+            if work.idle or work.has_no_map_to_merge:
                 continue
-            for width in (
-                [wanted["vectorize"]] if "vectorize" in wanted else widths(work, self.facts)
-            ):
-                vectors = vectorize(work, width, self.facts, self._pins(task))
+            asked = wanted.get("vectorize")
+            for width in [asked] if asked else widths(work, self.facts):
+                vectors = vectorize(work, width, self.facts, pinned)
                 if vectors is None:
-                    yield f"the {extent(roles.rows)} channels are not a multiple of {width}"
+                    yield f"the {extent(mapping.rows)} channels are not a multiple of {width}"
                     continue
-                demand = Demand.of(vectors, self.facts, self.device, self.spilled)
+                template = size_classes.rounded(
+                    kind(vectors, self.device, self.spilled), self.facts
+                )
                 # The length decides whether a ragged row's end is summed in a run of its own.
-                if self._pins(task) and vectors.ragged:
-                    length = power_above(self.facts.bound(extent(roles.along)))
-                    demand = replace(demand, length=length)
-                yield staged, estimate(demand)
+                if pinned and vectors.ragged:
+                    length = power_above(self.facts.bound(extent(mapping.along)))
+                    template = replace(template, length=length)
+                yield staged, estimate(template)
 
     def options(self, task: Task, wanted: Wanted, margin: float = math.inf) -> list[Option | str]:
         """The options, and for what was turned down, the limit that it broke.
 
-        A walk whose first few options are `margin` times slower than another's is left at that.
+        A template whose first few options are `margin` times slower than another's gets no more.
         """
-        ways = walks.options(task, self.facts, not self.batch_invariant)
+        ways = mappings(task, self.facts, not self.batch_invariant)
         if self._pins(task):
-            order = order_of(task, self.facts, wanted.get("template"))
-            ways = ((order.task, roles) for roles in order.walks())
+            named = (kind for kind in TEMPLATES if wanted.get("template") == kind.NAME)
+            order = order_of(task, self.facts, next((k.VECTORS_ACROSS for k in named), None))
+            ways = ((order.task, mapping) for mapping in order.mappings())
             wanted = order.directives(self.facts, wanted)
         models = list(self._models(task, ways, wanted))
         legal = [model for model in models if not isinstance(model, str)]
-        elements = min((model.demand.elements for _, model in legal), default=0)
+        elements = min((model.template.elements for _, model in legal), default=0)
         samples = [_sampled(*model, wanted, elements) for model in legal]
         leader = _best([option for *_, sample in samples for option in sample])
         found: list[Option | str] = [model for model in models if isinstance(model, str)]
@@ -214,12 +191,12 @@ class Chooser:
         seen: Counter[object] = Counter()
         scores: dict[Schedule, float] = {}
         for option in self.ranked(task, choices(schedule), margin=2):
-            g, roles = option.geometry, option.estimate.demand.vectors.work.roles
+            g, template = option.geometry, option.estimate.template
             own = choices(option.schedule)
             if self._pins(task):  # the others would reach later kernels, and change their order
                 own = {name: own[name] for name in ("hold", "persistent") if name in own}
             if (narrowed := scheduled(schedule, **own)) not in scores:
-                kind = (roles.template, g.hold, g.meet, g.persistent)
+                kind = (template.NAME, g.hold, g.merge_via, g.persistent)
                 scores[narrowed] = option.time * (1 + 0.04 * seen[kind])
                 seen[kind] += 1
         return sorted(scores, key=scores.__getitem__)[:count]
@@ -232,7 +209,9 @@ class Chooser:
         for names in [tuple(given)] if binding else _KEPT_LATER:
             wanted = {name: given[name] for name in names if name in given}
             if found := self.ranked(task, wanted):
-                return self.kernel(self._shared(found, wanted))
+                best = self._shared(found, wanted)
+                template, g = best.estimate.template, best.geometry
+                return planned_kernel(best.task, template, g, best.schedule, self.facts)
         raise self._refusal(task, wanted)
 
     def _shared(self, found: list[Option], wanted: Wanted) -> Option:
@@ -240,46 +219,33 @@ class Chooser:
 
         That saves compiles. A kernel that streams, and holds nothing, may even serve all sizes.
         """
-        best, demand = found[0], found[0].estimate.demand
-        if self._pins(best.task) or all(isinstance(space, int) for space in demand.spaces):
+        best, template = found[0], found[0].estimate.template
+        if self._pins(best.task) or isinstance(extent(template.work.mapping.domain), int):
             return best
-        tiny = not demand.streams and demand.elements <= _TINY
+        tiny = not template.streams and template.elements <= _TINY
         limit = _SHARING_COST * best.time + (_TINY_DELAY if tiny else _SHARING_DELAY)
-        walks = {id(o.estimate): o for o in (found if tiny else [best]) if o.time <= limit}
-        widest = sorted(walks.values(), key=lambda o: -o.estimate.demand.vectors.width)
-        endless = demand.streams and best.geometry.hold == "memory"
+        near = {id(o.estimate): o for o in (found if tiny else [best]) if o.time <= limit}
+        widest = sorted(near.values(), key=lambda o: -o.estimate.template.vectors.width)
+        endless = template.streams and best.geometry.hold == "memory"
         bases = [16, 4] if tiny else [None, 4] if endless else [4]
         for base, (_, task, model, _) in product(bases, widest):
-            here = model.demand
-            wide = estimate(here.rounded(self.facts, base) if base else here.typical(self.facts))
+            here = model.template
+            wide = estimate(
+                size_classes.rounded(here, self.facts, base)
+                if base
+                else size_classes.typical(here, self.facts)
+            )
             option = _best(_tried(task, wide, wanted, True) + _tried(task, wide, wanted, False))
             if option and _rated(model, here.launched(option.geometry)) <= limit:
                 return option
         return best
 
-    def kernel(self, option: Option) -> Kernel:
-        """Fill in the numbers that follow the sizes."""
-        facts, demand, g = self.facts, option.estimate.demand, option.geometry
-        roles, width = demand.vectors.work.roles, demand.vectors.width
-        positions = floor_div(extent(roles.along), 1 if demand.column else width)
-        parts, workers, sets = demand.grid(g, extent(roles.outer), extent(roles.rows), positions)
-        parts, workers = facts.define("parts", parts), facts.define("workers", workers)
-        length, span = extent(roles.along), g.lanes * g.unroll * (1 if demand.column else width)
-        each = None
-        if isinstance(length, int) and isinstance(parts, int) and length % (parts * span) == 0:
-            each = length // parts
-        work = carve(option.task, roles, workers if roles.sweep else parts, each)
-        demand = replace(demand, vectors=replace(demand.vectors, work=work))
-        batches = ceil_div(positions, mul(parts, g.lanes * g.unroll))
-        even = g.hold == "shared" and demand.elements >= _LARGE and facts.multiple_of(length, span)
-        return Kernel(demand, g, option.schedule, parts, workers, sets, batches, even)
-
     def _refusal(self, task: Task, wanted: Wanted) -> BadValue:
         """Names a directive without which the rest would work."""
 
         def refusal(given: object, works: object, near: Option) -> BadValue:
-            walk = {name: near.directives[name] for name in ("template", "vectorize")}
-            found = self.options(task, {**walk, **wanted})
+            nearest = {name: near.directives[name] for name in ("template", "vectorize")}
+            found = self.options(task, {**nearest, **wanted})
             limits = [limit for limit in found if limit and isinstance(limit, str)]
             limit = limits[-1] if limits else "no template can follow it"
             return BadValue(f"schedule: {given} cannot work here: {limit}; {works} would")

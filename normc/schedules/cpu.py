@@ -11,8 +11,8 @@ from normc.passes.task import Access, Axis, Task, extent
 from normc.schedules.expr import Expr, ceil_div, minimum, mul
 from normc.schedules.facts import Facts
 from normc.schedules.invariance import order_of
-from normc.schedules.roles import Axes, Roles, options
-from normc.schedules.work import Pass, Work, carve
+from normc.schedules.mapping import Axes, AxisMapping, mappings
+from normc.schedules.work import Pass, Work, assign_work
 
 # In elements.
 _ROW_TILE = 1 << 12  # stays in the L1 between passes
@@ -43,11 +43,15 @@ class Kernel:
     line: Axes  # pins the `line` of a row's sums, unless it is empty
 
     @property
+    def template_name(self) -> str:
+        return "column" if self.work.mapping.vectors_across else "row"
+
+    @property
     def shares(self) -> Expr:
         """The most threads that it can keep busy."""
-        roles = self.work.roles
-        jobs = mul(extent(roles.outer), ceil_div(extent(roles.rows), self.band), self.parts)
-        return minimum(jobs, ceil_div(extent(roles.domain), _SHARE))
+        mapping = self.work.mapping
+        jobs = mul(extent(mapping.outer), ceil_div(extent(mapping.rows), self.band), self.parts)
+        return minimum(jobs, ceil_div(extent(mapping.domain), _SHARE))
 
 
 def accesses(walk: Pass) -> list[Access]:
@@ -72,21 +76,21 @@ class Chooser:
 
     def choose(self, task: Task) -> Kernel:
         order = order_of(task, self.facts) if self.batch_invariant and task.reduces else None
-        ways = [(order.task, r) for r in order.walks()] if order else options(task, self.facts)
-        carved = ((staged, carve(staged, roles)) for staged, roles in ways)
-        found = [(staged, work) for staged, work in carved if self._is_viable(work)]
+        ways = [(order.task, r) for r in order.mappings()] if order else mappings(task, self.facts)
+        assigned = ((staged, assign_work(staged, mapping)) for staged, mapping in ways)
+        found = [(staged, work) for staged, work in assigned if self._is_viable(work)]
         rank = self._is_split_wrongly if order else self._cost
         staged, work = min(found, key=lambda option: rank(option[1]))
-        roles, (tile, band, span) = work.roles, self._geometry(work)
-        length = extent(roles.along)
+        mapping, (tile, band, span) = work.mapping, self._geometry(work)
+        length = extent(mapping.along)
         parts = self.facts.define("parts", ceil_div(length, span)) if span else 1
-        bands = self.facts.define("bands", ceil_div(extent(roles.rows), band))
-        work = carve(staged, roles, bands if roles.sweep else parts)
+        bands = self.facts.define("bands", ceil_div(extent(mapping.rows), band))
+        work = assign_work(staged, mapping, bands if mapping.sums_rows else parts)
         # A column's chunk and the prefetched next one share the L1. The chunk decides bits.
         across = _INVARIANT_TILE if self.batch_invariant else tile
         chunk = min(max(_power_below(_ROW_TILE // 2 // across), 8), 32)
-        chunk = chunk if roles.template == "column" else 32
-        large = not self.facts.at_most(extent(roles.domain), _LARGEST_JOB)
+        chunk = chunk if mapping.vectors_across else 32
+        large = not self.facts.at_most(extent(mapping.domain), _LARGEST_JOB)
         pinned = order.line() if order else ()
         return Kernel(work, self.width, tile, band, span or length, parts, chunk, large, pinned)
 
@@ -95,13 +99,13 @@ class Chooser:
         return self.facts.bound(extent(axes), base=4)
 
     def _is_viable(self, work: Work) -> bool:
-        return not work.idle and self._count(work.roles.unit) <= _MAX_TILE_ROWS
+        return not work.idle and self._count(work.mapping.unit) <= _MAX_TILE_ROWS
 
     def _geometry(self, work: Work) -> tuple[int, int, int]:
         """The rows of a tile and of a band, and the span of a part: 0 for the whole row."""
-        roles = work.roles
-        rows, length, unit = map(self._count, (roles.rows, roles.along, roles.unit))
-        if roles.template == "row":
+        mapping = work.mapping
+        rows, length, unit = map(self._count, (mapping.rows, mapping.along, mapping.unit))
+        if not mapping.vectors_across:
             tile = unit * _power_below(min(_ROW_TILE // length, 4 * self.width) // unit)
         else:
             whole = math.lcm(unit, self.width)
@@ -110,37 +114,41 @@ class Chooser:
             tile = rows if rows <= _MAX_TILE_ROWS else unit * _power_below(wanted // unit)
         tile = min(tile, rows)
         # A band's sums over its rows are one chain, and one more partial result to merge.
-        band = max(tile, min(max(_power_below(rows // 32), 16), 256)) if roles.sweep else tile
+        band = max(tile, min(max(_power_below(rows // 32), 16), 256)) if mapping.sums_rows else tile
         band = math.ceil(band / tile) * tile
-        if not roles.split and work.task.reduces:
+        if not mapping.split and work.task.reduces:
             return tile, band, 0
-        across = 1 if roles.template == "row" else _INVARIANT_TILE if self.batch_invariant else tile
+        across = (
+            1 if not mapping.vectors_across else _INVARIANT_TILE if self.batch_invariant else tile
+        )
         span = max(_power_below(_PART // across), 256)
-        return tile, band, span if roles.split or length > span else 0
+        return tile, band, span if mapping.split or length > span else 0
 
-    def _row_cost(self, walk: Pass, roles: Roles, tile: int) -> float:
+    def _row_cost(self, walk: Pass, mapping: AxisMapping, tile: int) -> float:
         """Of one pass along one row."""
-        column = roles.template == "column"
-        space = roles.rows if column else line(walk, roles.along)
+        column = mapping.vectors_across
+        space = mapping.rows if column else line(walk, mapping.along)
         run = tile if column else self._count(space)
         moved = [a for a in accesses(walk) if column or not a.axes.isdisjoint(space)]
         strided = sum(not (is_dense(a, space) or a.axes.isdisjoint(space)) for a in moved)
         step = sum(column or not term.axes.isdisjoint(space) for term in walk.terms)
         step += _MEMORY_COST * len(moved) + _LANE_COST * strided * min(run, self.width)
-        runs, vectors = self._count(roles.along) / run, math.ceil(run / self.width)
+        runs, vectors = self._count(mapping.along) / run, math.ceil(run / self.width)
         return runs * (vectors * step + _LINE_COST * (not column))
 
     def _cost(self, work: Work) -> float:
-        roles, width = work.roles, self.width
-        outer, rows, length = map(self._count, (roles.outer, roles.rows, roles.along))
+        mapping, width = work.mapping, self.width
+        outer, rows, length = map(self._count, (mapping.outer, mapping.rows, mapping.along))
         tile, band, span = self._geometry(work)
         parts, bands = math.ceil(length / (span or length)), math.ceil(rows / band)
-        if roles.split and parts == 1:
+        if mapping.split and parts == 1:
             return math.inf
-        cost = outer * rows * sum(self._row_cost(walk, roles, tile) for walk in work.passes)
+        cost = outer * rows * sum(self._row_cost(walk, mapping, tile) for walk in work.passes)
         reductions = sum(len(walk.reductions) for walk in work.passes)
-        folds = sum(map(len, work.folds.values())) * (1 + width / self._count(roles.fold))
-        reductions *= width if roles.template == "row" else 1
+        folds = sum(map(len, work.group_reductions.values())) * (
+            1 + width / self._count(mapping.group)
+        )
+        reductions *= width if not mapping.vectors_across else 1
         cost += outer * rows * parts * (reductions + folds) * _TOTAL_COST / width
         elements = outer * rows * length
         wanted = max(min(elements / _PART, _FEWEST_JOBS), elements / _LARGEST_JOB)
@@ -148,8 +156,8 @@ class Chooser:
         # What is left for later kernels: each small value goes through memory lane by lane.
         for term in work.rest.terms:
             count = self._count(term.axes - {work.part})
-            count *= (bands if roles.sweep else parts) if work.part in term.axes else 1
-            sent = term.op == "load" and term.attr.buffer.slot is None and not roles.sweep
+            count *= (bands if mapping.sums_rows else parts) if work.part in term.axes else 1
+            sent = term.op == "load" and term.attr.buffer.slot is None and not mapping.sums_rows
             cost += count * (
                 _LANE_COST if sent else (1 + 3 * _MEMORY_COST * (term.op == "load")) / width
             )
@@ -159,9 +167,9 @@ class Chooser:
 
     def _is_split_wrongly(self, work: Work) -> bool:
         """Going by the length of a row, which does not change with the batch."""
-        roles = work.roles
-        longest = _LARGEST_JOB if roles.template == "row" else _LARGEST_JOB // _INVARIANT_TILE
-        return roles.split == self.facts.at_most(extent(roles.along), longest)
+        mapping = work.mapping
+        longest = _LARGEST_JOB if not mapping.vectors_across else _LARGEST_JOB // _INVARIANT_TILE
+        return mapping.split == self.facts.at_most(extent(mapping.along), longest)
 
 
 def _power_below(number: int) -> int:

@@ -11,9 +11,9 @@ from normc.errors import BadValue
 @dataclass(frozen=True)
 class Device:
     chip: str  # as in "sm_90"
-    processors: int
-    shared_per_processor: int  # bytes; a block may use all but the 1 KB that the driver keeps
-    threads_per_processor: int
+    sms: int
+    shared_per_sm: int  # bytes; a block may use all but the 1 KB that the driver keeps
+    threads_per_sm: int
     l2_bytes: int
     max_cluster: int = 1
     max_threads: int = 1024  # in a block
@@ -26,7 +26,7 @@ class Device:
 
     @property
     def shared_per_block(self) -> int:
-        return self.shared_per_processor - 1024
+        return self.shared_per_sm - 1024
 
 
 _KB, _MB = 1 << 10, 1 << 20

@@ -13,10 +13,16 @@ from normc.passes.simplify import stage
 from normc.passes.task import REDUCTIONS, Array, Axis, Task, Term, extent
 from normc.schedules.expr import ceil
 from normc.schedules.facts import Facts
-from normc.schedules.fitting import Wanted
-from normc.schedules.geometry import WARP
+from normc.schedules.geometry import WARP, Wanted
 from normc.schedules.layouts import VECTOR_BYTES, gaps, nominal
-from normc.schedules.roles import Axes, Roles, memory_order, next_reduction, operand_axes, reducing
+from normc.schedules.mapping import (
+    Axes,
+    AxisMapping,
+    memory_order,
+    next_reduction,
+    operand_axes,
+    reducing,
+)
 
 _UNROLL, _COLUMN_LANES, _MOST_THREADS = 4, 64, 1024
 
@@ -26,31 +32,31 @@ class Order:
     """How a task's next reduction is summed."""
 
     task: Task  # with that reduction in stages, if it takes several
-    roles: Roles
+    mapping: AxisMapping
     channels: Axes  # those of a column's rows that belong to one sample
     itemsize: int
 
-    def walks(self) -> Iterator[Roles]:
-        """The roles that sum so. A sweep's order follows the batch, so it must sum over that."""
+    def mappings(self) -> Iterator[AxisMapping]:
+        """Those that sum so. Sums over rows follow the batch, so they must be over the batch."""
         batch = batch_axes(self.task)
-        for roles in reducing(self.task, self.roles, collects=False):
-            if not roles.fold and not (roles.sweep and batch.isdisjoint(roles.rows)):
-                yield roles
+        for mapping in reducing(self.task, self.mapping, inline=False):
+            if not mapping.group and not (mapping.sums_rows and batch.isdisjoint(mapping.rows)):
+                yield mapping
 
     def line(self) -> Axes:
         """The innermost axes along a row, as far out as each input has all of them or none."""
-        along, spans = self.roles.along, [{*array.axes} for array in _arrays(self.task)]
+        along, spans = self.mapping.along, [{*array.axes} for array in _arrays(self.task)]
         suffixes = (along[k:] for k in range(len(along)))
         return next(s for s in suffixes if all(a >= {*s} or a.isdisjoint(s) for a in spans))
 
     def directives(self, facts: Facts, wanted: Wanted) -> Wanted:
         """`wanted`, and a value for each other directive that decides the order on a GPU."""
-        column, width = self.roles.template == "column", VECTOR_BYTES // max(self.itemsize, 2)
+        column, width = self.mapping.vectors_across, VECTOR_BYTES // max(self.itemsize, 2)
         while column and not facts.multiple_of(extent(self.channels), width):
             width //= 2
         width = wanted.get("vectorize", width)
         across = width if column else 1  # the rows that one thread covers
-        positions = power_above(facts.bound(extent(self.roles.along))) * across // width
+        positions = power_above(facts.bound(extent(self.mapping.along))) * across // width
         lanes = _COLUMN_LANES if column else min(max(positions // _UNROLL, WARP), 256)
         rows = wanted.get("rows") or across * max(
             wanted.get("threads", 256 if column else 128) // lanes, 1
@@ -58,7 +64,7 @@ class Order:
         threads = min(ceil(lanes * rows, across * WARP) * WARP, _MOST_THREADS)
         pinned = {"threads": threads, "rows": rows, "vectorize": width, "unroll": _UNROLL}
         in_one_kernel = (
-            self.roles.merging
+            self.mapping.merging
             or wanted.get("hold", "memory") != "memory"
             or wanted.get("persistent")
             or max(wanted.get("cluster", 1), wanted.get("gang", 1)) > 1
@@ -101,8 +107,8 @@ def _sample(array: Array, facts: Facts) -> Axes:
     return tuple(axis for _, dim in sorted(dims, key=lambda dim: -size(dim[0])) for axis in dim)
 
 
-def order_of(task: Task, facts: Facts, template: str | None = None) -> Order:
-    """By default the template is "column" where a sample has kept axes inside reduced ones."""
+def order_of(task: Task, facts: Facts, across: bool | None = None) -> Order:
+    """By default vectors run `across` rows where a sample has kept axes inside reduced ones."""
     batch = batch_axes(task)
     reduction = next_reduction(task, last=batch)
     assert reduction is not None
@@ -120,11 +126,11 @@ def order_of(task: Task, facts: Facts, template: str | None = None) -> Order:
     last_kept = max((i for i, axis in enumerate(sample) if axis not in reduced), default=0)
     cut = max((i + 1 for i in range(last_kept) if sample[i] in reduced), default=0)
     column = bool(sample) and (cut > 0 or reduced.isdisjoint(sample))
-    template = template or ("column" if column else "row")
-    channels = tuple(a for a in sample[cut:] if a in domain) * (column and template == "column")
+    across = column if across is None else across
+    channels = tuple(a for a in sample[cut:] if a in domain) * (column and across)
     along = tuple(axis for axis in order if axis in reduced and axis not in channels)
     kept = tuple(axis for axis in order if axis not in along)
     outer = tuple(axis for axis in kept if channels and axis not in channels)
     staged = stage(task, frozenset(along), only=lambda t: t.attr == reduced or t.attr & batch)
-    roles = Roles(template, outer, channels or kept, along)
-    return Order(staged, roles, channels, lead.dtype.itemsize if lead else 4)
+    mapping = AxisMapping(outer, channels or kept, along, across)
+    return Order(staged, mapping, channels, lead.dtype.itemsize if lead else 4)

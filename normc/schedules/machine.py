@@ -1,8 +1,8 @@
 """A model of how long a GPU takes over a kernel, in microseconds.
 
 Its constants were fitted to over 10,000 timings on an H200, of many geometries for each shape of
-the benchmark and its sweep, and for the backward of over 300 row norms of random sizes;
-`benchmarks.calibrate` refits them. They scale with the number of processors. Only the ranking
+the benchmark, and for the backward of over 300 row norms of random sizes;
+`benchmarks.calibrate` refits them. They scale with the number of SMs. Only the ranking
 matters, so a constant need not be the hardware's own figure.
 """
 
@@ -12,29 +12,29 @@ from typing import NamedTuple
 
 
 class Profile(NamedTuple):
-    """What a kernel does. A turn is one block's work on one tile."""
+    """What a kernel does. Counts are for one block's work on one tile, or for an SM."""
 
-    processors: float
-    turns: float  # on the busiest processor
+    sms: float
+    tiles: float  # on the busiest SM
     rounds: float  # of all the resident blocks
-    starts: float  # blocks started on one processor
+    starts: float  # blocks started on one SM
     slack: float  # the share of several waves' places that the last one leaves empty
-    sparse: float  # the logarithm of the processors for each block, if there are more
-    lone: float  # no other block or tile keeps the processor busy while this one waits
+    sparse: float  # the logarithm of the SMs for each block, if there are more
+    lone: float  # no other block or tile keeps the SM busy while this one waits
     spillover: float  # large clusters that need a second wave, which starts late
-    warps: float  # in a block, rounded as a processor's four schedulers share them
+    warps: float  # in a block, rounded as an SM's four schedulers share them
     resident_warps: float
     bytes: float  # that must pass to and from memory
     reread: float  # bytes that are read again
     cached: float  # the share of those that the L2 still has
     side: float  # bytes of statistics and partial results
-    turn_bytes: float
-    refetched: float  # of a turn's bytes, the weights that do not fit in the L1
+    tile_bytes: float
+    refetched: float  # of a tile's bytes, the weights that do not fit in the L1
     pieces: float  # contiguous pieces of a tile, for each byte
     straddles: float  # those that are no multiple of a sector
     strips: float  # the same for the tiles that are under way together
-    instructions: float  # of a thread in a turn
-    merges: float  # words of totals that a thread merges
+    instructions: float  # of a thread for a tile
+    merges: float  # words of results that a thread merges
     special: float  # a thread's uses of the special function unit
     accesses: float  # a thread's loads and stores
     lines: float  # cache lines that a warp's accesses take
@@ -42,57 +42,58 @@ class Profile(NamedTuple):
     trips: float  # waits for memory
     cached_trips: float
     staggered: float
-    fragile: float  # one wave of clusters, which may not fit on every card
     code: float  # how far its unrolled code overflows the instruction cache
-    clusters: float  # meetings
+    clusters: float  # all-reduces across a cluster
     cluster_size: float  # its logarithm
     gangs: float
     gang_blocks: float
-    gathers: float  # rounds of loads at a gang's meetings
-    mail: float  # the bytes that a block reads at them
-    ring: float  # the next tile is on its way to shared memory all through a turn
-    prefetches: float  # the share of the next tile that is on its way to the L2
-    rolls: float  # the next tile is on its way during the last pass
-    shelved: float
-    narrow: float  # it is shelved in vectors of under 16 bytes
-    thin: float  # a column is held in registers in such vectors
+    gathers: float  # rounds of loads in a gang's all-reduces
+    gang_bytes: float  # the bytes that a block reads in them
+    pipelined: float  # the next tile is on its way to shared memory all through this one
+    refills: float  # the next tile is on its way during the last pass
+    held_shared: float
+    narrow: float  # it is held there in vectors of under 16 bytes
     held: float  # the share of 64 registers that hold data
-    uneven: float  # a column's last tile is short of channels
-    unringed: float  # a sweep that waits for each tile
     transposes: float
-    load: float  # the bytes that a processor asks for at once
+    load: float  # the bytes that an SM asks for at once
     spills: float
     later_bytes: float  # what the kernels after this one will move
-    later_instructions: float  # of warps, on one processor
+    later_instructions: float  # of warps, on one SM
     later_cached: float
     later_kernels: float
-    later_walks: float
+    later_reads: float
     later_transposes: float
-    sweeping: float  # a sweep that leaves no further walk, which has constants of its own
-    single: float  # its tile is one row
-    lopsided: float  # its warps do not divide among a processor's four schedulers
+    # The rest are set by `Template.cost_terms`.
+    thin: float = 0  # data is held in registers in vectors of under 16 bytes
+    uneven: float = 0  # the last tile is short of channels
+    unpipelined: float = 0  # a persistent loop that waits for each tile
+    prefetches: float = 0  # the share of the next tile that is on its way to the L2
+    fragile: float = 0  # one wave of clusters, which may not fit on every card
+    persistent: float = 0  # a persistent loop that leaves no further read; see `PERSISTENT`
+    single: float = 0  # its tile is one row
+    lopsided: float = 0  # its warps do not divide among an SM's four schedulers
 
 
 class Machine(NamedTuple):
     """Most are the price of one unit of the profile's field of a like name."""
 
-    bandwidth: float = 37300  # bytes a microsecond from memory, for each processor
-    burst: float = 132000  # what one processor can draw when the others leave it room
+    bandwidth: float = 37300  # bytes a microsecond from memory, for each SM
+    burst: float = 132000  # what one SM can draw when the others leave it room
     reread: float = 0.0445  # the price of a byte that is still in the L2
     side: float = 4.12
     refetch: float = 0.453
-    mail: float = 4.66
+    gang_bytes: float = 4.66
     piece: float = 7.1  # bytes of bus time that each piece wastes
     straddle: float = 69.1
     strip: float = 11.2
     crowding: float = 0.0226  # memory is slower when requests are spread over more of it
-    issue: float = 5.69e-05  # one warp's instruction on a processor
+    issue: float = 5.69e-05  # one warp's instruction on an SM
     special: float = 0.000175
     access: float = 0.000393
     line: float = 0.000987
     stage: float = 0.00231
     idle_warps: float = 0.631  # with this many resident warps, half the issue slots go unused
-    setup: float = 23  # a thread's instructions in a turn, besides its walks
+    setup: float = 23  # a thread's instructions for a tile, besides its passes
     merge: float = 14.2
     step: float = 0.00102  # one instruction of a thread that runs alone
     trip: float = 0.575
@@ -104,45 +105,45 @@ class Machine(NamedTuple):
     gang: float = 5.5
     skew: float = 0.0164  # the wait for the slowest of twice as many blocks
     gather: float = 0.685
-    ring: float = 1.19  # how much of the waiting a fetch ahead hides
+    pipeline: float = 1.19  # how much of the waiting a fetch ahead hides
     prefetch: float = 0.0737
-    roll: float = 0.0253
-    start: float = 0.0678  # a processor's time to start a block
+    refill: float = 0.0253
+    start: float = 0.0678  # an SM's time to start a block
     cluster_start: float = 0.0454
     gang_start: float = 3.34  # clearing the counters, and taking the first ticket
-    tail: float = 0.321  # the share of a turn in which the GPU fills or drains
+    tail: float = 0.321  # the share of a tile's time in which the GPU fills or drains
     slack: float = 0.16
     sparse: float = 0.04
     lone: float = 0.08
     spillover: float = 0.22
     exposed: float = 0.685  # the share of a lone block's work that overlaps with nothing
     exposed_wait: float = 0.141
-    shelving: float = 0.0603
+    held_shared: float = 0.0603
     narrow: float = 0.178
     thin: float = 0.0438
     held: float = 0.0222
     uneven: float = 0.0869
-    unringed: float = 0.02
+    unpipelined: float = 0.02
     gang_block: float = 0.00461
     transposing: float = 0.296
     sharpness: float = 3.21  # how well memory, arithmetic and waiting overlap
     spill: float = 0.5
     launch: float = 1.16  # a further kernel
-    walk: float = 0.731  # and more if it walks the data
+    read: float = 0.731  # and more if it reads the data
     streaming: float = 1.37  # a later kernel's time over that of its bytes
     later_issue: float = 0.000166
     later_reread: float = 0.49
-    single: float = 0.0923  # this and the next apply only to `SWEEPING`, which inherits them
+    single: float = 0.0923  # this and the next apply only to `PERSISTENT`, which inherits them
     lopsided: float = 0.205
 
 
 USUAL = Machine()
-# A sweep's blocks last for the whole kernel, and do best with fewer bytes in flight than others.
-SWEEPING = Machine(
+# A persistent loop's blocks last for the whole kernel, and do best with few bytes in flight.
+PERSISTENT = Machine(
     bandwidth=119000, burst=70600, side=2.76, crowding=3.79, issue=7.94e-05, stage=0.000858,
     merge=9.65, step=0.000751, trip=0.789, cached_trip=3.18, code=0.053, fragility=0.0789,
-    ring=1.84, prefetch=0.0304, tail=4.18, exposed=0.281, exposed_wait=0.0479, shelving=0.0676,
-    held=0.0205, unringed=0.0257, sharpness=7,
+    pipeline=1.84, prefetch=0.0304, tail=4.18, exposed=0.281, exposed_wait=0.0479,
+    held_shared=0.0676, held=0.0205, unpipelined=0.0257, sharpness=7,
 )  # fmt: skip
 
 
@@ -153,8 +154,8 @@ def _overlapped(sharpness: float, *times: float) -> float:
 
 def duration(p: Profile, m: Machine | None = None) -> float:
     """Plain arithmetic, so that the calibration can pass arrays, along with a machine."""
-    m = m or (SWEEPING if p.sweeping else USUAL)
-    bandwidth = m.bandwidth * p.processors
+    m = m or (PERSISTENT if p.persistent else USUAL)
+    bandwidth = m.bandwidth * p.sms
     waste = 1 + m.piece * p.pieces + m.straddle * p.straddles + m.strip * p.strips
     traffic = p.bytes + p.reread * (1 - p.cached * (1 - m.reread))
     crowding = 1 + m.crowding * p.load / (p.load + 1e5)
@@ -164,26 +165,28 @@ def duration(p: Profile, m: Machine | None = None) -> float:
     issuing = m.issue * instructions * (1 + m.idle_warps / p.resident_warps)
     moving = m.access * p.accesses + m.line * p.lines + m.stage * p.staged
     work = p.warps * _overlapped(2, issuing, moving, m.special * p.special)
-    transfer = (p.turn_bytes + m.refetch * p.refetched + m.mail * p.mail) / m.burst
+    transfer = (p.tile_bytes + m.refetch * p.refetched + m.gang_bytes * p.gang_bytes) / m.burst
 
     waits = m.trip * p.trips + m.cached_trip * p.cached_trips
     waits += m.cluster * p.clusters + m.gang * p.gangs + m.gather * p.gathers
     waits += m.skew * p.cluster_size + m.gang_block * p.gang_blocks
-    ahead = 1 + m.ring * p.ring + m.prefetch * p.prefetches + m.roll * p.rolls
+    ahead = 1 + m.pipeline * p.pipelined + m.prefetch * p.prefetches + m.refill * p.refills
     ahead += m.stagger * p.staggered
     life = (waits + transfer) / ahead + m.step * instructions
     starting = p.starts * (m.start + m.cluster_start * p.cluster_size)
-    limits = (memory, p.turns * work, p.turns * transfer, p.rounds * life, starting)
+    limits = (memory, p.tiles * work, p.tiles * transfer, p.rounds * life, starting)
     time = _overlapped(m.sharpness, *limits) + m.tail * life
     time += p.rounds * (m.exposed * work + m.exposed_wait * waits) / ahead
     penalty = m.spill * p.spills + m.code * p.code + m.fragility * p.fragile
-    penalty += m.shelving * p.shelved + m.narrow * p.narrow + m.transposing * p.transposes
-    penalty += m.thin * p.thin + m.held * p.held + m.unringed * p.unringed + m.uneven * p.uneven
+    penalty += m.held_shared * p.held_shared + m.narrow * p.narrow + m.transposing * p.transposes
+    penalty += (
+        m.thin * p.thin + m.held * p.held + m.unpipelined * p.unpipelined + m.uneven * p.uneven
+    )
     penalty += m.lone * p.lone + m.spillover * p.spillover
     penalty += m.single * p.single + m.lopsided * p.lopsided
     time *= (1 + penalty) / (1 + m.slack * p.slack + m.sparse * p.sparse)
 
     streaming = p.later_bytes * (m.streaming - m.later_reread * p.later_cached) / bandwidth
     later = _overlapped(m.sharpness, streaming, m.later_issue * p.later_instructions)
-    launches = m.launch * p.later_kernels + m.walk * p.later_walks + m.gang_start * (p.gangs > 0)
+    launches = m.launch * p.later_kernels + m.read * p.later_reads + m.gang_start * (p.gangs > 0)
     return time + (later + launches) * (1 + m.transposing * p.later_transposes)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 from normc.passes.task import REDUCTIONS, Buffer, Store, Task, cone, temporary
-from normc.schedules.roles import memory_order
+from normc.schedules.mapping import memory_order
 from normc.schedules.work import Work
 
 
@@ -15,22 +15,25 @@ class Planned(Protocol):
     @property
     def work(self) -> Work: ...
 
+    @property
+    def template_name(self) -> str: ...
+
 
 K = TypeVar("K", bound=Planned)
-COPYING = -1  # the position of kernels that follow all the regions
+COPYING = -1  # the index of kernels that follow all the regions
 
 
 @dataclass(frozen=True)
-class Turn:
+class Position:
     """Where a kernel stands: its region, and how many of the region's kernels come before it."""
 
     region: int
-    position: int
+    index: int
 
 
 def plan(
-    regions: Sequence[Task], inputs: Collection[Buffer], choose: Callable[[Task, Turn], K]
-) -> Iterator[tuple[Turn, K]]:
+    regions: Sequence[Task], inputs: Collection[Buffer], choose: Callable[[Task, Position], K]
+) -> Iterator[tuple[Position, K]]:
     """`choose` picks a task's next kernel, and is all that differs between back ends.
 
     A store into an input waits in scratch memory while anything could still read the old values.
@@ -38,10 +41,12 @@ def plan(
     last_read = {access.buffer: i for i, task in enumerate(regions) for access in task.loads}
     copies: list[Store] = []
 
-    def kernels(task: Task, region: int, guarded: Collection[Buffer]) -> Iterator[tuple[Turn, K]]:
+    def kernels(
+        task: Task, region: int, guarded: Collection[Buffer]
+    ) -> Iterator[tuple[Position, K]]:
         position = 0
         while task.stores:
-            kernel = choose(task, Turn(region, position))
+            kernel = choose(task, Position(region, position))
             early = {
                 store.access.buffer
                 for store in kernel.work.task.stores
@@ -55,13 +60,13 @@ def plan(
                     )
                 )
                 continue
-            yield Turn(region, position), kernel
+            yield Position(region, position), kernel
             task, position = kernel.work.rest, position + 1
 
     for region, task in enumerate(regions):
         yield from kernels(task, region, inputs)
-    for turn, kernel in kernels(Task(tuple(copies)), len(regions) - 1, ()):
-        yield replace(turn, position=COPYING), kernel
+    for position, kernel in kernels(Task(tuple(copies)), len(regions) - 1, ()):
+        yield replace(position, index=COPYING), kernel
 
 
 def _races(work: Work, store: Store, target: Buffer) -> bool:
@@ -71,7 +76,7 @@ def _races(work: Work, store: Store, target: Buffer) -> bool:
     loads = [t for t in work.task.terms if t.op == "load" and t.attr.buffer is target]
     if any(replace(load.attr, buffer=store.access.buffer) != store.access for load in loads):
         return True
-    if store.access.axes == work.roles.domain:
+    if store.access.axes == work.mapping.domain:
         return False
     others = [s.term for s in work.task.stores if s is not store]
     others += [term for term in work.task.terms if term.op in REDUCTIONS]

@@ -9,11 +9,12 @@ from typing import Any
 
 from normc.errors import BadType, BadValue
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it adds only the names of templates
+_FIRST_TEMPLATES = ("row", "column")
 
 # What each directive takes on any device. The planner checks the rest.
 _DIRECTIVES: dict[str, tuple[Any, ...] | range] = {
-    "template": ("row", "column"),
+    "template": (),  # see `_values`
     "threads": range(32, 1025, 32),
     "rows": range(1, 1025),
     "vectorize": (1, 2, 4, 8, 16),
@@ -34,7 +35,7 @@ class Schedule:
     _choices: tuple[tuple[str, Any], ...] = ()
 
     def template(self, name: str) -> Schedule:
-        """Read vectors along the reduced axes ("row") or along the kept ones ("column")."""
+        """How threads share the work: "row", "column" or "persistent"."""
         return scheduled(self, template=name)
 
     def threads(self, count: int) -> Schedule:
@@ -54,11 +55,11 @@ class Schedule:
         return scheduled(self, hold=place)
 
     def cluster(self, blocks: int) -> Schedule:
-        """The blocks that share a row and meet in distributed shared memory."""
+        """The blocks that share a row and all-reduce through distributed shared memory."""
         return scheduled(self, cluster=blocks)
 
     def gang(self, blocks: int) -> Schedule:
-        """The blocks that share a row and meet in global memory."""
+        """The blocks that share a row and all-reduce through global memory."""
         return scheduled(self, gang=blocks)
 
     def split(self, parts: int) -> Schedule:
@@ -70,7 +71,7 @@ class Schedule:
         return scheduled(self, unroll=count)
 
     def resident(self, blocks: int) -> Schedule:
-        """The blocks that should fit on one multiprocessor at once."""
+        """The blocks that should fit on one SM at once."""
         return scheduled(self, resident=blocks)
 
     def persistent(self, wanted: bool) -> Schedule:
@@ -81,7 +82,10 @@ class Schedule:
         return "Schedule()" + "".join(f".{show(*choice)}" for choice in self._choices)
 
     def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **dict(self._choices)})
+        """In the lowest version that can hold it, so that older releases read what they can."""
+        fields = dict(self._choices)
+        version = 1 if fields.get("template", "row") in _FIRST_TEMPLATES else FORMAT_VERSION
+        return json.dumps({"version": version, **fields})
 
     @staticmethod
     def from_json(text: str | bytes) -> Schedule:
@@ -95,10 +99,10 @@ class Schedule:
         except (ValueError, RecursionError) as error:
             raise BadValue(f"schedule JSON: {error}") from None
         version = fields.pop("version", None) if isinstance(fields, dict) else None
-        if type(version) is not int or version != FORMAT_VERSION:
+        if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
             newer = "; upgrade normc" if type(version) is int and version > FORMAT_VERSION else ""
             raise BadValue(
-                f'schedule JSON: got "version": {version!r}, expected {FORMAT_VERSION}{newer}'
+                f'schedule JSON: got "version": {version!r}, expected 1 or {FORMAT_VERSION}{newer}'
             )
         return scheduled(Schedule(), **fields)
 
@@ -116,8 +120,16 @@ def choices(schedule: Schedule) -> Mapping[str, Any]:
     return dict(schedule._choices)
 
 
+def _values(name: str) -> tuple[Any, ...] | range:
+    if name != "template":
+        return _DIRECTIVES[name]
+    from normc.schedules.templates import TEMPLATES  # slow to import, and most calls need none
+
+    return tuple(template.NAME for template in TEMPLATES)
+
+
 def allows(name: str, value: object) -> bool:
-    return value in _DIRECTIVES[name]
+    return value in _values(name)
 
 
 def show(name: str, value: object) -> str:
@@ -127,9 +139,9 @@ def show(name: str, value: object) -> str:
 
 def scheduled(base: Schedule, /, **changes: Any) -> Schedule:
     for name, value in changes.items():
-        allowed = _DIRECTIVES.get(name)
-        if allowed is None:
+        if name not in _DIRECTIVES:
             raise BadValue(f"got the directive {name!r}, expected one of {', '.join(_DIRECTIVES)}")
+        allowed = _values(name)
         typed = type(value) is type(allowed[0])
         if not typed or value not in allowed:
             raise (BadValue if typed else BadType)(f"{name}({value!r}): expected {_any(allowed)}")

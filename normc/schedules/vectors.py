@@ -20,7 +20,7 @@ class Vectors:
     aligned     one instruction for the vector
     shifted     contiguous, but off the vector's boundary
     broadcast   one value for the whole vector
-    transposed  contiguous along the column, not across: a thread turns a square in its registers
+    transposed  contiguous along the rows, where vectors run across: a thread transposes a square
     strided     one instruction an element
     """
 
@@ -35,35 +35,28 @@ class Vectors:
         return "transposed" in self.kinds.values()
 
     @cached_property
-    def heavy(self) -> list[Term]:
-        """The loads that no other row shares, which are the ones worth holding."""
-        return [t for t in self.work.streamed if t.axes == self.work.roles.domain]
+    def full(self) -> list[Term]:
+        """The full-size loads, which no other row shares. They are the ones worth holding."""
+        return [t for t in self.work.streamed if t.axes == self.work.mapping.domain]
 
     @cached_property
-    def shared_by_rows(self) -> list[Term]:
-        """Vectors of weights and the like, which can be fetched ahead of their use."""
-        roles = self.work.roles
-        light = (t for t in self.work.streamed if t not in self.heavy)
-        return [t for t in light if not roles.sweep or t.axes.isdisjoint(roles.rows)]
+    def weights(self) -> list[Term]:
+        """The loads along the rows that rows share, which can be made ahead of their use."""
+        mapping = self.work.mapping
+        light = (t for t in self.work.streamed if t not in self.full)
+        return [t for t in light if not mapping.sums_rows or t.axes.isdisjoint(mapping.rows)]
 
-    @cached_property
-    def spread(self) -> list[list[Term]]:
-        """For each pass of a column, the values per channel that threads must first be handed."""
-        work, seen, result = self.work, set[Term](), []
-        for walk in work.passes:
-            own = (
-                t for t in walk.constants if work.levels[t] > (0, 0) or t.axes & {*work.roles.rows}
-            )
-            result.append([t for t in own if t not in seen and work.roles.template == "column"])
-            seen.update(result[-1])
-        return result
+    @property
+    def boundary(self) -> int:
+        """A row's vectors start at a multiple of this many elements of the anchor."""
+        return self.width if self.anchor else 1
 
     def bytes_of(self, loads: Sequence[Term]) -> int:
         return sum(term.attr.buffer.dtype.itemsize * self.loaded(term) for term in loads)
 
     def loaded(self, load: Term) -> int:
         """The elements that one vector of it holds."""
-        return 1 if self.kinds[load.attr] == "broadcast" and load not in self.heavy else self.width
+        return 1 if self.kinds[load.attr] == "broadcast" and load not in self.full else self.width
 
 
 def _accesses(work: Work) -> list[Access]:
@@ -72,37 +65,37 @@ def _accesses(work: Work) -> list[Access]:
 
 def widths(work: Work, facts: Facts) -> list[int]:
     """The widest vector, and the widest that leaves every operand whole."""
-    roles, accesses = work.roles, _accesses(work)
-    full = [access for access in accesses if access.axes == roles.domain] or accesses
+    mapping, accesses = work.mapping, _accesses(work)
+    full = [access for access in accesses if access.axes == mapping.domain] or accesses
     sizes = [access.buffer.dtype.itemsize for access in full]
     widest = clean = min(VECTOR_BYTES // max(sizes, default=4), 8)
-    inner = [run[0] for access in accesses for run in access.runs(roles.vector)[-1:]]
-    strides = {stride for access in full for _, stride in access.runs(roles.vector)[-1:]}
-    if not isinstance(length := extent(roles.vector), int):
+    inner = [run[0] for access in accesses for run in access.runs(mapping.vector)[-1:]]
+    strides = {stride for access in full for _, stride in access.runs(mapping.vector)[-1:]}
+    if not isinstance(length := extent(mapping.vector), int):
         # Peeling takes any length, and gathering is not worth a variant for each remainder.
-        peeled = [widest] * (roles.template == "row" and {*inner} <= {length})
+        peeled = [widest] * (not mapping.vectors_across and {*inner} <= {length})
         if shared := peeled + [1] * (1 not in strides):
             return shared
-    while not all(facts.multiple_of(size, clean) for size in (extent(roles.vector), *inner)):
+    while not all(facts.multiple_of(size, clean) for size in (extent(mapping.vector), *inner)):
         clean //= 2
-    half = [widest // 2] if roles.template == "column" and widest == 8 else []  # has fewer totals
+    half = [widest // 2] if mapping.vectors_across and widest == 8 else []  # has fewer sums
     return list(dict.fromkeys([widest, *half, clean]))
 
 
 def vectorize(work: Work, width: int, facts: Facts, pinned: bool) -> Vectors | None:
-    """None if a column's channels do not divide into vectors of this width.
+    """None if vectors run across rows that do not divide into this width.
 
     If `pinned`, no operand's layout or alignment decides which thread takes which element.
     """
-    roles, accesses = work.roles, _accesses(work)
-    ragged = not facts.multiple_of(extent(roles.vector), width)
-    if ragged and roles.template == "column":
+    mapping, accesses = work.mapping, _accesses(work)
+    ragged = not facts.multiple_of(extent(mapping.vector), width)
+    if ragged and mapping.vectors_across:
         return None
 
     def can_anchor(access: Access) -> bool:
-        steady = not roles.sweep or len(access.runs(roles.rows)) == 1
-        whole = access.axes == roles.domain and access.runs(roles.along) == [
-            (extent(roles.along), 1)
+        steady = not mapping.sums_rows or len(access.runs(mapping.rows)) == 1
+        whole = access.axes == mapping.domain and access.runs(mapping.along) == [
+            (extent(mapping.along), 1)
         ]
         return steady and whole and access.buffer.aligned
 
@@ -119,7 +112,7 @@ def vectorize(work: Work, width: int, facts: Facts, pinned: bool) -> Vectors | N
         steps: list[tuple[Dim, Dim]] = [(stride, 0) for _, stride in runs[:-1]]
         steps += [
             (access.stride(a), anchor.stride(a) if anchor else 0)
-            for a in sorted(roles.domain - {*space})
+            for a in sorted(mapping.domain - {*space})
         ]
         if not anchor or anchor.offset != access.offset:
             steps += [(step, 0) for step in access.offset + (anchor.offset if anchor else ())]
@@ -130,15 +123,17 @@ def vectorize(work: Work, width: int, facts: Facts, pinned: bool) -> Vectors | N
         return "aligned" if in_step and access.buffer.aligned else "shifted"
 
     def kind(access: Access) -> str:
-        result = contiguous(access, roles.vector)
+        result = contiguous(access, mapping.vector)
         if width == 1:
-            return "aligned" if access.axes == roles.domain else "broadcast"
-        turns = roles.template == "column" and result == "strided" and access.axes == roles.domain
+            return "aligned" if access.axes == mapping.domain else "broadcast"
+        transposes = (
+            mapping.vectors_across and result == "strided" and access.axes == mapping.domain
+        )
         if (
-            turns
+            transposes
             and not pinned
-            and facts.multiple_of(extent(roles.along), width)
-            and contiguous(access, roles.along) == "aligned"
+            and facts.multiple_of(extent(mapping.along), width)
+            and contiguous(access, mapping.along) == "aligned"
         ):
             return "transposed"
         return result

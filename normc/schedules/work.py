@@ -1,4 +1,4 @@
-"""Carves from a task all that one kernel can do with given roles, and leaves the rest."""
+"""Gives one kernel all of a task that it can do with an axis mapping, and leaves the rest."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from normc.passes.task import (
     REDUCTIONS,
     Access,
     Axis,
-    Collected,
+    InlineReduce,
     Store,
     Task,
     Term,
@@ -24,17 +24,18 @@ from normc.passes.task import (
     rebuilt,
     temporary,
 )
-from normc.schedules.roles import Roles, operand_axes
+from normc.schedules.mapping import AxisMapping, operand_axes
 
-Level = tuple[int, int]  # a term needs this many passes along the rows, and then this many folds
+# A term is ready after this many passes along the rows, and then this many group reductions.
+Level = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One walk along the rows."""
+    """One loop along the rows. A norm has two: one to reduce, and one to write."""
 
     reductions: tuple[Term, ...]  # along the rows
-    sweeps: tuple[Term, ...]  # sums over the rows
+    column_sums: tuple[Term, ...]  # sums over the rows, such as a weight's gradient
     stores: tuple[Store, ...]
     terms: tuple[Term, ...]  # what it evaluates for each element, operands first
     constants: tuple[Term, ...]  # what those use that is the same along a row
@@ -42,7 +43,9 @@ class Pass:
 
 @dataclass(frozen=True)
 class Work:
-    roles: Roles
+    """`task` is what one kernel does, and `rest` what it leaves to later ones."""
+
+    mapping: AxisMapping
     task: Task
     levels: dict[Term, Level]
     part: Axis  # partial results are stored over it: the block's part of a row, or its worker
@@ -50,9 +53,9 @@ class Work:
 
     def varies(self, term: Term) -> bool:
         """Whether the term is worked out per element, not per row."""
-        return not term.axes.isdisjoint(self.roles.along)
+        return not term.axes.isdisjoint(self.mapping.along)
 
-    def is_sweep(self, term: Term) -> bool:
+    def is_column_sum(self, term: Term) -> bool:
         return term.op in REDUCTIONS and self.varies(term)
 
     def numbering(self, order: Sequence[Axis]) -> Access:
@@ -61,42 +64,44 @@ class Work:
 
     @property
     def idle(self) -> bool:
-        """Whether the roles leave it nothing to walk, or nothing to sweep."""
-        return not self.passes or (self.roles.sweep and not any(p.sweeps for p in self.passes))
+        """Whether the mapping leaves it no pass to make, or none of the sums that it is for."""
+        return not self.passes or (self.mapping.sums_rows and not self.column_sums)
 
     @property
-    def strands(self) -> bool:
-        """Whether it leaves partial results to be collected, and no map over its own domain."""
-        if not any(term.op == "collect" for term in self.rest.terms):
+    def has_no_map_to_merge(self) -> bool:
+        """Whether it leaves partial results to be merged inline, and no map over its domain."""
+        if not any(term.op == "inline_reduce" for term in self.rest.terms):
             return False
-        domain = self.roles.domain
+        domain = self.mapping.domain
         spans = {store.access.axes for store in self.rest.stores}
-        small = all(axes <= domain - {*self.roles.along} for axes in spans - {domain})
-        return not self.roles.collected or self.rest.reduces or domain not in spans or not small
+        small = all(axes <= domain - {*self.mapping.along} for axes in spans - {domain})
+        return (
+            not self.mapping.merges_inline or self.rest.reduces or domain not in spans or not small
+        )
 
     @cached_property
     def passes(self) -> list[Pass]:
-        full = [s for s in self.task.stores if s.access.axes == self.roles.domain]
-        along = frozenset(self.roles.along)
-        walked = [
+        full = [s for s in self.task.stores if s.access.axes == self.mapping.domain]
+        along = frozenset(self.mapping.along)
+        reduced = [
             t
             for t in self.task.terms
-            if self.is_sweep(t) or (t.op in REDUCTIONS and t.attr == along)
+            if self.is_column_sum(t) or (t.op in REDUCTIONS and t.attr == along)
         ]
         last = max(
-            [self.levels[t][0] for t in walked] + [self.levels[s.term][0] + 1 for s in full],
+            [self.levels[t][0] for t in reduced] + [self.levels[s.term][0] + 1 for s in full],
             default=0,
         )
         passes = []
         for number in range(1, last + 1):
-            now = [term for term in walked if self.levels[term][0] == number]
+            now = [term for term in reduced if self.levels[term][0] == number]
             stores = tuple(full) if number == last else ()
             roots = [arg for term in now for arg in term.args] + [store.term for store in stores]
             terms = cone(roots, stop=lambda term: not self.varies(term))
             passes.append(
                 Pass(
-                    tuple(term for term in now if not self.is_sweep(term)),
-                    tuple(filter(self.is_sweep, now)),
+                    tuple(term for term in now if not self.is_column_sum(term)),
+                    tuple(filter(self.is_column_sum, now)),
                     stores,
                     tuple(filter(self.varies, terms)),
                     tuple(term for term in terms if not self.varies(term)),
@@ -105,16 +110,20 @@ class Work:
         return passes
 
     @cached_property
-    def folds(self) -> dict[Level, list[Term]]:
+    def column_sums(self) -> list[Term]:
+        return [term for each in self.passes for term in each.column_sums]
+
+    @cached_property
+    def group_reductions(self) -> dict[Level, list[Term]]:
         found: dict[Level, list[Term]] = {}
         for term in self.task.terms:
-            if term.op in REDUCTIONS and term.attr == self.roles.fold:
+            if term.op in REDUCTIONS and term.attr == self.mapping.group:
                 found.setdefault(self.levels[term], []).append(term)
         return found
 
     @cached_property
-    def collects(self) -> list[Term]:
-        return [term for term in self.task.terms if term.op == "collect"]
+    def inline_reductions(self) -> list[Term]:
+        return [term for term in self.task.terms if term.op == "inline_reduce"]
 
     @cached_property
     def streamed(self) -> list[Term]:
@@ -122,27 +131,27 @@ class Work:
         return [term for term in self.task.terms if term.op == "load" and self.varies(term)]
 
 
-def carve(task: Task, roles: Roles, parts: Dim = 1, each: int | None = None) -> Work:
+def assign_work(task: Task, mapping: AxisMapping, parts: Dim = 1, each: int | None = None) -> Work:
     """`parts` is how many partial results each unfinished reduction will have.
 
     `each` is how many elements one of them covers, if that is the same for all.
     """
-    if roles.sweep:
-        task = stage(task, frozenset(roles.rows), only_over=roles.domain)
-    elif roles.split and roles.fold:
+    if mapping.sums_rows:
+        task = stage(task, frozenset(mapping.rows), only_over=mapping.domain)
+    elif mapping.split and mapping.group:
         task = task.rewrite(_counting)
-    pool, along = task.stores[0].term.pool, frozenset(roles.along)
-    levels, unfinished = _levels(task, roles)
+    pool, along = task.stores[0].term.pool, frozenset(mapping.along)
+    levels, unfinished = _levels(task, mapping)
     done = [
         store
         for store in task.stores
         if store.term in levels
         and store.term not in unfinished
-        and (store.access.axes == roles.domain or store.access.axes <= roles.domain - along)
+        and (store.access.axes == mapping.domain or store.access.axes <= mapping.domain - along)
     ]
     remaining = [store for store in task.stores if store not in done]
 
-    # What the rest needs of this kernel is small and goes through scratch memory, or is an
+    # What the rest needs of this kernel is small and goes through the workspace, or is an
     # output anyway. Full-size values are worked out again.
     read = {access.buffer for access in task.loads}
     new = {}
@@ -164,28 +173,34 @@ def carve(task: Task, roles: Roles, parts: Dim = 1, each: int | None = None) -> 
     for term in cone((store.term for store in remaining), stop=crosses):
         if term in new or not crosses(term):
             continue
-        outer, rows = ([a for a in axes if a in term.axes] for axes in (roles.outer, roles.rows))
+        outer, rows = (
+            [a for a in axes if a in term.axes] for axes in (mapping.outer, mapping.rows)
+        )
         if term not in unfinished:
             new[term] = send(term, [*outer, *rows])
             continue
-        # What one block writes lies together, or else what many blocks will collect.
-        by_block = roles.template == "column" and not roles.collected
+        # What one block writes lies together, or else what many blocks will merge.
+        by_block = mapping.vectors_across and not mapping.merges_inline
         order = [*outer, part, *rows] if by_block else [*outer, *rows, part]
-        order += roles.along * roles.sweep
+        order += mapping.along * mapping.sums_rows
         fields = (
             [term]
             if term.op in ("sum", "max")
             else [apply("field", term, attr=f, name=f) for f in FIELDS]
         )
-        first = (term.attr == roles.fold and _first_stage(term)) or term
+        first = (term.attr == mapping.group and _first_stage(term)) or term
         count = each and first.op == "moments" and extent(first.axes - term.axes) * each
         counts = [pool.const(count, term.type)] if count else []
         loads = counts + [send(field, order) for field in fields[len(counts) :]]
         op = "merge" if loads[1:] else term.op
-        op, attr = ("collect", Collected(op, part)) if roles.collected else (op, frozenset([part]))
+        op, attr = (
+            ("inline_reduce", InlineReduce(op, part))
+            if mapping.merges_inline
+            else (op, frozenset([part]))
+        )
         new[term] = apply(op, *loads, attr=attr, name=term.name)
     rest = Task(tuple(remaining)).rewrite(lambda term, args: new.get(term) or rebuilt(term, args))
-    return Work(roles, Task(tuple(done)), levels, part, rest)
+    return Work(mapping, Task(tuple(done)), levels, part, rest)
 
 
 def _first_stage(term: Term) -> Term | None:
@@ -202,17 +217,17 @@ def _counting(term: Term, args: list[Term]) -> Term:
     return rebuilt(term, args)
 
 
-def _levels(task: Task, roles: Roles) -> tuple[dict[Term, Level], set[Term]]:
+def _levels(task: Task, mapping: AxisMapping) -> tuple[dict[Term, Level], set[Term]]:
     """When each term that this kernel can reach is ready, and which it can only begin."""
     levels: dict[Term, Level] = {}
     unfinished: set[Term] = set()
-    domain, along = roles.domain, frozenset(roles.along)
-    begun = frozenset(roles.rows) if roles.sweep else along if roles.split else None
+    domain, along = mapping.domain, frozenset(mapping.along)
+    begun = frozenset(mapping.rows) if mapping.sums_rows else along if mapping.split else None
     for term in task.terms:
-        if term.op == "collect" and term.axes <= domain - along:
+        if term.op == "inline_reduce" and term.axes <= domain - along:
             levels[term] = 0, 0
             continue
-        if roles.split and term.attr == roles.fold and _first_stage(term) in unfinished:
+        if mapping.split and term.attr == mapping.group and _first_stage(term) in unfinished:
             levels[term] = 1, 1
             unfinished.add(term)
             continue
@@ -220,18 +235,18 @@ def _levels(task: Task, roles: Roles) -> tuple[dict[Term, Level], set[Term]]:
             a in levels and a not in unfinished for a in term.args
         ):
             continue
-        passes, folds = max((levels[arg] for arg in term.args), default=(0, 0))
+        passes, groups = max((levels[arg] for arg in term.args), default=(0, 0))
         if term.op not in REDUCTIONS:
-            levels[term] = passes, folds
+            levels[term] = passes, groups
         elif (
             term.attr == begun
             and operand_axes(term) == domain
-            and (roles.split or term.op == "sum")
+            and (mapping.split or term.op == "sum")
         ):
             levels[term] = passes + 1, 0
             unfinished.add(term)
-        elif term.attr == along and not roles.split:
+        elif term.attr == along and not mapping.split:
             levels[term] = passes + 1, 0
-        elif term.attr == roles.fold and along.isdisjoint(term.axes):
-            levels[term] = passes, folds + 1
+        elif term.attr == mapping.group and along.isdisjoint(term.axes):
+            levels[term] = passes, groups + 1
     return levels, unfinished

@@ -128,7 +128,7 @@ class TestWithoutRunning:
             export(g, tmp_path / "wide", schedule=nc.Schedule().gang(128))
         ).builds
         (step,) = build.choose({}, 1).steps
-        assert "gang.across" in step.code.source and not step.cooperative
+        assert "gang_all_reduce<" in step.code.source and not step.cooperative
 
     def test_batch_invariance_holds_at_every_size(self, tmp_path):
         folder = export(rms("d"), tmp_path / "rms", spread=3, batch_invariant=True)

@@ -47,7 +47,7 @@ def test_a_gang_gives_the_same_bits_in_place_however_few_blocks_are_resident(
 ):
     schedule = S.template("row").threads(32).rows(1).hold(hold).gang(5)
     fn, x = nc.jit(body, target="emulator", schedule=schedule), randn(7, 2000)
-    assert [kernel.source.count("gang.first_ticket()") for kernel in fn.compiled(x).kernels] == [1]
+    assert [kernel.source.count("first_ticket(gang)") for kernel in fn.compiled(x).kernels] == [1]
     expected = fn(x)
     torch.testing.assert_close(expected, nc.jit(body, target="numpy")(x), rtol=1e-5, atol=1e-4)
     monkeypatch.setenv("NORMC_EMULATOR_ORDER", "random")

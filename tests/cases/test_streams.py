@@ -46,7 +46,7 @@ def test_a_captured_training_step_follows_new_inputs(norm, shape):
 LATE_COPY = """
 extern "C" __global__ void late_copy(const float* from, float* to, int count) {
   release_next_kernel();
-  linger(400000);
+  sleep_cycles(400000);
   for (int i = threadIdx.x; i < count; i += blockDim.x) to[i] = from[i];
 }
 """

@@ -13,8 +13,10 @@ import pytest
 import normc as nc
 from normc.codegen.expressions import literal
 from normc.codegen.names import Names
+from normc.runtime import nvrtc
 from tests.schedules.plans import PLANS
 
+FOLDER = Path(nc.__file__).with_name("codegen")
 GOLDEN = ("registers", "ragged shared", "cluster", "column cluster")
 
 
@@ -29,7 +31,7 @@ def source(name, target="emulator"):
 def test_a_kernel_reads_as_it_did(name):
     text = source(name)
     kernel, path = (
-        text[text.index("\n// (") + 1 :],
+        text[text.index("\n// (") + 1 : text.index("\n// Helpers")],
         Path(__file__).with_name("golden") / f"{name.replace(' ', '_')}.cu",
     )
     if os.environ.get("UPDATE_GOLDEN"):
@@ -42,9 +44,30 @@ def test_only_the_helpers_that_are_used_are_emitted():
     assert "struct BFloat16" in text and "T silu(" in text and "#include" not in text
     assert not [
         name
-        for name in ("struct Half", "across_cluster", "Gang", "gelu", "copy_async")
+        for name in ("struct Half", "cluster_all_reduce", "Gang", "gelu", "copy_async")
         if name in text
     ]
+
+
+def test_a_sum_of_squares_brings_nothing_that_only_moments_or_doubles_need():
+    g = nc.Graph()
+    g.output(nc.rms_norm(g.input("x", (64, 4096), "bfloat16")))
+    text = nc.compile(g, target="emulator").source
+    assert not re.search(r"Moments|MOMENTS|\bdouble\b|#if USES", text)
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_the_kernel_comes_before_its_helpers_and_compiles_without_a_warning(name):
+    plan = PLANS[name]
+    g = nc.Graph()
+    layout = "channels_last" if plan.last else "contiguous"
+    x = g.input("x", plan.shape, "bfloat16", layout=layout)
+    g.output(plan.body(x, *(g.input(n, plan.shape[1:2], "float32") for n in ("weight", "bias"))))
+    for graph in (g, nc.vjp(g)):
+        for kernel in nc.compile(graph, target="emulator", schedule=plan.schedule).kernels:
+            above = kernel.source.partition('extern "C"')[0]
+            assert not re.search(r"^\S.*__forceinline__.*\{", above, re.M)
+            assert "warning" not in nvrtc._compile(kernel._code, "sm_90", "PTX")[1]
 
 
 def test_the_source_does_not_depend_on_hashing(tmp_path):
@@ -101,7 +124,7 @@ def test_names_from_the_templates_are_safe_for_inputs():
 
 
 def test_names_are_kept_where_they_can_be():
-    names = Names()
+    names = Names(FOLDER)
     given = ["x", "residual", "x", "int", "größe", "a*/b", "2nd", ""]
     assert list(map(names.new, given)) == [
         "x",

@@ -47,34 +47,42 @@ class Plan:
 
 ROWS, ODD, IMAGES = (21, 1024), (21, 1003), (5, 40, 16, 24)
 PLANS = {
-    "short rows": Plan(_layer, (67, 64), ROW.threads(64).rows(8), ("across_lanes<LANES>",)),
+    "short rows": Plan(_layer, (67, 64), ROW.threads(64).rows(8), ("warp_all_reduce<LANES>",)),
     "registers": Plan(_layer, ROWS, ROW.threads(64).rows(1).hold("registers"), ("keep_packed",)),
-    "shared": Plan(_layer, ROWS, ROW.threads(64).rows(2).hold("shared"), ("stage<", "workers")),
+    "shared": Plan(
+        _layer, ROWS, ROW.threads(64).rows(2).hold("shared"), ("copy_to_shared<", "workers")
+    ),
     "memory": Plan(
         _layer,
         ROWS,
         ROW.threads(32).rows(1).hold("memory").cluster(1).split(1).unroll(1),
-        ("++batch",),
+        ("++chunk",),
     ),
     "ragged": Plan(_layer, ODD, ROW.threads(64).rows(1).hold("registers"), ("load_shifted<",)),
     "ragged shared": Plan(_layer, ODD, ROW.threads(128).rows(2).hold("shared"), ("has_edge",)),
-    "ragged cluster": Plan(_layer, ODD, ROW.threads(32).cluster(3), ("across_cluster<",)),
-    "cluster": Plan(_layer, ROWS, ROW.threads(32).hold("shared").cluster(2), ("across_cluster<",)),
-    "gang": Plan(_layer, ROWS, ROW.threads(32).gang(4), ("gang.across",)),
+    "ragged cluster": Plan(_layer, ODD, ROW.threads(32).cluster(3), ("cluster_all_reduce<",)),
+    "cluster": Plan(
+        _layer, ROWS, ROW.threads(32).hold("shared").cluster(2), ("cluster_all_reduce<",)
+    ),
+    "gang": Plan(_layer, ROWS, ROW.threads(32).gang(4), ("gang_all_reduce<",)),
     "split": Plan(_layer, (3, 17000), ROW.threads(32).split(65), ("_combine1", "_map2")),
-    "collected": Plan(_layer, ODD, ROW.threads(32).split(3), ("collect<",)),
-    "groups": Plan(_group, IMAGES, ROW.rows(10).threads(160), ("across_group<",)),
+    "merged inline": Plan(_layer, ODD, ROW.threads(32).split(3), ("merge_partials<",)),
+    "groups": Plan(_group, IMAGES, ROW.rows(10).threads(160), ("group_all_reduce<",)),
     "persistent": Plan(
         _group, IMAGES, ROW.rows(10).hold("shared").persistent(True).cluster(2), ("request(job",)
     ),
-    "groups in a gang": Plan(_group, IMAGES, ROW.rows(10).hold("shared").gang(2), ("gang.across",)),
+    "groups in a gang": Plan(
+        _group, IMAGES, ROW.rows(10).hold("shared").gang(2), ("gang_all_reduce<",)
+    ),
     "batch rows": Plan(_batch, (6, 5, 7, 7), S.template("row").split(1), ("_row",)),
-    "column": Plan(_group, IMAGES, COLUMN.rows(40).hold("registers"), ("down_columns<",), True),
+    "column": Plan(
+        _group, IMAGES, COLUMN.rows(40).hold("registers"), ("column_all_reduce<",), True
+    ),
     "column cluster": Plan(
         _group,
         IMAGES,
         COLUMN.rows(40).threads(64).hold("shared").cluster(4),
-        ("across_cluster<",),
+        ("cluster_all_reduce<",),
         True,
     ),
     "persistent column": Plan(
@@ -84,10 +92,14 @@ PLANS = {
         ("request(job",),
         True,
     ),
-    "column gang": Plan(_batch, IMAGES, COLUMN.rows(8).threads(32).gang(3), ("gang.across",), True),
+    "column gang": Plan(
+        _batch, IMAGES, COLUMN.rows(8).threads(32).gang(3), ("gang_all_reduce<",), True
+    ),
     "column split": Plan(_group, IMAGES, COLUMN.rows(8).split(3), ("_combine1", "_map2"), True),
-    "column collected": Plan(_group, IMAGES, COLUMN.rows(40).split(3), ("collect<",), True),
-    "three channels": Plan(_batch, (4, 3, 16, 24), COLUMN, ("across_group<",), True),
+    "column merged inline": Plan(
+        _group, IMAGES, COLUMN.rows(40).split(3), ("merge_partials<",), True
+    ),
+    "three channels": Plan(_batch, (4, 3, 16, 24), COLUMN, ("group_all_reduce<",), True),
     "transposed": Plan(_group, IMAGES, COLUMN.rows(40), ("[VECTOR][VECTOR]",), True, True),
     "transposed back": Plan(_group, IMAGES, COLUMN.rows(40), ("_data[j][i]",), False, True),
 }

@@ -16,16 +16,18 @@ from normc.schedules.machine import duration
 from tests import random_graphs, sanitize, support
 from tests.schedules.plans import PLANS, S, check
 
-SMALL = {"processors": 4, "shared_per_processor": 24 << 10, "max_threads": 128, "held_words": 16}
+SMALL = {"sms": 4, "shared_per_sm": 24 << 10, "max_threads": 128, "held_words": 16}
 
 
 @pytest.mark.parametrize("name", PLANS)
 def test_each_kind_of_kernel_is_right_forward_and_backward(
     name, target, device, limit, monkeypatch
 ):
-    limit(processors=4, l2_bytes=12345)  # so that blocks take several tiles, and no plan is cached
+    limit(sms=4, l2_bytes=12345)  # so that blocks take several tiles, and no plan is cached
     sources, whole = [], compiler.with_helpers
-    monkeypatch.setattr(choice, "duration", lambda p: duration(p) + 1e3 * p.later_walks)  # sweep
+    monkeypatch.setattr(
+        choice, "duration", lambda p: duration(p) + 1e3 * p.later_reads
+    )  # picks Persistent
     monkeypatch.setattr(
         compiler, "with_helpers", lambda texts: sources.extend(texts) or whole(texts)
     )
@@ -60,9 +62,9 @@ def test_the_sanitizers_find_nothing_in_any_kind_of_kernel():
 import dataclasses
 from normc import targets
 from tests.schedules.plans import PLANS, check
-small = dataclasses.replace(targets.EMULATED_DEVICE, processors=4, checks_spills=False)
+small = dataclasses.replace(targets.EMULATED_DEVICE, sms=4, checks_spills=False)
 targets.EMULATED_DEVICE = small
-columns = ("column cluster", "column split", "column collected", "transposed")
+columns = ("column cluster", "column split", "column merged inline", "transposed")
 for name in ("ragged shared", "gang", "persistent", *columns):
     check(PLANS[name], "emulator")
 print("clean")
@@ -77,17 +79,19 @@ def test_random_graphs_are_right_on_a_tiny_device(seed, target, limit):
 
 
 @pytest.mark.parametrize("seed", range(120, 140))
-def test_random_graphs_are_right_when_every_map_that_can_collects(seed, target, limit, monkeypatch):
-    monkeypatch.setattr(cost, "_COLLECTING", -100)
+def test_random_graphs_are_right_when_every_map_that_can_merges_inline(
+    seed, target, limit, monkeypatch
+):
+    monkeypatch.setattr(cost, "_INLINE_MERGE", -100)
     limit(**SMALL, l2_bytes=1 << 13)
     random_graphs.check(seed, target, scale=3)
 
 
 @pytest.mark.parametrize(("height", "calls"), [(23, [23]), ("h", [23, 20, 31])])
-def test_a_map_collects_groups_that_straddle_its_tiles(
+def test_a_map_merges_groups_that_straddle_its_tiles(
     height, calls, target, device, limit, monkeypatch
 ):
-    monkeypatch.setattr(cost, "_COLLECTING", -100)
+    monkeypatch.setattr(cost, "_INLINE_MERGE", -100)
     limit(max_threads=64)
     g = nc.Graph()
     g.output(
@@ -95,7 +99,7 @@ def test_a_map_collects_groups_that_straddle_its_tiles(
     )
     sizes = {"h": 23} if height == "h" else None
     fn = nc.compile(g, target=target, schedule=S.template("column"), sizes=sizes)
-    assert re.search(r"collect<\d+, 10,", fn.source)
+    assert re.search(r"merge_partials<\d+, 10,", fn.source)
     assert int(re.findall(r"ROWS = (\d+)", fn.source)[-1]) % 10
     for h in calls:
         x = support.channels_last(support.randn(2, 160, h, 13, device=device)) + 3
@@ -127,7 +131,7 @@ def test_a_persistent_column_finishes_one_tiles_sums_before_the_next(
     def body(x):
         return nc.sum(nc.relu(nc.normalize(x, 1) if normalized else x), 1)
 
-    limit(processors=2)
+    limit(sms=2)
     schedule = S.template("column").rows(16).threads(128).hold("shared").persistent(True)
     x = support.randn(40, 64, 16, device=device)
     y = nc.jit(body, target=target, schedule=schedule.resident(1))(x)
@@ -142,7 +146,7 @@ def test_a_persistent_cluster_runs_where_a_wave_has_no_room_for_it(target, devic
     support.assert_matches(y, support.layer_norm(x))
 
 
-def test_a_gang_swaps_totals_of_both_precisions(target, device, limit):
+def test_a_gang_merges_results_of_both_precisions(target, device, limit):
     def body(x):
         y = nc.layer_norm(x).astype("float64")
         return (y / nc.max(y, 1, True)).astype("float32")

@@ -7,13 +7,19 @@ __device__ __forceinline__ float infinity() { return __uint_as_float(0x7f800000)
 __device__ __forceinline__ float not_a_number() { return __uint_as_float(0x7fffffff); }
 
 //: max_nan
+#if USES(double, Double)
 __device__ __forceinline__ double max_nan(double a, double b) { return a > b || a != a ? a : b; }
+#endif
 
 //: min_nan
+#if USES(double, Double)
 __device__ __forceinline__ double min_nan(double a, double b) { return a < b || a != a ? a : b; }
+#endif
 
 //: fast_rcp
+#if USES(double, Double)
 __device__ __forceinline__ double fast_rcp(double x) { return 1 / x; }
+#endif
 
 //: one_over
 // For a count of elements. A division would also call a routine for extreme values.
@@ -24,7 +30,9 @@ __device__ __forceinline__ float one_over(float count) {
 
 //: fast_exp
 __device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
+#if USES(double, Double)
 __device__ __forceinline__ double fast_exp(double x) { return exp(x); }
+#endif
 
 //: square
 template <class T> __device__ __forceinline__ T square(T x) { return x * x; }
@@ -109,7 +117,9 @@ __device__ __forceinline__ float normal_cdf(float x) {
   const float tail = t * fast_exp2(fma(x * -0.72134752f, x, fma(p, t, -2.83985245f)));
   return x > 0 ? 1 - tail : tail;
 }
+#if USES(double, Double)
 __device__ __forceinline__ double normal_cdf(double x) { return erfc(x * -0.7071067811865476) / 2; }
+#endif
 
 //: gelu
 template <class T> __device__ __forceinline__ T gelu(T x) { return x * normal_cdf(x); }

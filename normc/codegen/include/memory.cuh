@@ -11,19 +11,19 @@ struct Divisor {
   friend __device__ int operator%(unsigned n, Divisor d) { return n - n / d * d.size; }
 };
 
-//: Chunk
+//: Words
 // What one instruction moves.
-template <int BYTES> struct alignas(BYTES) Chunk { unsigned word[BYTES / 4]; };
-template <> struct Chunk<2> { unsigned short word[1]; };
-template <> struct Chunk<1> { unsigned char word[1]; };
+template <int BYTES> struct alignas(BYTES) Words { unsigned word[BYTES / 4]; };
+template <> struct Words<2> { unsigned short word[1]; };
+template <> struct Words<1> { unsigned char word[1]; };
 
 //: Vec
 // N packed elements of type T, in registers.
 template <class T, int N> struct Vec {
   static constexpr int BYTES = sizeof(T) * N, WORDS = (BYTES + 3) / 4;
-  static constexpr int CHUNK = BYTES < 16 ? BYTES : 16, CHUNK_WORDS = (CHUNK + 3) / 4;
+  static constexpr int PIECE = BYTES < 16 ? BYTES : 16, PIECE_WORDS = (PIECE + 3) / 4;
   unsigned word[WORDS];
-  __device__ auto operator[](int j) const { return Format<T>::read(word, j); }
+  __device__ auto operator[](int j) const { return unpack(T(), word, j); }
 };
 
 //: load
@@ -31,33 +31,33 @@ template <int N = 1, class T> __device__ __forceinline__ Vec<T, N> load(const T*
   using V = Vec<T, N>;
   V vector;
 #pragma unroll
-  for (int c = 0; c < V::BYTES / V::CHUNK; ++c) {
-    const Chunk<V::CHUNK> chunk = ((const Chunk<V::CHUNK>*)from)[c];
+  for (int c = 0; c < V::BYTES / V::PIECE; ++c) {
+    const Words<V::PIECE> piece = ((const Words<V::PIECE>*)from)[c];
 #pragma unroll
-    for (int w = 0; w < V::CHUNK_WORDS; ++w) vector.word[c * V::CHUNK_WORDS + w] = chunk.word[w];
+    for (int w = 0; w < V::PIECE_WORDS; ++w) vector.word[c * V::PIECE_WORDS + w] = piece.word[w];
   }
   return vector;
 }
 
-//: fetch
+//: load_now
 // A load from global memory that starts where it stands.
-template <int N = 1, class T> __device__ __forceinline__ Vec<T, N> fetch(const T* from) {
+template <int N = 1, class T> __device__ __forceinline__ Vec<T, N> load_now(const T* from) {
   using V = Vec<T, N>;
   V vector;
 #pragma unroll
-  for (int at = 0; at < V::BYTES; at += V::CHUNK) load_in_order<V::CHUNK>(vector.word + at / 4, (const char*)from + at);
+  for (int at = 0; at < V::BYTES; at += V::PIECE) load_in_order<V::PIECE>(vector.word + at / 4, (const char*)from + at);
   return vector;
 }
 
-//: put
-template <class T, int N> __device__ __forceinline__ void put(T* to, const Vec<T, N>& vector) {
+//: store_packed
+template <class T, int N> __device__ __forceinline__ void store_packed(T* to, const Vec<T, N>& vector) {
   using V = Vec<T, N>;
 #pragma unroll
-  for (int c = 0; c < V::BYTES / V::CHUNK; ++c) {
-    Chunk<V::CHUNK> chunk;
+  for (int c = 0; c < V::BYTES / V::PIECE; ++c) {
+    Words<V::PIECE> piece;
 #pragma unroll
-    for (int w = 0; w < V::CHUNK_WORDS; ++w) chunk.word[w] = vector.word[c * V::CHUNK_WORDS + w];
-    ((Chunk<V::CHUNK>*)to)[c] = chunk;
+    for (int w = 0; w < V::PIECE_WORDS; ++w) piece.word[w] = vector.word[c * V::PIECE_WORDS + w];
+    ((Words<V::PIECE>*)to)[c] = piece;
   }
 }
 
@@ -67,12 +67,12 @@ template <class T, class Value, int N> __device__ __forceinline__ void store(T* 
   using V = Vec<T, N>;
   V vector;
 #pragma unroll
-  for (int w = 0; w < V::WORDS; ++w) vector.word[w] = Format<T>::word(values, w);
+  for (int w = 0; w < V::WORDS; ++w) vector.word[w] = pack(T(), values, w);
   if constexpr (V::BYTES < 8) {
-    put(to, vector);
+    store_packed(to, vector);
   } else {
 #pragma unroll
-    for (int at = 0; at < V::BYTES; at += V::CHUNK) store_in_order<V::CHUNK>((char*)to + at, vector.word + at / 4);
+    for (int at = 0; at < V::BYTES; at += V::PIECE) store_in_order<V::PIECE>((char*)to + at, vector.word + at / 4);
   }
 }
 
@@ -111,11 +111,11 @@ template <int N, class T> __device__ __forceinline__ Vec<T, N> load_shifted(cons
 #ifndef NORMC_SANITIZE
   if constexpr (V::BYTES >= 8) {
     const int shift = (unsigned long long)from % 8;
-    const auto pairs = (const Chunk<8>*)((const char*)from - shift);
+    const auto pairs = (const Words<8>*)((const char*)from - shift);
     unsigned words[V::WORDS + 2];
 #pragma unroll
     for (int p = 0; p <= V::WORDS / 2; ++p) {
-      const Chunk<8> pair = pairs[p == V::WORDS / 2 && !shift ? 0 : p];
+      const Words<8> pair = pairs[p == V::WORDS / 2 && !shift ? 0 : p];
       words[2 * p] = pair.word[0], words[2 * p + 1] = pair.word[1];
     }
 #pragma unroll
@@ -135,7 +135,7 @@ template <int N, class T> __device__ __forceinline__ Vec<T, N> load_shifted(cons
 // from it, which takes several times the registers.
 template <class T, int N> __device__ __forceinline__ void keep_packed(Vec<T, N>& vector) {
 #pragma unroll
-  for (unsigned& word : vector.word) word = disguised(word);
+  for (unsigned& word : vector.word) word = opaque(word);
 }
 
 //: arrived
@@ -145,20 +145,20 @@ template <class T, int N> __device__ __forceinline__ Vec<T, N> arrived(Vec<T, N>
   return vector;
 }
 
-//: stage
+//: copy_to_shared
 // Starts a vector on its way to shared memory, without passing through registers.
-template <int N, class T> __device__ __forceinline__ void stage(T* shared, const T* global) {
+template <int N, class T> __device__ __forceinline__ void copy_to_shared(T* shared, const T* global) {
   using V = Vec<T, N>;
   if constexpr (V::BYTES < 4) {
-    put(shared, load<N>(global));
+    store_packed(shared, load<N>(global));
   } else {
 #pragma unroll
-    for (int at = 0; at < V::BYTES; at += V::CHUNK) copy_async<V::CHUNK>((char*)shared + at, (const char*)global + at);
+    for (int at = 0; at < V::BYTES; at += V::PIECE) copy_async<V::PIECE>((char*)shared + at, (const char*)global + at);
   }
 }
 
 //: wait_for_all_but
-// Waits until at most `pending` of the committed batches are still on their way.
+// Waits until at most `pending` of the committed copies are still on their way.
 template <int MOST = 7> __device__ __forceinline__ void wait_for_all_but(int pending) {
   if (MOST == 0 || pending >= MOST) wait_copies<MOST>();
   else if constexpr (MOST > 0) wait_for_all_but<MOST - 1>(pending);

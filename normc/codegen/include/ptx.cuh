@@ -52,9 +52,9 @@ __device__ __forceinline__ float min_nan(float a, float b) {
   return a;
 }
 
-//: disguised
+//: opaque
 // Adds a zero that the compiler cannot see to be one: the grid has one dimension.
-__device__ __forceinline__ unsigned disguised(unsigned word) {
+__device__ __forceinline__ unsigned opaque(unsigned word) {
   asm volatile("add.u32 %0, %0, %1;" : "+r"(word) : "r"(blockIdx.y));
   return word;
 }
@@ -101,8 +101,8 @@ template <int PENDING> __device__ __forceinline__ void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-//: linger
-__device__ __forceinline__ void linger(int cycles) {
+//: sleep_cycles
+__device__ __forceinline__ void sleep_cycles(int cycles) {
   for (const long long start = clock64(); clock64() - start < cycles;) __nanosleep(50);
 }
 
@@ -115,32 +115,32 @@ __device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster
 //: cluster_wait
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-//: open_mailbox
-// A mailbox's signal is a barrier that counts the bytes that have come.
-__device__ __forceinline__ void open_mailbox(unsigned long long* signal) {
-  const unsigned at = __cvta_generic_to_shared(signal);
+//: mbarrier_init
+// A barrier in shared memory that counts the bytes that have come.
+__device__ __forceinline__ void mbarrier_init(unsigned long long* barrier) {
+  const unsigned at = __cvta_generic_to_shared(barrier);
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(at) : "memory");
 }
 
-//: post
+//: store_remote
 // Copies 16 bytes to `place` in the shared memory of the cluster's block `rank`, with no fence.
-__device__ __forceinline__ void post(void* place, const unsigned* w, unsigned long long* signal, int rank) {
-  unsigned to = __cvta_generic_to_shared(place), at = __cvta_generic_to_shared(signal);
+__device__ __forceinline__ void store_remote(void* place, const unsigned* w, unsigned long long* barrier, int rank) {
+  unsigned to = __cvta_generic_to_shared(place), at = __cvta_generic_to_shared(barrier);
   asm("mapa.shared::cluster.u32 %0, %0, %2; mapa.shared::cluster.u32 %1, %1, %2;" : "+r"(to), "+r"(at) : "r"(rank));
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.u32 [%0], {%2, %3, %4, %5}, [%1];"
                ::"r"(to), "r"(at), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
 }
 
-//: await_mail
-// Waits for the mailbox's delivery number `delivery`, which is of `bytes` bytes.
+//: mbarrier_wait
+// Waits for the barrier's phase number `phase`, in which `bytes` bytes come.
 // The fence covers only shared memory: a wait that acquired all memory would empty the L1.
-__device__ __forceinline__ void await_mail(unsigned long long* signal, int bytes, int delivery) {
-  const unsigned at = __cvta_generic_to_shared(signal);
+__device__ __forceinline__ void mbarrier_wait(unsigned long long* barrier, int bytes, int phase) {
+  const unsigned at = __cvta_generic_to_shared(barrier);
   if (threadIdx.x == 0)
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
   unsigned done;
   do asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                  : "=r"(done) : "r"(at), "r"(delivery % 2) : "memory");
+                  : "=r"(done) : "r"(at), "r"(phase % 2) : "memory");
   while (!done);
   asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
 }

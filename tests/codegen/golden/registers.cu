@@ -1,7 +1,7 @@
 // (x: bfloat16, weight: float32, bias: float32) -> (out: bfloat16)
 // mean, var, add, inverse_std, normalize, mul, add, silu, cast
 // Schedule().template("row").threads(64).rows(1).vectorize(8).hold("registers").cluster(1).split(1).unroll(4).resident(1)
-// 21 blocks of 64 threads, 32 bytes of shared memory each
+// Launch 21 blocks of 64 threads, with 32 bytes of dynamic shared memory each.
 extern "C" __global__ void __launch_bounds__(64, 1) body_row(
     const BFloat16* x,
     const float* weight,
@@ -9,35 +9,36 @@ extern "C" __global__ void __launch_bounds__(64, 1) body_row(
     BFloat16* out,
     float eps) {
   using Index = int;
-  constexpr int THREADS = 64, ROWS = 1, LANES = 64, VECTOR = 8, UNROLL = 4;
-  const Index rows = 21, length = 1024;
-  const Index tiles = (rows + ROWS - 1) / ROWS, parts = 1;
-  struct Totals {
-    enum { CENTERS = true };
-    Moments<float> moments;
-    __device__ void merge(const Totals& other) { moments.merge(other.moments); }
-    __device__ void center(const Totals& other) { moments.center(other.moments); }
-    __device__ void pool(const Totals& other) { moments.pool(other.moments); }
-    __device__ bool settle(const Totals& other) { return moments.settle(other.moments); }
-  };
+  constexpr int ROWS = 1;  // in a tile, which a block works on at once
+  constexpr int LANES = 64;  // threads along each row
+  constexpr int VECTOR = 8;  // elements in one load
+  constexpr int UNROLL = 4;  // vectors of each operand that a thread has in flight
+  const Index length = 1024;  // of a row
 
-  constexpr int STEP = LANES * VECTOR, SPAN = STEP * UNROLL, TEAM = LANES < 32 ? LANES : 32;
-  const int lane = threadIdx.x % LANES, slot = threadIdx.x / LANES;
-  const bool leader = threadIdx.x == slot * LANES;
-  const Index block = blockIdx.x;
-  const Index part = block % parts, set = block / parts;
+  struct Shared {
+    alignas(16) Moments<float> warps[2];
+  };
+  Shared& shared = *(Shared*)shared_memory();
+
+  // Find this thread's share of the data.
+  constexpr int STEP = LANES * VECTOR;  // from one of a thread's vectors to its next
+  const int lane = threadIdx.x % LANES;
+  const int slot = threadIdx.x / LANES;  // its row of the tile
+  const Index job = blockIdx.x;
   await_previous_kernel();  // the caller's, which may write anything
-  const Index outer = 0, tile = set;
+  const Index tile = job;
   const Index row = tile * ROWS + slot;
-  Index start = part * SPAN + lane * VECTOR;
+  Index start = lane * VECTOR;
   const BFloat16* x_start = x + row * 1024;
   BFloat16* out_start = out + row * 1024;
+
+  // Load x into registers.
   Vec<BFloat16, VECTOR> x_data[UNROLL];
   #pragma unroll
   for (int i = 0; i < UNROLL; ++i) {
     const Index at = start + i * STEP;
     if (!(at < length)) continue;
-    x_data[i] = fetch<VECTOR>(x_start + at);
+    x_data[i] = load_now<VECTOR>(x_start + at);
   }
   __syncwarp();  // no load may sink below here
   Vec<float, VECTOR> weight_data[UNROLL];
@@ -46,14 +47,15 @@ extern "C" __global__ void __launch_bounds__(64, 1) body_row(
   for (int i = 0; i < UNROLL; ++i) {
     const Index at = start + i * STEP;
     if (!(at < length)) continue;
-    weight_data[i] = fetch<VECTOR>(weight + at);
-    bias_data[i] = fetch<VECTOR>(bias + at);
+    weight_data[i] = load_now<VECTOR>(weight + at);
+    bias_data[i] = load_now<VECTOR>(bias + at);
   }
   __syncwarp();  // no load may sink below here
 
-  Totals totals;
+  // Pass 1: reduce moments along the row.
+  Moments<float> moments;
   {
-    Shifted<float> moments;
+    Shifted<float> running_moments;
     int count = 0;
     #pragma unroll
     for (int i = 0; i < UNROLL; ++i) {
@@ -61,16 +63,21 @@ extern "C" __global__ void __launch_bounds__(64, 1) body_row(
       if (!(at < length)) continue;
       #pragma unroll
       for (int j = 0; j < VECTOR; ++j) {
-        moments.add(x_data[i][j], i == 0 && j == 0 && count == 0);
+        running_moments.add(x_data[i][j], i == 0 && j == 0 && count == 0);
       }
       count += VECTOR;
     }
-    totals = {moments.moments(count)};
+    moments = running_moments.moments(count);
   }
-  totals = across_warps<LANES / 32>(totals, (Totals*)(shared_memory()), slot);
 
-  const float var = quotient(totals.moments.m2, 1024.0f, 1.0f / 1024.0f);
+  // All-reduce: every thread of a row gets its moments.
+  moments = block_all_reduce<LANES / 32>(moments, shared.warps, slot);
+
+  // Work out what is the same along a row.
+  const float var = quotient(moments.m2, 1024.0f, 1.0f / 1024.0f);
   const float rstd = inverse_std(var + eps);
+
+  // Pass 2: write out.
   {
     #pragma unroll
     for (int i = 0; i < UNROLL; ++i) {
@@ -80,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(64, 1) body_row(
       float out_values[VECTOR];
       #pragma unroll
       for (int j = 0; j < VECTOR; ++j) {
-        const float centered = x_data[i][j] - totals.moments.mean;
+        const float centered = x_data[i][j] - moments.mean;
         const float xhat = centered * rstd;
         const float v = silu(xhat * weight_data[i][j] + bias_data[i][j]);
         out_values[j] = v;

@@ -1,4 +1,4 @@
-"""The ways the next kernel of a task could walk its axes. They follow from strides, not ops."""
+"""The ways to map a task's axes onto its next kernel. They follow from strides, not from ops."""
 
 from __future__ import annotations
 
@@ -14,24 +14,21 @@ from normc.schedules.layouts import VECTOR_BYTES, nominal
 
 Axes = tuple[Axis, ...]  # outermost first
 _SHORT_STAGE = 256
-MOST_COLLECTED = 64  # parts of a row
+MOST_INLINE_PARTS = 64  # parts of a row
 
 
 @dataclass(frozen=True)
-class Roles:
-    """A block takes one `outer` index and a tile of `rows`, and walks `along` each of them.
+class AxisMapping:
+    """A block takes one `outer` index and a tile of `rows`, and loops `along` each of them."""
 
-    The row template reads vectors along `along`, the column template across `rows`.
-    """
-
-    template: str
     outer: Axes
     rows: Axes
     along: Axes
-    fold: frozenset[Axis] = frozenset()  # rows that are reduced together, after `along` is
-    sweep: bool = False  # a block visits many tiles, and keeps sums over the rows as it goes
+    vectors_across: bool = False  # a vector holds neighbouring rows, not a stretch of one row
+    group: frozenset[Axis] = frozenset()  # rows that are reduced together, after `along` is
+    sums_rows: bool = False  # a block takes many tiles, and keeps sums over the rows as it goes
     split: bool = False  # reductions along the rows are left as partial results
-    collected: bool = False  # those are few, and the map merges them, which saves a launch
+    merges_inline: bool = False  # those are few, and the map merges them, which saves a launch
 
     @property
     def domain(self) -> frozenset[Axis]:
@@ -39,7 +36,7 @@ class Roles:
 
     @property
     def vector(self) -> Axes:
-        return self.along if self.template == "row" else self.rows
+        return self.rows if self.vectors_across else self.along
 
     @property
     def merging(self) -> bool:
@@ -48,9 +45,9 @@ class Roles:
 
     @property
     def unit(self) -> Axes:
-        """The innermost rows, which a tile must hold whole in order to fold them."""
-        folded = [i for i, axis in enumerate(self.rows) if axis in self.fold]
-        return self.rows[folded[0] :] if folded else ()
+        """The innermost rows, which a tile must hold whole in order to reduce their groups."""
+        grouped = [i for i, axis in enumerate(self.rows) if axis in self.group]
+        return self.rows[grouped[0] :] if grouped else ()
 
 
 def memory_order(axes: Iterable[Axis], accesses: Sequence[Access]) -> Axes:
@@ -67,16 +64,16 @@ def operand_axes(reduction: Term) -> frozenset[Axis]:
     return reduction.axes | frozenset(reduction.attr)
 
 
-def options(task: Task, facts: Facts, collects: bool = False) -> Iterator[tuple[Task, Roles]]:
-    """Each choice of roles, with the task rewritten to suit it. Only a GPU's map `collects`."""
+def mappings(task: Task, facts: Facts, inline: bool = False) -> Iterator[tuple[Task, AxisMapping]]:
+    """Each mapping, with the task rewritten to suit it. `inline` allows `merges_inline`."""
     primary = next_reduction(task)
     accesses = [*task.loads, *(store.access for store in task.stores)]
     if primary:
         domain = operand_axes(primary)
     else:
         domain = max((store.access.axes for store in task.stores), key=len)
-    collected = {term.attr.axis for term in task.terms if term.op == "collect"}
-    accesses = [access for access in accesses if access.axes - collected <= domain]
+    merged = {term.attr.axis for term in task.terms if term.op == "inline_reduce"}
+    accesses = [access for access in accesses if access.axes - merged <= domain]
     leads = [[access] for access in accesses if access.axes == domain] or [accesses]
     reductions = [term.attr for term in task.terms if term.op in REDUCTIONS]
 
@@ -85,53 +82,60 @@ def options(task: Task, facts: Facts, collects: bool = False) -> Iterator[tuple[
         return parted or any(len(access.runs((a, b))) > 1 for access in accesses)
 
     for order in list(dict.fromkeys(memory_order(domain, lead) for lead in leads))[:3]:
-        walked = tuple(axis for axis in order if not primary or axis in primary.attr)
-        cuts = [k for k in range(len(walked)) if k == 0 or differ(*walked[k - 1 : k + 1])]
-        plain = [_row(order, walked[k:]) for k in cuts or [0]]
+        looped = tuple(axis for axis in order if not primary or axis in primary.attr)
+        cuts = [k for k in range(len(looped)) if k == 0 or differ(*looped[k - 1 : k + 1])]
+        plain = [_row(order, looped[k:]) for k in cuts or [0]]
         if primary:
-            plain += _columns(order, walked)
+            plain += _columns(order, looped)
         else:
             plain += [
-                Roles("column", order[:j], order[k:], order[j:k]) for j, k in combinations(cuts, 2)
+                AxisMapping(order[:j], order[k:], order[j:k], True)
+                for j, k in combinations(cuts, 2)
             ]
-        for roles in plain:
-            for rewritten, widened in _widenings(task, roles, leads[0], facts):
+        for mapping in plain:
+            for rewritten, widened in _widenings(task, mapping, leads[0], facts):
                 staged = stage(rewritten, frozenset(widened.along))
-                for final in reducing(staged, widened, collects) if primary else [widened]:
+                for final in reducing(staged, widened, inline) if primary else [widened]:
                     if not primary or not _barely_reduces(final, primary):
                         yield staged, final
 
 
-def _barely_reduces(roles: Roles, primary: Term) -> bool:
+def _barely_reduces(mapping: AxisMapping, primary: Term) -> bool:
     """Whether the kernel would stop after a short first stage, and leave a large tensor behind."""
-    length = extent(roles.along)
-    staged = frozenset(roles.along) < primary.attr and not roles.fold and not roles.sweep
-    return roles.template == "row" and staged and isinstance(length, int) and length < _SHORT_STAGE
+    length = extent(mapping.along)
+    staged = frozenset(mapping.along) < primary.attr and not mapping.group and not mapping.sums_rows
+    return (
+        not mapping.vectors_across and staged and isinstance(length, int) and length < _SHORT_STAGE
+    )
 
 
-def _row(order: Axes, along: Axes) -> Roles:
-    return Roles("row", (), tuple(axis for axis in order if axis not in along), along)
+def _without(axes: Axes, others: Axes) -> Axes:
+    return tuple(axis for axis in axes if axis not in others)
 
 
-def _columns(order: Axes, reduced: Axes) -> list[Roles]:
+def _row(order: Axes, along: Axes) -> AxisMapping:
+    return AxisMapping((), _without(order, along), along)
+
+
+def _columns(order: Axes, reduced: Axes) -> list[AxisMapping]:
     """One for each place where a kept axis follows a reduced one; else one that reads strided."""
     cuts = [k for k in range(1, len(order)) if order[k - 1] in reduced and order[k] not in reduced]
     found = [
-        Roles("column", _row(order[:k], reduced).rows, order[k:], _row(reduced, order[k:]).rows)
+        AxisMapping(_without(order[:k], reduced), order[k:], _without(reduced, order[k:]), True)
         for k in cuts
     ]
-    return found or [replace(_row(order, reduced), template="column")]
+    return found or [replace(_row(order, reduced), vectors_across=True)]
 
 
 def _widenings(
-    task: Task, roles: Roles, leads: Sequence[Access], facts: Facts
-) -> Iterator[tuple[Task, Roles]]:
+    task: Task, mapping: AxisMapping, leads: Sequence[Access], facts: Facts
+) -> Iterator[tuple[Task, AxisMapping]]:
     """Three channels fill no vector, but the 24 values of eight pixels do."""
-    yield task, roles
-    channels = extent(roles.rows)
-    if roles.template == "column" and roles.rows and leads and isinstance(channels, int):
+    yield task, mapping
+    channels = extent(mapping.rows)
+    if mapping.vectors_across and mapping.rows and leads and isinstance(channels, int):
         vector = VECTOR_BYTES // leads[0].buffer.dtype.itemsize
-        pixels, axis = vector // math.gcd(channels, vector), roles.along[-1]
+        pixels, axis = vector // math.gcd(channels, vector), mapping.along[-1]
         if (
             pixels > 1
             and channels < 128
@@ -139,38 +143,42 @@ def _widenings(
             and facts.multiple_of(axis.size, pixels)
         ):
             task, outer, inner = split_axis(task, axis, pixels)
-            yield task, replace(roles, rows=(inner, *roles.rows), along=(*roles.along[:-1], outer))
+            yield (
+                task,
+                replace(mapping, rows=(inner, *mapping.rows), along=(*mapping.along[:-1], outer)),
+            )
 
 
-def reducing(task: Task, roles: Roles, collects: bool) -> Iterator[Roles]:
-    along, rows = frozenset(roles.along), frozenset(roles.rows)
+def reducing(task: Task, mapping: AxisMapping, inline: bool) -> Iterator[AxisMapping]:
+    """`mapping` with each way to carry out the task's reductions."""
+    along, rows = frozenset(mapping.along), frozenset(mapping.rows)
     over_rows = [
         term
         for term in task.terms
-        if term.op in REDUCTIONS and term.attr <= rows and operand_axes(term) <= roles.domain
+        if term.op in REDUCTIONS and term.attr <= rows and operand_axes(term) <= mapping.domain
     ]
-    folds = (t.attr for t in over_rows if along.isdisjoint(t.axes) and feeds_back(task, t))
-    fold = next(folds, None)
-    if fold and roles.template == "row":
-        inside = tuple(sorted(roles.rows, key=lambda axis: axis in fold))
-        roles = replace(roles, rows=inside)
-    folded = roles
-    if fold and isinstance(extent(replace(roles, fold=fold).unit), int):
-        yield (folded := replace(roles, fold=fold))
-    sums = [t.attr for t in over_rows if t.op == "sum" and operand_axes(t) == roles.domain]
-    if sums and roles.template == "row" and not roles.merging:
-        swept = frozenset.intersection(*sums) or sums[0]
-        inside = tuple(axis for axis in roles.rows if axis in swept)
-        yield replace(roles, outer=_row(roles.rows, inside).rows, rows=inside, sweep=True)
-    yield roles
-    if roles.merging:
+    groups = (t.attr for t in over_rows if along.isdisjoint(t.axes) and feeds_back(task, t))
+    group = next(groups, None)
+    if group and not mapping.vectors_across:
+        inside = tuple(sorted(mapping.rows, key=lambda axis: axis in group))
+        mapping = replace(mapping, rows=inside)
+    grouped = mapping
+    if group and isinstance(extent(replace(mapping, group=group).unit), int):
+        yield (grouped := replace(mapping, group=group))
+    sums = [t.attr for t in over_rows if t.op == "sum" and operand_axes(t) == mapping.domain]
+    if sums and not mapping.vectors_across and not mapping.merging:
+        summed = frozenset.intersection(*sums) or sums[0]
+        inside = tuple(axis for axis in mapping.rows if axis in summed)
+        yield replace(mapping, outer=_without(mapping.rows, inside), rows=inside, sums_rows=True)
+    yield mapping
+    if mapping.merging:
         return
-    yield replace(roles, split=True)
-    if collects and roles.template == "row":
-        yield replace(roles, split=True, collected=True)
-    elif collects and folded.fold and {*folded.unit} == folded.fold:
+    yield replace(mapping, split=True)
+    if inline and not mapping.vectors_across:
+        yield replace(mapping, split=True, merges_inline=True)
+    elif inline and grouped.group and {*grouped.unit} == grouped.group:
         # Results for each channel would be more for the map to read than its data.
-        yield replace(folded, split=True, collected=True)
+        yield replace(grouped, split=True, merges_inline=True)
 
 
 def next_reduction(task: Task, last: Collection[Axis] = ()) -> Term | None:

@@ -1,0 +1,273 @@
+"""What the templates leave open: the loads, arithmetic and stores of each pass of a kernel."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+from normc.codegen import parts
+from normc.codegen.expressions import Scope, unrounded
+from normc.codegen.operands import Addresses
+from normc.codegen.signature import Signature, held_type, stored_type
+from normc.passes.task import Access, Store, Term, cone, extent
+from normc.schedules.geometry import Table, numbered, team_of
+from normc.schedules.kernel import Kernel
+from normc.schedules.work import Pass
+
+_RESULT_TYPES = {"sum": "Sum", "max": "Max", "moments": "Moments", "merge": "Moments"}
+
+
+class Body:
+    """`pending` are the loads that must wait for the previous kernel."""
+
+    def __init__(
+        self, kernel: Kernel, signature: Signature, guarded: bool, pending: Collection[Term]
+    ) -> None:
+        self._kernel, self._signature, self._names = kernel, signature, signature.names
+        work, vectors = kernel.work, kernel.vectors
+        for access in sorted((*work.task.loads, *(s.access for s in work.task.stores)), key=_slot):
+            signature.pointer(access.buffer)  # first, so that they keep the user's names
+        self._addresses = addresses = Addresses(kernel, signature, guarded)
+        self._per_row = "[j]" if work.mapping.vectors_across else ""  # indexes an accumulator
+        self._scalars = Scope(signature, lambda term: self._load_scalar(term) + "[0]")
+        self._broadcast: dict[Term, str] = {}
+        self._aggregates: dict[Term, parts.Aggregate] = {}  # by their first reduction
+        uses = Counter(arg for term in work.task.terms for arg in term.args)
+        self._lasting = {term for term, count in uses.items() if count > 1}
+        self._lasting.update(term for each in work.passes for term in each.constants)
+
+        self._operands = {term: addresses.operand(term) for term in work.streamed}
+        self.operands = list(self._operands.values())
+        self.full = [operand for operand in self.operands if operand.full]
+        self.preloaded = [operand for operand in self.operands if operand.preloaded]
+        stored = (store.access for store in work.passes[-1].stores)
+        self.starts = addresses.starts([*(term.attr for term in work.streamed), *stored])
+        self.full_starts = addresses.starts(term.attr for term in vectors.full)
+        self.preloaded_starts = addresses.starts(
+            term.attr for term, operand in self._operands.items() if operand.preloaded
+        )
+        self._column_sums = {
+            store.term: parts.ColumnSum(
+                held_type(store.term.type), self._names.new("sums"), addresses.scalar(store.access)
+            )
+            for store in work.task.stores
+            if work.is_column_sum(store.term)
+        }
+        self.column_sums = list(self._column_sums.values())
+        self.carried = [
+            parts.Carried(o.type, o.edge, self._names.new(f"next_{o.edge}"), o.load_edge, True)
+            for o in self.full
+            if kernel.pipelined and vectors.ragged
+        ]
+
+        # A row's scalars that wait for no reduction are loaded at the start, along with the data.
+        roots = [term for each in work.passes for term in each.constants]
+        roots += [] if work.column_sums else [store.term for store in work.task.stores]
+        needed = cone(roots, stop=lambda term: term.op == "inline_reduce")
+        given = [term for term in needed if term.op == "load" and not work.varies(term)]
+        self._lasting.update(given)
+        self.ready_scalars = self._define([term for term in given if term not in pending])
+        self.pending_scalars = self._define(given)
+        self.inline = self._inline(work.inline_reductions) if work.inline_reductions else None
+        self.first_groups = self._groups(0)
+        self.passes = [self._pass(number, each) for number, each in enumerate(work.passes)]
+        self.row_stores = self._row_stores()
+        self.structs = [each for each in self._aggregates.values() if len(each.members) > 1]
+        self.grouping = self._grouping() if work.group_reductions else None
+        first_row = "(worker * ROWS + slot)" if work.column_sums else "row"
+        self.anchor = vectors.anchor and addresses.of_row(vectors.anchor, first_row)
+        self.tables = [(self._table_type(t), t) for t in kernel.template.tables(kernel.geometry)]
+
+    def _define(self, scalars: Sequence[Term]) -> list[str]:
+        return self._scalars.define(scalars, keep=self._lasting)
+
+    def _table_type(self, table: Table) -> str:
+        if isinstance(table.holds, Term):
+            return stored_type(table.holds.type)
+        return (
+            table.holds if isinstance(table.holds, str) else self._aggregates[table.holds[0]].type
+        )
+
+    def _load_scalar(self, term: Term) -> str:
+        address = self._addresses.scalar(term.attr)
+        if not self._kernel.pipelined:
+            return f"load_now({address})"
+        name, coming = (self._names.new(f"{when}_{term.name}") for when in ("this", "next"))
+        type = stored_type(term.attr.buffer.dtype)
+        self.carried.append(parts.Carried(type, name, coming, f"load({address})", False))
+        return name
+
+    def _aggregate(self, terms: Sequence[Term], kind: str) -> parts.Aggregate:
+        """Declares the results of `terms`. `kind` names the struct, if they need one."""
+        struct = self._names.new(kind) if len(terms) > 1 else ""
+        members = []
+        for term in terms:
+            op = term.attr.op if term.op == "inline_reduce" else term.op
+            name, value = self._names.new(term.name or op), f"<{held_type(term.type)}>"
+            type, running = _RESULT_TYPES[op] + value, self._names.new(f"running_{name}")
+            running_type, result = type, running + self._per_row
+            if op == "moments":
+                running_type, result = f"Shifted{value}", f"{result}.moments(count)"
+            is_moments = op not in ("sum", "max")
+            members.append(parts.Member(name, type, running, running_type, result, is_moments))
+            place = f"{struct}.{name}" if struct else name
+            self._scalars.known[term] = place if is_moments else f"{place}.value"
+        name = struct or members[0].name
+        type = struct.title().replace("_", "") or members[0].type
+        aggregate = parts.Aggregate(name, type, self._names.new(f"{name}_each"), members)
+        return self._aggregates.setdefault(terms[0], aggregate)
+
+    def _inline(self, terms: Sequence[Term]) -> parts.InlineReduction:
+        (axis,), signature = {term.attr.axis for term in terms}, self._signature
+
+        def load(term: Term) -> str:
+            step = signature.offset(term.attr, (axis,), "k")
+            return f"load({self._addresses.scalar(term.attr)} + {step})[0]"
+
+        scope = Scope(signature, load)
+        before = scope.define([arg for term in terms for arg in term.args])
+        aggregate = self._aggregate(terms, "results")
+        item = aggregate.of([f"{{{', '.join(scope[arg] for arg in t.args)}}}" for t in terms])
+        shape = self._kernel.template.inline_merge(self._kernel.geometry)
+        return parts.InlineReduction(aggregate, signature.size(axis.size), shape, before, item)
+
+    def _pass(self, number: int, each: Pass) -> parts.Pass:
+        kernel, scalars = self._kernel, self._scalars
+        before, broadcasts = self._define(each.constants), []
+        for term in kernel.template.broadcasts[number]:
+            name = self._names.new(f"{term.name or 'value'}_of")
+            table = numbered("scalars", len(self._broadcast))
+            broadcasts.append(parts.Broadcast(name, scalars[term], table))
+            self._broadcast[term] = f"{name}[j]"
+        known = {term: self._broadcast.get(term) or scalars[term] for term in each.constants}
+        aggregate = self._aggregate(each.reductions, "results") if each.reductions else None
+        results = [self._result(store) for store in each.stores]
+        targets = [f"{r.name}[j]{'[i]' * r.transposed} = {{}};" for r in results]
+        edges = [self._addresses.address(store.access, at="edge") for store in each.stores]
+        edges = [f"store_one({address}, {{}});" for address in edges]
+        earlier = {term for other in kernel.work.passes[:number] for term in other.terms}
+        weights = earlier.intersection(kernel.vectors.weights, each.terms)
+        return parts.Pass(
+            purpose=self._purpose(each, aggregate),
+            before=before,
+            broadcasts=broadcasts,
+            operands=[self._operands[term] for term in each.terms if term.op == "load"],
+            results=results,
+            body=self._element(each, known, aggregate, targets, edge=False),
+            edge=self._element(each, known, aggregate, edges, edge=True)
+            if kernel.vectors.ragged
+            else [],
+            aggregate=aggregate,
+            counts=any(term.op == "moments" for term in each.reductions),
+            reloads=bool(weights) and not kernel.geometry.preloads,
+            flush_period=kernel.template.flush_period(kernel.geometry, number),
+            groups=self._groups(number + 1),
+        )
+
+    def _purpose(self, each: Pass, aggregate: parts.Aggregate | None) -> str:
+        steps = {
+            "reduce {} along the row": [m.name for m in aggregate.members] if aggregate else [],
+            "add to {} over the rows": [self._column_sums[term].name for term in each.column_sums],
+            "write {}": [self._signature.pointer(store.access.buffer) for store in each.stores],
+        }
+        return "; ".join(text.format(", ".join(names)) for text, names in steps.items() if names)
+
+    def _result(self, store: Store) -> parts.Result:
+        name = self._names.new(f"{self._signature.pointer(store.access.buffer)}_values")
+        transposed = self._kernel.vectors.kinds[store.access] == "transposed"
+        declaration = f"{held_type(store.term.type)} {name}{'[VECTOR]' * (1 + transposed)};"
+        return parts.Result(
+            name, declaration, self._addresses.store(store.access, name), transposed
+        )
+
+    def _element(
+        self,
+        each: Pass,
+        known: Mapping[Term, str],
+        aggregate: parts.Aggregate | None,
+        targets: list[str],
+        edge: bool,
+    ) -> list[str]:
+        """The statements for one element. `targets` are format strings for what it stores."""
+        operands = self._operands
+        scope = Scope(
+            self._signature,
+            lambda t: f"{operands[t].edge}[0]" if edge else operands[t].element,
+            known,
+        )
+        stored = [store.term if store.term in known else unrounded(store) for store in each.stores]
+        reduced = [arg for term in (*each.reductions, *each.column_sums) for arg in term.args]
+        lines = scope.define(reduced + stored)
+        first = "" if edge else "i == 0 && " if self._per_row else "i == 0 && j == 0 && "
+        for term, member in zip(
+            each.reductions, aggregate.members if aggregate else (), strict=True
+        ):
+            values = ", ".join(scope[arg] for arg in term.args)
+            call = {"merge": f"merge({{{values}}})", "moments": f"add({values}, {first}count == 0)"}
+            lines.append(
+                f"{member.accumulator}{self._per_row}.{call.get(term.op, f'add({values})')};"
+            )
+        for term in each.column_sums:
+            place = "[UNROLL][0]" if edge else "[i][j]"
+            lines.append(f"{self._column_sums[term].name}{place} += {scope[term.args[0]]};")
+        return lines + [
+            target.format(scope[term]) for target, term in zip(targets, stored, strict=True)
+        ]
+
+    def _groups(self, passes: int) -> list[parts.GroupReduction]:
+        """The group reductions that come after this many passes."""
+        every = self._kernel.work.group_reductions
+        return [
+            self._group(every[level], numbered("groups", list(every).index(level)))
+            for level in sorted(every)
+            if level[0] == passes
+        ]
+
+    def _group(self, terms: Sequence[Term], table: str) -> parts.GroupReduction:
+        before = self._define([arg for term in terms for arg in term.args])
+        values = [", ".join(self._scalars[arg] for arg in term.args) for term in terms]
+        own = [
+            f"{{1, {value}, 0}}" if term.op == "moments" else f"{{{value}}}"
+            for term, value in zip(terms, values, strict=True)
+        ]
+        aggregate = self._aggregate(terms, "group_results")
+        return parts.GroupReduction(before, aggregate, aggregate.of(own), table)
+
+    def _grouping(self) -> tuple[str, int, int]:
+        """A row's place in a table where each group is consecutive, their size, and their team."""
+        work, g = self._kernel.work, self._kernel.geometry
+        group, axes = work.mapping.group, work.mapping.unit
+        order = sorted(axes, key=lambda axis: axis in group)
+        size, unit = int(extent(group)), int(extent(axes))  # type: ignore[arg-type]
+        inside = self._signature.offset(work.numbering(order), axes, f"slot % {unit}")
+        place = "slot" if tuple(order) == axes else f"slot / {unit} * {unit} + {inside}"
+        return place, size, team_of(g.threads * size // g.rows)
+
+    def _row_stores(self) -> list[tuple[str, list[str]]]:
+        """Stores of one value a row, by the conditions that leave each to one thread."""
+        kernel, work, mapping = self._kernel, self._kernel.work, self._kernel.work.mapping
+        groups: dict[str, list[Store]] = {}
+        for store in work.task.stores:
+            axes = store.access.axes
+            if axes == mapping.domain or store.term in self._column_sums:
+                continue
+            absent = [axis for axis in (*mapping.outer, *mapping.rows) if axis not in axes]
+            repeat = self._addresses.of_row(work.numbering(absent))
+            tests = ["part == 0"] * (kernel.parts != 1 and work.part not in axes)
+            tests += [f"{repeat} == 0"] * (repeat != "0")
+            groups.setdefault("".join(f" && {test}" for test in tests), []).append(store)
+        loads = [term for term in work.task.terms if term.op == "load"]
+        found = []
+        for condition, stores in groups.items():
+            scope = self._scalars.inner()
+            # Every load is made before the first store, which may be to the same place.
+            lines = scope.define(list(map(unrounded, stores)), keep=loads)
+            for store in stores:
+                address = self._addresses.scalar(store.access)
+                lines.append(f"store_one({address}, {scope[unrounded(store)]});")
+            found.append((condition, lines))
+        return found
+
+
+def _slot(access: Access) -> float:
+    return float("inf") if access.buffer.slot is None else access.buffer.slot

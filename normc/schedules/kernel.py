@@ -1,0 +1,168 @@
+"""A planned kernel: everything that is decided about it, for the code generator to spell."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from normc.ir.dtypes import FLOAT32, FLOAT64
+from normc.ir.sizes import Dim, divide
+from normc.passes.task import Access, Buffer, Task, extent
+from normc.schedules.cost import stagger
+from normc.schedules.expr import Expr, add, ceil_div, floor_div, mul
+from normc.schedules.facts import Facts
+from normc.schedules.geometry import Geometry
+from normc.schedules.schedule import Schedule
+from normc.schedules.templates import Template
+from normc.schedules.vectors import Vectors
+from normc.schedules.work import Work, assign_work
+
+_LARGE = 1 << 24  # elements that are worth a kernel of their own when the sizes are round
+_COUNTER_WORDS = 32  # as `Gang::LINE` in gang.cuh
+
+
+@dataclass(frozen=True)
+class Kernel:
+    template: Template
+    geometry: Geometry
+    schedule: Schedule
+    parts: Dim
+    workers: Dim
+    sets: Expr  # of `parts` blocks each
+    chunks: Dim
+    even: bool  # a row is known to end where a chunk does
+    gang: tuple[Buffer, ...]  # the workspace of its gangs, if it has any; the first starts as zeros
+
+    @property
+    def vectors(self) -> Vectors:
+        return self.template.vectors
+
+    @property
+    def work(self) -> Work:
+        return self.template.work
+
+    @property
+    def template_name(self) -> str:
+        return self.template.NAME
+
+    @property
+    def blocks(self) -> Expr:
+        return mul(self.sets, self.parts)
+
+    @property
+    def shared_bytes(self) -> Expr:
+        return add(*self.template.shared_bytes(self.geometry, self.chunks))
+
+    @cached_property
+    def hold(self) -> str:
+        """One pass over one chunk reads nothing twice, so its loads can start with the kernel."""
+        once = self.chunks == 1 and len(self.work.passes) == 1
+        return "registers" if self.geometry.hold == "memory" and once else self.geometry.hold
+
+    @property
+    def pipelined(self) -> bool:
+        """Whether shared memory has two stages: one for this tile, and one for the next."""
+        return self.template.pipelined(self.geometry)
+
+    @property
+    def loads_late(self) -> bool:
+        """Whether it loads anything along the rows only where that is used."""
+        ahead = self.vectors.full + self.vectors.weights * self.geometry.preloads
+        return len(ahead) < len(self.work.streamed)
+
+    @property
+    def rereads(self) -> list[Access]:
+        """The full-size loads that a later pass makes again."""
+        full, passes = self.vectors.full * (self.geometry.hold == "memory"), self.work.passes
+        return [t.attr for t in full for _ in range(sum(t in each.terms for each in passes) - 1)]
+
+    @property
+    def overshoot(self) -> int:
+        """How far past a row's end its indices can run: a schedule may ask for any parts."""
+        g = self.geometry
+        return g.fixed * g.parts * g.lanes * g.unroll * self.vectors.width
+
+    @property
+    def has_spare_rows(self) -> bool:
+        """Whether the last tile may reach past the last row."""
+        rows = self.geometry.rows
+        return rows > 1 and divide(extent(self.work.mapping.rows), rows) is None
+
+    @property
+    def has_spare_lanes(self) -> bool:
+        """Whether a block has threads beyond its rows' lanes."""
+        g = self.geometry
+        return g.threads * self.template.thread_rows > g.rows * g.lanes
+
+    @property
+    def passes_row_end(self) -> bool:
+        """Whether the last vectors may lie past the end of a row."""
+        covered = mul(self.parts, self.chunks, self.template.span(self.geometry))
+        return covered != extent(self.work.mapping.along)
+
+    @property
+    def tiles_first(self) -> bool:
+        """Whether neighbouring blocks take neighbouring tiles, not parts, to be near in memory."""
+        independent = self.geometry.merge_via in ("none", "split")
+        return self.work.mapping.vectors_across and independent and self.parts != 1
+
+    @property
+    def keeps_packed(self) -> bool:
+        """Whether held vectors must be hidden from the compiler, which would keep them unpacked."""
+        return self.geometry.unroll > 1 and not self.vectors.transposes
+
+    @property
+    def short_of_registers(self) -> bool:
+        """Whether guarded loads must start from zeros, or the compiler counts them all as live."""
+        return not self.template.static and (self.geometry.unroll > 8 or self.vectors.transposes)
+
+    @property
+    def has_costly_addresses(self) -> bool:
+        """Whether an address takes a division by a symbolic size."""
+        runs = (term.attr.runs(self.work.mapping.along) for term in self.vectors.full)
+        return not self.template.static and any(len(each) > 1 for each in runs)
+
+    @property
+    def stagger(self) -> tuple[int, float] | None:
+        return stagger(self.template, self.geometry)
+
+
+def planned_kernel(
+    task: Task, template: Template, g: Geometry, schedule: Schedule, facts: Facts
+) -> Kernel:
+    """Fill in the numbers that follow the sizes."""
+    mapping, span = template.work.mapping, template.span(g)
+    length = extent(mapping.along)
+    positions = floor_div(length, template.step)
+    grid = template.grid(g, extent(mapping.outer), extent(mapping.rows), positions)
+    parts, workers = facts.define("parts", grid.parts), facts.define("workers", grid.workers)
+    each = None
+    if isinstance(length, int) and isinstance(parts, int) and length % (parts * span) == 0:
+        each = length // parts
+    work = assign_work(task, mapping, workers if mapping.sums_rows else parts, each)
+    template = replace(template, vectors=replace(template.vectors, work=work))
+    chunks: Dim = 1
+    if g.chunks > 1 or g.merge_via == "split":
+        chunks = facts.define("chunk count", ceil_div(positions, mul(parts, g.lanes * g.unroll)))
+    even = g.hold == "shared" and template.elements >= _LARGE and facts.multiple_of(length, span)
+    gang = _gang_buffers(template, g, grid.sets, parts, facts) if g.merge_via == "gang" else ()
+    return Kernel(template, g, schedule, parts, workers, grid.sets, chunks, even, gang)
+
+
+def gang_words(template: Template) -> int:
+    """The room for one row's results of any pass. Doubles need each to start on an even word."""
+    words = max(template.aggregates) // 4
+    doubles = any(t.type is FLOAT64 for each in template.work.passes for t in each.reductions)
+    return words + words % 2 * doubles
+
+
+def _gang_buffers(
+    template: Template, g: Geometry, sets: Expr, parts: Dim, facts: Facts
+) -> tuple[Buffer, ...]:
+    reductions = sum(map(bool, template.aggregates))
+    words = {
+        "counters": mul(add(sets, 1), _COUNTER_WORDS),
+        "partials": mul(sets, reductions, g.rows, parts, gang_words(template)),
+        "gaps": mul(sets, parts),
+    }
+    return tuple(Buffer(name, FLOAT32, count=facts.define(name, n)) for name, n in words.items())

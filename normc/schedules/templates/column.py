@@ -1,0 +1,81 @@
+"""The column template: a thread keeps one vector of neighbouring rows, as suits channels-last."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from normc.passes.task import Term
+from normc.schedules.expr import Expr, maximum
+from normc.schedules.geometry import WARP, Geometry, Table, team_of
+from normc.schedules.templates.base import Template
+
+
+class Column(Template):
+    """It tries no gang, which would take too few channels at a time to use the bus well."""
+
+    NAME = "column"
+    VECTORS_ACROSS = True
+    LANES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+    TILE_UNITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 64, 128, 256)
+    MOST_STACKED_THREADS = 1024
+
+    def lanes_within(self, most: int) -> int | None:
+        return most
+
+    def team(self, g: Geometry) -> int:
+        return team_of(g.threads // g.rows)
+
+    def warp_shape(self, g: Geometry) -> tuple[int, int]:
+        width = self.vectors.width
+        return WARP * width, max(WARP // (g.rows // width), 1)
+
+    @cached_property
+    def broadcasts(self) -> list[list[Term]]:
+        """One team works out each row's scalars, and every thread needs those of several rows."""
+        work, seen, result = self.work, set[Term](), []
+        rows = {*work.mapping.rows}
+        for each in work.passes:
+            own = (t for t in each.constants if work.levels[t] > (0, 0) or t.axes & rows)
+            result.append([term for term in own if term not in seen])
+            seen.update(result[-1])
+        return result
+
+    def registers(self, g: Geometry) -> int:
+        words = super().registers(g) + 12 * (g.hold == "registers")
+        if any(self.flush_period(g, i) for i in range(len(self.aggregates))):
+            words += max(self.aggregates) // 4 * self.vectors.width
+        return words
+
+    def _exchange(self, g: Geometry) -> Table:
+        """Every thread's results for each of its rows, padded against bank conflicts."""
+        size = max(self.aggregates)
+        widest = self.work.passes[self.aggregates.index(size)].reductions
+        return Table("exchange", widest, self.vectors.width * (g.threads + 4), size)
+
+    def _exchange_bytes(self, g: Geometry) -> int:
+        table = self._exchange(g)
+        return table.length * table.itemsize
+
+    def block_tables(self, g: Geometry) -> list[Table]:
+        return [self._exchange(g)] if any(self.aggregates) and not g.reuses_held else []
+
+    def leaner(self, g: Geometry) -> Geometry | None:
+        reduces_once = len(self.aggregates) == 2 and not self.aggregates[1]
+        held = super().held_memory(g, g.chunks)
+        assert isinstance(held, int)
+        fits = reduces_once and held >= self._exchange_bytes(g)
+        return g._replace(reuses_held=True) if fits else None
+
+    def held_memory(self, g: Geometry, chunks: Expr) -> Expr:
+        held = super().held_memory(g, chunks)
+        return maximum(held, self._exchange_bytes(g)) if g.reuses_held and not self.static else held
+
+    def block_merges(self, g: Geometry) -> float:
+        return g.lanes / self.team(g) + self.vectors.width
+
+    def staggers(self, g: Geometry) -> bool:
+        return True
+
+    def cost_terms(self, g: Geometry, vectors: int, last: bool) -> dict[str, float]:
+        narrow = self.held_bytes < 16 * len(self.vectors.full)
+        return {"thin": g.hold == "registers" and narrow, "uneven": self.rows % g.rows > 0}
