@@ -20,18 +20,18 @@ import numpy as np
 
 from benchmarks.contenders import graph
 from benchmarks.workloads import BY_NAME
-from normc import timing
-from normc.assembly import regions
+from normc.api.problem import Problem, _complete, from_hints
+from normc.compiler.assembly import regions
+from normc.compiler.targets import TARGETS
+from normc.compiler.variants import Variants
 from normc.ir.graph import finish
 from normc.ir.layout import memory_order
 from normc.ir.program import Program
 from normc.passes.partition import partition
-from normc.problem import Problem, _complete, from_hints
 from normc.schedules.choice import Chooser
-from normc.schedules.facts import Facts
 from normc.schedules.machine import PERSISTENT, USUAL, Machine, Profile, duration
-from normc.targets import TARGETS
-from normc.variants import Variants
+from normc.schedules.shape_env import ShapeEnv
+from normc.tools import timing
 
 Record = dict[str, Any]
 EXPLORATION = 0.15  # the model's guesses are blurred this much, so that its mistakes get timed too
@@ -64,10 +64,10 @@ def collect(name: str, count: int) -> Iterator[Record]:
     device = replace(toolchain.limits(0), checks_spills=False)
     toolchain = replace(toolchain, limits=lambda _: device)
     for label, program, problem in problems(name):
-        facts = Facts({})
-        _, (task,) = regions(program, problem.layouts, facts, reorder=True)
+        env = ShapeEnv({})
+        _, (task,) = regions(program, problem.layouts, env, reorder=True)
         # Of the options that one schedule stands for, it gives the first.
-        options = {o.schedule: o for o in Chooser(facts, device, False).ranked(task, {}, 2)[::-1]}
+        options = {o.schedule: o for o in Chooser(env, device, False).ranked(task, {}, 2)[::-1]}
         blurred = {s: o.time * math.exp(rng.gauss(0, EXPLORATION)) for s, o in options.items()}
         chosen = sorted(blurred, key=blurred.get)[:count]
         build = partial(Variants(program, toolchain, False).build, problem)

@@ -1,4 +1,4 @@
-"""What normc costs besides its kernels: host time, first calls, import, scratch, compiling.
+"""What normc costs besides its kernels: host time, first calls, import, workspace, compiling.
 
 Each measurement has a forked process of its own, so this one must never start CUDA or compile.
 """
@@ -106,7 +106,7 @@ def import_time() -> list[Figure]:
     return [Figure("import normc", 1e3 * statistics.median(seconds), "ms", 300)]
 
 
-def scratch(name: str) -> list[Figure]:
+def workspace(name: str) -> list[Figure]:
     """Peak memory beyond the results. Training has no target: it holds partial gradients too."""
     workload, figures = BY_NAME[name], []
     (inputs,), fn = make_sets(workload, 1), nc.jit(workload.job.normc)
@@ -117,7 +117,7 @@ def scratch(name: str) -> list[Figure]:
         gc.collect()  # tensors that it freed during the step would hide the step's own
         share = 100 * (timing.peak_bytes(run, inputs) - results) / workload.job.x.nbytes
         target = 5 if mode == "forward" else None
-        figures.append(Figure(f"scratch over input, {name} {mode}", share, "%", target))
+        figures.append(Figure(f"workspace over input, {name} {mode}", share, "%", target))
     return figures
 
 
@@ -139,7 +139,7 @@ def _sections(cache: str) -> dict[str, list[Measurement]]:
         "host": [host_time],
         "import": [import_time],
         "compile": [bind(compile_time, ops, norms, cache) for ops, norms in chains],
-        "scratch": [bind(scratch, w.name) for w in WORKLOADS if w.job.x.nbytes > 16e6],
+        "workspace": [bind(workspace, w.name) for w in WORKLOADS if w.job.x.nbytes > 16e6],
     }
 
 
@@ -175,7 +175,7 @@ def _measure(names: Sequence[str]) -> Iterator[list[Figure] | Lost]:
         together = alone.copy()
         for name, measurements in _sections(cache).items():
             if name in names:
-                group = together if name in ("compile", "scratch") else alone
+                group = together if name in ("compile", "workspace") else alone
                 group += (functools.partial(_attempt, each) for each in measurements)
         yield from run_in_turn(alone, lambda: False, TIMEOUT)
         with FORK.Pool(min(os.cpu_count() or 1, MOST_PROCESSES), maxtasksperchild=1) as pool:

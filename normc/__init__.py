@@ -5,15 +5,15 @@
 from normc.aot.exporting import export
 from normc.aot.loading import load
 from normc.errors import NormcError
-from normc.function import compile
+from normc.api.function import compile
 from normc.ir.functions import (
     abs, clip, elu, erf, exp, gelu, leaky_relu, log, max, maximum, mean, minimum, mish, relu,
     round, rsqrt, sigmoid, silu, softplus, sqrt, square, sum, tanh, var, where,
 )  # fmt: skip
 from normc.ir.graph import Graph
 from normc.ir.norms import batch_norm, group_norm, instance_norm, layer_norm, normalize, rms_norm
-from normc.jit import jit
-from normc.operands import to_device
+from normc.api.jit import jit
+from normc.api.operands import to_device
 from normc.passes.autodiff import vjp
 from normc.runtime.cache import cache_info
 from normc.schedules.schedule import Schedule

@@ -77,9 +77,9 @@ def try_out(wheel: Path, home: Path) -> None:
 def main() -> None:
     os.environ.pop("PYTHONPATH", None)  # pip would take what it finds there as installed
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder).resolve()
-        sdist, wheel = build(scratch / "source")
-        try_out(wheel, scratch / "home")
+        workspace = Path(folder).resolve()
+        sdist, wheel = build(workspace / "source")
+        try_out(wheel, workspace / "home")
         shutil.copytree(wheel.parent, ROOT / "dist", dirs_exist_ok=True)
     print(f"dist/{sdist.name} and dist/{wheel.name} are whole, and the wheel runs the demo.")
 

@@ -9,7 +9,7 @@ import hypothesis
 import pytest
 import torch
 
-from normc import targets
+from normc.compiler import targets
 
 HAS_GPU = torch.cuda.is_available()
 DEFAULT_TARGETS = "cuda" if HAS_GPU else "emulator,cpu,numpy"

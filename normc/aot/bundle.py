@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from normc.compiler.variant import Variant
 from normc.ir import sizes
 from normc.ir.dtypes import FLOAT64
 from normc.ir.program import Node, Output, Program
 from normc.ir.sizes import Size
 from normc.runtime.launch import Binary, Code
 from normc.schedules.expr import evaluate
-from normc.variant import Variant
 
 
 @dataclass(frozen=True)

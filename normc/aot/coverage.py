@@ -9,16 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from normc.api.problem import shape_of
+from normc.compiler.variant import Variant
+from normc.compiler.variants import Options
 from normc.errors import BadValue
 from normc.ir import sizes
 from normc.ir.program import Node, Program
-from normc.problem import shape_of
 from normc.schedules.device import Device
-from normc.schedules.facts import Guard
 from normc.schedules.layouts import Layout
 from normc.schedules.schedule import Schedule, Schedules
-from normc.variant import Variant
-from normc.variants import Options
+from normc.schedules.shape_env import Guard
 
 Values = Mapping[str, int]
 

@@ -6,20 +6,20 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from normc import binding
 from normc.aot import manifest
 from normc.aot.bundle import Build, Bundle, signature
 from normc.aot.coverage import Coverage
 from normc.aot.folder import as_folder, check_replaceable, publish
+from normc.api import binding
+from normc.api.problem import from_hints, shape_of
+from normc.compiler.targets import TARGETS, Toolchain
+from normc.compiler.variants import build_all, check_options, check_program
 from normc.errors import BadType, BadValue
 from normc.ir.graph import Graph, finish
 from normc.ir.layout import memory_order
 from normc.ir.symbolic import as_int
-from normc.problem import from_hints, shape_of
 from normc.schedules.device import Device
 from normc.schedules.schedule import Schedule
-from normc.targets import TARGETS, Toolchain
-from normc.variants import build_all, check_options, check_program
 
 DEFAULT_TARGETS = ("sm_80", "sm_90")
 DEFAULT_SPREAD = 32

@@ -25,8 +25,9 @@ def as_folder(path: object) -> Path:
 
 def check_replaceable(folder: Path) -> None:
     """Raise unless `folder` is absent, is empty, or holds only what an export put there."""
-    with _locked(folder):
-        _replaceable(folder)
+    if folder.exists():  # or there is nothing to lock, and it may appear while it is read
+        with _locked(folder):
+            _replaceable(folder)
 
 
 def publish(folder: Path, files: Mapping[str, bytes]) -> None:

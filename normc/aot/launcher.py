@@ -11,13 +11,13 @@ from collections.abc import Iterable
 import jinja2
 
 from normc.aot.bundle import Bundle
+from normc.compiler.variant import Address
 from normc.ir import sizes
 from normc.ir.program import Node
 from normc.ir.sizes import Size
 from normc.runtime.launch import Scalar
 from normc.schedules.expr import Apply, Expr
-from normc.schedules.facts import Guard
-from normc.variant import Address
+from normc.schedules.shape_env import Guard
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("normc.aot"),

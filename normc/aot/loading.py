@@ -10,17 +10,17 @@ from typing import Any, NoReturn
 from normc.aot import manifest
 from normc.aot.bundle import Bundle
 from normc.aot.folder import as_folder
+from normc.api.function import Function
+from normc.api.problem import Problem, shape_of
+from normc.compiler.variants import Built, Options
 from normc.errors import BackendError, BadValue
-from normc.function import Function
 from normc.ir.layout import dense_strides
 from normc.ir.program import Program
 from normc.ir.sizes import show
-from normc.problem import Problem, shape_of
 from normc.runtime import driver
 from normc.schedules.device import chip
 from normc.schedules.layouts import VECTOR_BYTES
 from normc.schedules.schedule import Schedule
-from normc.variants import Built, Options
 
 
 def load(path: str | os.PathLike[str]) -> Function:

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from normc.aot.bundle import Build, Bundle, number
+from normc.compiler.variant import Address, Step, Variant
 from normc.errors import BadValue
 from normc.ir.dtypes import DTYPES
 from normc.ir.program import Check, Node, Output, Program
 from normc.ir.sizes import Size, symbol
 from normc.runtime.launch import Binary, Code, Scalar
 from normc.schedules.expr import OPERATIONS, Apply
-from normc.schedules.facts import Guard
 from normc.schedules.schedule import Schedule
-from normc.variant import Address, Step, Variant
+from normc.schedules.shape_env import Guard
 
 NAME = "manifest.json"
 FORMAT, FORMAT_VERSION = "normc export", 1
@@ -73,7 +73,7 @@ def _write_build(build: Build, files: dict[str, bytes]) -> _Json:
 
     def step(s: Step) -> _Json:
         fields = {name: _encode(getattr(s, name)) for name in ("args", *_STEP_NUMBERS, "clear")}
-        fields |= {"overlap": s.overlap, "role": s.role}
+        fields |= {"overlap": s.dependent_launch, "role": s.role}
         if not s.cooperative:
             fields["gang"] = 1  # in a manifest, a larger one asks for a cooperative launch
         return {"kernel": index[s.code], **fields, "schedule": json.loads(s.schedule.to_json())}
@@ -81,7 +81,7 @@ def _write_build(build: Build, files: dict[str, bytes]) -> _Json:
     variants = [
         {
             "guards": [{**vars(guard), "expr": _encode(guard.expr)} for guard in variant.guards],
-            "scratch": _encode(variant.scratch),
+            "scratch": _encode(variant.workspace),
             "steps": [step(s) for s in variant.steps],
             "notes": list(variant.notes),
         }
@@ -235,7 +235,9 @@ def _read_build(target: _Json, content: Callable[[str], bytes]) -> Build:
         fields = {name: _decode(s[name]) for name in ("args", *_STEP_NUMBERS, "clear")}
         schedule = Schedule.from_json(json.dumps(s["schedule"]))
         code, fields["cooperative"] = binaries[s["kernel"]].code, fields["gang"] != 1
-        return Step(code, **fields, overlap=s["overlap"], role=s["role"], schedule=schedule)
+        return Step(
+            code, **fields, dependent_launch=s["overlap"], role=s["role"], schedule=schedule
+        )
 
     def variant(v: _Json) -> Variant:
         guards = tuple(Guard(**{**g, "expr": _decode(g["expr"])}) for g in v["guards"])

@@ -108,7 +108,7 @@ class Program:
 
     @cached_property
     def buffers(self) -> tuple[Node, ...]:
-        """A call's pointer slots: the array inputs, then the outputs. Scratch memory follows."""
+        """A call's pointer slots: the array inputs, then the outputs. workspace follows."""
         return (*self.arrays, *(output.node for output in self.outputs))
 
     @cached_property

@@ -59,7 +59,7 @@ def extent(axes: Iterable[Axis]) -> Dim:
 class Buffer:
     name: str
     dtype: DType
-    slot: int | None = None  # None for a temporary in scratch memory
+    slot: int | None = None  # None for a temporary in the workspace
     aligned: bool = True
     alias: Buffer | None = None  # the input that is the same memory as this output
     count: Dim = 0  # a temporary's elements

@@ -86,7 +86,7 @@ def _config(launch: Launch) -> _Config:
         (launch.cluster > 1, _CLUSTER_DIMENSION, (launch.cluster, 1, 1)),
         (launch.cooperative, _COOPERATIVE, (1,)),
         # Only a kernel can be overlapped, and after a clear the work before is a memset.
-        (launch.overlap and not launch.clear, _PROGRAMMATIC_STREAM_SERIALIZATION, (1,)),
+        (launch.dependent_launch and not launch.clear, _PROGRAMMATIC_STREAM_SERIALIZATION, (1,)),
     ]
     chosen = [_Attribute(name, 0, value) for applies, name, value in wanted if applies]
     attributes = (_Attribute * len(chosen))(*chosen) if chosen else None

@@ -53,7 +53,7 @@ class Launch:
     shared: int = 0  # bytes of dynamic shared memory
     cluster: int = 1  # consecutive blocks in a thread block cluster
     gang: int = 1  # blocks that share a row, and do best if they are resident together
-    overlap: bool = False  # may start before the previous launch ends (programmatic dependency)
+    dependent_launch: bool = False  # programmatic: it may start before the previous one ends
     clear: tuple[Pointer, int] | None = None  # bytes to set to zero first
     cooperative: bool = False  # all blocks must be resident together
 

@@ -13,7 +13,7 @@ from normc.passes.task import extent
 from normc.schedules.expr import ceil
 from normc.schedules.geometry import WARP, Geometry, Wanted
 from normc.schedules.occupancy import fitted
-from normc.schedules.templates import Template
+from normc.schedules.templates.base import Template
 
 _MOST_WASTE = 1.3  # the tiles' rows over those that there are
 _SAMPLING = 5

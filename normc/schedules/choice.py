@@ -15,13 +15,13 @@ from normc.schedules import size_classes
 from normc.schedules.candidates import candidates
 from normc.schedules.cost import Estimate, estimate
 from normc.schedules.device import Device
-from normc.schedules.facts import HUGE, Facts
 from normc.schedules.geometry import Geometry, Wanted
 from normc.schedules.invariance import order_of, power_above
 from normc.schedules.kernel import Kernel, planned_kernel
 from normc.schedules.machine import duration
 from normc.schedules.mapping import AxisMapping, mappings
 from normc.schedules.schedule import Schedule, allows, choices, scheduled, show
+from normc.schedules.shape_env import HUGE, ShapeEnv
 from normc.schedules.templates import TEMPLATES
 from normc.schedules.vectors import vectorize, widths
 from normc.schedules.work import assign_work
@@ -121,7 +121,7 @@ def _sampled(
 
 @dataclass(frozen=True)
 class Chooser:
-    facts: Facts
+    env: ShapeEnv
     device: Device
     batch_invariant: bool
     spilled: frozenset[Geometry] = frozenset()
@@ -143,17 +143,15 @@ class Chooser:
             if work.idle or work.has_no_map_to_merge:
                 continue
             asked = wanted.get("vectorize")
-            for width in [asked] if asked else widths(work, self.facts):
-                vectors = vectorize(work, width, self.facts, pinned)
+            for width in [asked] if asked else widths(work, self.env):
+                vectors = vectorize(work, width, self.env, pinned)
                 if vectors is None:
                     yield f"the {extent(mapping.rows)} channels are not a multiple of {width}"
                     continue
-                template = size_classes.rounded(
-                    kind(vectors, self.device, self.spilled), self.facts
-                )
+                template = size_classes.rounded(kind(vectors, self.device, self.spilled), self.env)
                 # The length decides whether a ragged row's end is summed in a run of its own.
                 if pinned and vectors.ragged:
-                    length = power_above(self.facts.bound(extent(mapping.along)))
+                    length = power_above(self.env.bound(extent(mapping.along)))
                     template = replace(template, length=length)
                 yield staged, estimate(template)
 
@@ -162,12 +160,12 @@ class Chooser:
 
         A template whose first few options are `margin` times slower than another's gets no more.
         """
-        ways = mappings(task, self.facts, not self.batch_invariant)
+        ways = mappings(task, self.env, not self.batch_invariant)
         if self._pins(task):
             named = (kind for kind in TEMPLATES if wanted.get("template") == kind.NAME)
-            order = order_of(task, self.facts, next((k.VECTORS_ACROSS for k in named), None))
+            order = order_of(task, self.env, next((k.VECTORS_ACROSS for k in named), None))
             ways = ((order.task, mapping) for mapping in order.mappings())
-            wanted = order.directives(self.facts, wanted)
+            wanted = order.directives(self.env, wanted)
         models = list(self._models(task, ways, wanted))
         legal = [model for model in models if not isinstance(model, str)]
         elements = min((model.template.elements for _, model in legal), default=0)
@@ -211,7 +209,7 @@ class Chooser:
             if found := self.ranked(task, wanted):
                 best = self._shared(found, wanted)
                 template, g = best.estimate.template, best.geometry
-                return planned_kernel(best.task, template, g, best.schedule, self.facts)
+                return planned_kernel(best.task, template, g, best.schedule, self.env)
         raise self._refusal(task, wanted)
 
     def _shared(self, found: list[Option], wanted: Wanted) -> Option:
@@ -231,9 +229,9 @@ class Chooser:
         for base, (_, task, model, _) in product(bases, widest):
             here = model.template
             wide = estimate(
-                size_classes.rounded(here, self.facts, base)
+                size_classes.rounded(here, self.env, base)
                 if base
-                else size_classes.typical(here, self.facts)
+                else size_classes.typical(here, self.env)
             )
             option = _best(_tried(task, wide, wanted, True) + _tried(task, wide, wanted, False))
             if option and _rated(model, here.launched(option.geometry)) <= limit:

@@ -11,7 +11,7 @@ from normc.passes.task import REDUCTIONS, Access, Axis, Term, extent
 from normc.schedules.geometry import MAX_REGISTERS, SM_REGISTERS, WARP, Geometry, aggregate_bytes
 from normc.schedules.machine import Profile
 from normc.schedules.mapping import feeds_back, memory_order, operand_axes
-from normc.schedules.templates import Template
+from normc.schedules.templates.base import Template
 
 SECTOR, LINE = 32, 128  # bytes
 _L1_EXTRA = 28 << 10  # the L1 has this much, and whatever shared memory leaves

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from normc.passes.simplify import stage
 from normc.passes.task import REDUCTIONS, Array, Axis, Task, Term, extent
 from normc.schedules.expr import ceil
-from normc.schedules.facts import Facts
 from normc.schedules.geometry import WARP, Wanted
 from normc.schedules.layouts import VECTOR_BYTES, gaps, nominal
 from normc.schedules.mapping import (
@@ -23,6 +22,7 @@ from normc.schedules.mapping import (
     operand_axes,
     reducing,
 )
+from normc.schedules.shape_env import ShapeEnv
 
 _UNROLL, _COLUMN_LANES, _MOST_THREADS = 4, 64, 1024
 
@@ -49,14 +49,14 @@ class Order:
         suffixes = (along[k:] for k in range(len(along)))
         return next(s for s in suffixes if all(a >= {*s} or a.isdisjoint(s) for a in spans))
 
-    def directives(self, facts: Facts, wanted: Wanted) -> Wanted:
+    def directives(self, env: ShapeEnv, wanted: Wanted) -> Wanted:
         """`wanted`, and a value for each other directive that decides the order on a GPU."""
         column, width = self.mapping.vectors_across, VECTOR_BYTES // max(self.itemsize, 2)
-        while column and not facts.multiple_of(extent(self.channels), width):
+        while column and not env.multiple_of(extent(self.channels), width):
             width //= 2
         width = wanted.get("vectorize", width)
         across = width if column else 1  # the rows that one thread covers
-        positions = power_above(facts.bound(extent(self.mapping.along))) * across // width
+        positions = power_above(env.bound(extent(self.mapping.along))) * across // width
         lanes = _COLUMN_LANES if column else min(max(positions // _UNROLL, WARP), 256)
         rows = wanted.get("rows") or across * max(
             wanted.get("threads", 256 if column else 128) // lanes, 1
@@ -100,14 +100,14 @@ def mixes_samples(task: Task) -> bool:
     return any(summed[term] & axes for term, axes in spread)
 
 
-def _sample(array: Array, facts: Facts) -> Axes:
+def _sample(array: Array, env: ShapeEnv) -> Axes:
     """The axes of one sample, from the outermost in memory."""
     dims = list(zip(array.strides, array.dims, strict=True))[1:]
-    size = facts.bound if gaps(array.strides) > 1 else nominal
+    size = env.bound if gaps(array.strides) > 1 else nominal
     return tuple(axis for _, dim in sorted(dims, key=lambda dim: -size(dim[0])) for axis in dim)
 
 
-def order_of(task: Task, facts: Facts, across: bool | None = None) -> Order:
+def order_of(task: Task, env: ShapeEnv, across: bool | None = None) -> Order:
     """By default vectors run `across` rows where a sample has kept axes inside reduced ones."""
     batch = batch_axes(task)
     reduction = next_reduction(task, last=batch)
@@ -115,11 +115,11 @@ def order_of(task: Task, facts: Facts, across: bool | None = None) -> Order:
     reduced, domain = reduction.attr, operand_axes(reduction)
     ranked = sorted(_arrays(task), key=lambda array: -len(array.dims))
     lead = next((array for array in ranked if reduced - batch <= {*array.axes}), None)
-    sample = _sample(lead, facts) if lead else ()
+    sample = _sample(lead, env) if lead else ()
     if any(axis.partial for axis in reduced):  # an earlier kernel has laid these out
         sample = memory_order(domain - batch, [a for a in task.loads if reduced <= a.axes])
     # A symbolic 1 must count for no more than a static one, which has no axis.
-    sample = tuple(a for a in sample if a.partial or not facts.at_most(a.size, 1))
+    sample = tuple(a for a in sample if a.partial or not env.at_most(a.size, 1))
     order = (*sorted(domain - {*sample}), *(axis for axis in sample if axis in domain))
 
     # A column takes the reduced axes that lie outside a kept one, and leaves the rest for later.

@@ -10,10 +10,10 @@ from normc.ir.sizes import Dim, divide
 from normc.passes.task import Access, Buffer, Task, extent
 from normc.schedules.cost import stagger
 from normc.schedules.expr import Expr, add, ceil_div, floor_div, mul
-from normc.schedules.facts import Facts
 from normc.schedules.geometry import Geometry
 from normc.schedules.schedule import Schedule
-from normc.schedules.templates import Template
+from normc.schedules.shape_env import ShapeEnv
+from normc.schedules.templates.base import Template
 from normc.schedules.vectors import Vectors
 from normc.schedules.work import Work, assign_work
 
@@ -128,14 +128,14 @@ class Kernel:
 
 
 def planned_kernel(
-    task: Task, template: Template, g: Geometry, schedule: Schedule, facts: Facts
+    task: Task, template: Template, g: Geometry, schedule: Schedule, env: ShapeEnv
 ) -> Kernel:
     """Fill in the numbers that follow the sizes."""
     mapping, span = template.work.mapping, template.span(g)
     length = extent(mapping.along)
     positions = floor_div(length, template.step)
     grid = template.grid(g, extent(mapping.outer), extent(mapping.rows), positions)
-    parts, workers = facts.define("parts", grid.parts), facts.define("workers", grid.workers)
+    parts, workers = env.define("parts", grid.parts), env.define("workers", grid.workers)
     each = None
     if isinstance(length, int) and isinstance(parts, int) and length % (parts * span) == 0:
         each = length // parts
@@ -143,9 +143,9 @@ def planned_kernel(
     template = replace(template, vectors=replace(template.vectors, work=work))
     chunks: Dim = 1
     if g.chunks > 1 or g.merge_via == "split":
-        chunks = facts.define("chunk count", ceil_div(positions, mul(parts, g.lanes * g.unroll)))
-    even = g.hold == "shared" and template.elements >= _LARGE and facts.multiple_of(length, span)
-    gang = _gang_buffers(template, g, grid.sets, parts, facts) if g.merge_via == "gang" else ()
+        chunks = env.define("chunk count", ceil_div(positions, mul(parts, g.lanes * g.unroll)))
+    even = g.hold == "shared" and template.elements >= _LARGE and env.multiple_of(length, span)
+    gang = _gang_buffers(template, g, grid.sets, parts, env) if g.merge_via == "gang" else ()
     return Kernel(template, g, schedule, parts, workers, grid.sets, chunks, even, gang)
 
 
@@ -157,7 +157,7 @@ def gang_words(template: Template) -> int:
 
 
 def _gang_buffers(
-    template: Template, g: Geometry, sets: Expr, parts: Dim, facts: Facts
+    template: Template, g: Geometry, sets: Expr, parts: Dim, env: ShapeEnv
 ) -> tuple[Buffer, ...]:
     reductions = sum(map(bool, template.aggregates))
     words = {
@@ -165,4 +165,4 @@ def _gang_buffers(
         "partials": mul(sets, reductions, g.rows, parts, gang_words(template)),
         "gaps": mul(sets, parts),
     }
-    return tuple(Buffer(name, FLOAT32, count=facts.define(name, n)) for name, n in words.items())
+    return tuple(Buffer(name, FLOAT32, count=env.define(name, n)) for name, n in words.items())

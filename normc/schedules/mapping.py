@@ -9,8 +9,8 @@ from itertools import combinations
 
 from normc.passes.simplify import split_axis, stage
 from normc.passes.task import REDUCTIONS, Access, Axis, Task, Term, cone, extent
-from normc.schedules.facts import Facts
 from normc.schedules.layouts import VECTOR_BYTES, nominal
+from normc.schedules.shape_env import ShapeEnv
 
 Axes = tuple[Axis, ...]  # outermost first
 _SHORT_STAGE = 256
@@ -64,7 +64,7 @@ def operand_axes(reduction: Term) -> frozenset[Axis]:
     return reduction.axes | frozenset(reduction.attr)
 
 
-def mappings(task: Task, facts: Facts, inline: bool = False) -> Iterator[tuple[Task, AxisMapping]]:
+def mappings(task: Task, env: ShapeEnv, inline: bool = False) -> Iterator[tuple[Task, AxisMapping]]:
     """Each mapping, with the task rewritten to suit it. `inline` allows `merges_inline`."""
     primary = next_reduction(task)
     accesses = [*task.loads, *(store.access for store in task.stores)]
@@ -93,7 +93,7 @@ def mappings(task: Task, facts: Facts, inline: bool = False) -> Iterator[tuple[T
                 for j, k in combinations(cuts, 2)
             ]
         for mapping in plain:
-            for rewritten, widened in _widenings(task, mapping, leads[0], facts):
+            for rewritten, widened in _widenings(task, mapping, leads[0], env):
                 staged = stage(rewritten, frozenset(widened.along))
                 for final in reducing(staged, widened, inline) if primary else [widened]:
                     if not primary or not _barely_reduces(final, primary):
@@ -128,7 +128,7 @@ def _columns(order: Axes, reduced: Axes) -> list[AxisMapping]:
 
 
 def _widenings(
-    task: Task, mapping: AxisMapping, leads: Sequence[Access], facts: Facts
+    task: Task, mapping: AxisMapping, leads: Sequence[Access], env: ShapeEnv
 ) -> Iterator[tuple[Task, AxisMapping]]:
     """Three channels fill no vector, but the 24 values of eight pixels do."""
     yield task, mapping
@@ -140,7 +140,7 @@ def _widenings(
             pixels > 1
             and channels < 128
             and axis.size != pixels
-            and facts.multiple_of(axis.size, pixels)
+            and env.multiple_of(axis.size, pixels)
         ):
             task, outer, inner = split_axis(task, axis, pixels)
             yield (

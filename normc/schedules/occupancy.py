@@ -5,7 +5,7 @@ from __future__ import annotations
 from normc.schedules.expr import ceil
 from normc.schedules.geometry import MAX_REGISTERS, SM_REGISTERS, WARP, Geometry, Wanted
 from normc.schedules.mapping import MOST_INLINE_PARTS
-from normc.schedules.templates import Template
+from normc.schedules.templates.base import Template
 
 # As measured on Hopper: no more clustered blocks share an SM, and larger gangs merge slowly.
 _MAX_RESIDENT = {"cluster": 8, "gang": 3}

@@ -36,7 +36,7 @@ def plan(
 ) -> Iterator[tuple[Position, K]]:
     """`choose` picks a task's next kernel, and is all that differs between back ends.
 
-    A store into an input waits in scratch memory while anything could still read the old values.
+    A store into an input waits in the workspace while anything could still read the old values.
     """
     last_read = {access.buffer: i for i, task in enumerate(regions) for access in task.loads}
     copies: list[Store] = []

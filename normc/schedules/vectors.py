@@ -8,8 +8,8 @@ from functools import cached_property
 
 from normc.ir.sizes import Dim
 from normc.passes.task import Access, Axis, Term, extent
-from normc.schedules.facts import Facts
 from normc.schedules.layouts import VECTOR_BYTES
+from normc.schedules.shape_env import ShapeEnv
 from normc.schedules.work import Work
 
 
@@ -63,7 +63,7 @@ def _accesses(work: Work) -> list[Access]:
     return [store.access for store in work.passes[-1].stores] + [t.attr for t in work.streamed]
 
 
-def widths(work: Work, facts: Facts) -> list[int]:
+def widths(work: Work, env: ShapeEnv) -> list[int]:
     """The widest vector, and the widest that leaves every operand whole."""
     mapping, accesses = work.mapping, _accesses(work)
     full = [access for access in accesses if access.axes == mapping.domain] or accesses
@@ -76,19 +76,19 @@ def widths(work: Work, facts: Facts) -> list[int]:
         peeled = [widest] * (not mapping.vectors_across and {*inner} <= {length})
         if shared := peeled + [1] * (1 not in strides):
             return shared
-    while not all(facts.multiple_of(size, clean) for size in (extent(mapping.vector), *inner)):
+    while not all(env.multiple_of(size, clean) for size in (extent(mapping.vector), *inner)):
         clean //= 2
     half = [widest // 2] if mapping.vectors_across and widest == 8 else []  # has fewer sums
     return list(dict.fromkeys([widest, *half, clean]))
 
 
-def vectorize(work: Work, width: int, facts: Facts, pinned: bool) -> Vectors | None:
+def vectorize(work: Work, width: int, env: ShapeEnv, pinned: bool) -> Vectors | None:
     """None if vectors run across rows that do not divide into this width.
 
     If `pinned`, no operand's layout or alignment decides which thread takes which element.
     """
     mapping, accesses = work.mapping, _accesses(work)
-    ragged = not facts.multiple_of(extent(mapping.vector), width)
+    ragged = not env.multiple_of(extent(mapping.vector), width)
     if ragged and mapping.vectors_across:
         return None
 
@@ -103,7 +103,7 @@ def vectorize(work: Work, width: int, facts: Facts, pinned: bool) -> Vectors | N
 
     def contiguous(access: Access, space: Sequence[Axis]) -> str:
         runs = access.runs(space)
-        if len(runs) > 1 and (ragged or not facts.multiple_of(runs[-1][0], width)):
+        if len(runs) > 1 and (ragged or not env.multiple_of(runs[-1][0], width)):
             return "strided"
         if not runs or runs[-1][1] == 0:
             return "broadcast"
@@ -117,8 +117,7 @@ def vectorize(work: Work, width: int, facts: Facts, pinned: bool) -> Vectors | N
         if not anchor or anchor.offset != access.offset:
             steps += [(step, 0) for step in access.offset + (anchor.offset if anchor else ())]
         in_step = all(
-            a == b or (facts.multiple_of(a, width) and facts.multiple_of(b, width))
-            for a, b in steps
+            a == b or (env.multiple_of(a, width) and env.multiple_of(b, width)) for a, b in steps
         )
         return "aligned" if in_step and access.buffer.aligned else "shifted"
 
@@ -132,7 +131,7 @@ def vectorize(work: Work, width: int, facts: Facts, pinned: bool) -> Vectors | N
         if (
             transposes
             and not pinned
-            and facts.multiple_of(extent(mapping.along), width)
+            and env.multiple_of(extent(mapping.along), width)
             and contiguous(access, mapping.along) == "aligned"
         ):
             return "transposed"

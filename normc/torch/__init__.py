@@ -11,10 +11,10 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from normc.torch import registration
+from normc.torch.dynamo import registration
 
 if TYPE_CHECKING:
-    from normc.torch.compiler import backend
+    from normc.torch.dynamo.compiler import backend
     from normc.torch.functional import (
         batch_norm, conv_bias_act, dense_bias_act, group_norm, instance_norm, layer_norm, rms_norm,
     )  # fmt: skip
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, InstanceNorm1d, InstanceNorm2d,
         InstanceNorm3d, LayerNorm, RMSNorm, SyncBatchNorm, convert, register,
     )  # fmt: skip
-    from normc.torch.reporting import report
+    from normc.torch.dynamo.reporting import report
 
 __all__ = [
     "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm1d", "InstanceNorm2d",
@@ -30,7 +30,7 @@ __all__ = [
     "conv_bias_act", "convert", "dense_bias_act", "group_norm", "instance_norm", "layer_norm",
     "register", "report", "rms_norm",
 ]  # fmt: skip
-_HOMES = {"backend": "compiler", "report": "reporting"}
+_HOMES = {"backend": "dynamo.compiler", "report": "dynamo.reporting"}
 
 
 def __getattr__(name: str) -> Any:

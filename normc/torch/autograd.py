@@ -17,7 +17,7 @@ from normc.torch.modes import is_observed
 from normc.torch.tensors import PLAIN, Picker, picker, refuse_jit_trace
 
 if TYPE_CHECKING:
-    from normc.function import Function
+    from normc.api.function import Function
 
 _Orders: TypeAlias = tuple[tuple[int, ...] | None, ...]
 _order = lru_cache(maxsize=1024)(memory_order)

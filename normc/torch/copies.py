@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from normc.jit import jit
-from normc.operands import read
+from normc.api.jit import jit
+from normc.api.operands import read
 
 # A call takes any library's array and orders the streams. The interpreter needs no C++ compiler.
 _COPIES = {

@@ -11,11 +11,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.nn import functional as F
 
+from normc.api.jit import jit
 from normc.errors import BadValue
 from normc.ir import norms, sizes
 from normc.ir.dtypes import FLOAT32
 from normc.ir.graph import Value
-from normc.jit import jit
 from normc.torch.modes import needs_torch_ops
 
 Activation: TypeAlias = str | nn.Module | None

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from normc.api.operands import read
 from normc.errors import BadValue
-from normc.operands import read
 from normc.torch.copies import to_tensor
 
 if TYPE_CHECKING:
-    from normc.function import Function
+    from normc.api.function import Function
 
 # A handle is random, so that a graph which another process saved finds no function by accident.
 _HANDLES: weakref.WeakKeyDictionary[Function, str] = weakref.WeakKeyDictionary()

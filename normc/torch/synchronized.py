@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from normc.api.jit import jit
 from normc.errors import BackendError
 from normc.ir import functions
 from normc.ir.graph import Value
 from normc.ir.ops import OPS
-from normc.jit import jit
 from normc.torch.functional import finished, layout_for
 
 

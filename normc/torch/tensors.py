@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from normc.calls import Call, Guard, Scan, Warm
+from normc.api.calls import Call, Guard, Scan, Warm
+from normc.api.operands import Operand
+from normc.compiler.variant import WORKSPACE_ALIGNMENT
 from normc.errors import BadType, BadValue
 from normc.ir.program import Program
-from normc.operands import Operand
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, Kind, View
 from normc.runtime.overlap import near
 from normc.torch.modes import dispatch_modes, function_modes, is_jit_tracing, is_observed
-from normc.variant import SCRATCH_ALIGNMENT
 
 Picker = Callable[[Sequence[Any]], Sequence[Any]]
 
@@ -237,10 +237,14 @@ def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
         (places.get(slot), shape, strides, getattr(torch, dtype))
         for slot, (shape, strides, dtype, _) in enumerate(call.outputs, first_output)
     ]
-    run, constants, scratch = call.run, call.constants, call.scratch
+    run, constants, workspace = call.run, call.constants, call.workspace
     written_of, increment_version = picker(written), torch._C._increment_version
     device = next(iter(given.values())).array.device
-    ordinal, scratch_shape, empty = device.index, (scratch + SCRATCH_ALIGNMENT,), _allocator(device)
+    ordinal, workspace_shape, empty = (
+        device.index,
+        (workspace + WORKSPACE_ALIGNMENT,),
+        _allocator(device),
+    )
     current_stream = torch._C._cuda_getCurrentRawStream if device.type == "cuda" else None
 
     def launch(values: Sequence[Any], pointers: list[int], floats: list[float]) -> Any:
@@ -254,10 +258,10 @@ def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
             output = empty(shape, strides, dtype) if at is None else values[at]
             outputs.append(output)
             pointers.append(output.data_ptr())
-        if scratch:
+        if workspace:
             # Freeing it on return is safe: torch reuses memory only on the stream it came from.
-            memory = empty(scratch_shape, (1,), torch.uint8)
-            pointers.append((memory.data_ptr() + SCRATCH_ALIGNMENT - 1) & -SCRATCH_ALIGNMENT)
+            memory = empty(workspace_shape, (1,), torch.uint8)
+            pointers.append((memory.data_ptr() + WORKSPACE_ALIGNMENT - 1) & -WORKSPACE_ALIGNMENT)
         run(pointers, floats + constants, current_stream(ordinal) if current_stream else 0)
         if written:
             increment_version(written_of(values))

@@ -116,7 +116,7 @@ def described(launches, pointers, floats):
             log.append(("clear", value(x.clear[0]), x.clear[1], STREAM))
         wanted = {
             "CLUSTER_DIMENSION": x.cluster > 1 and (x.cluster, 1, 1),
-            "PROGRAMMATIC_STREAM_SERIALIZATION": x.overlap and not x.clear and (1, 0, 0),
+            "PROGRAMMATIC_STREAM_SERIALIZATION": x.dependent_launch and not x.clear and (1, 0, 0),
         }
         attributes = {f"CU_LAUNCH_ATTRIBUTE_{name}": v for name, v in wanted.items() if v}
         args = list(map(struct.pack, x.binary.code.params, map(value, x.args)))

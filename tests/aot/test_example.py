@@ -10,7 +10,7 @@ import pytest
 
 import normc as nc
 from normc.aot import manifest
-from normc.problem import from_hints
+from normc.api.problem import from_hints
 from tests.aot.c_launcher import STRICT, Launcher, described, gcc, mock_library
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "c_launcher"

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 import normc as nc
-from normc import targets
 from normc.aot import manifest
 from normc.aot.folder import publish
+from normc.compiler import targets
+from normc.emulator.backend import Emulator
 from normc.errors import BadValue
 from normc.runtime import driver, nvrtc
-from normc.runtime.emulator import Emulator
 from normc.runtime.launch import Binary
 from tests import support
 from tests.aot.c_launcher import STRICT, gcc

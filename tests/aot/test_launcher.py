@@ -41,7 +41,7 @@ def test_it_launches_what_python_would(c):
         values, sizes = {"n": n, "c": channels}, {"n_n": n, "n_c": channels}
         variant = build.choose(values, build.processors)
         launches = variant.launches([build.binaries[s.code] for s in variant.steps], values)
-        assert c.scratch_bytes(**sizes) == (0, evaluate(variant.scratch, values))
+        assert c.scratch_bytes(**sizes) == (0, evaluate(variant.workspace, values))
         assert c.launch(**GOOD | sizes) == 0
         assert c.log == described(launches, list(POINTERS.values()), floats)
         chosen.add(variant)

@@ -51,9 +51,9 @@ def test_format_1_keeps_its_meaning(gpu):
     assert first.args[2:] == [96, 0.5, 1e-5] and first.attributes.keys() == {"COOPERATIVE"}
     assert (second.grid, second.args[2]) == ((2, 1, 1), 3)
     assert second.attributes.keys() == {"PROGRAMMATIC_STREAM_SERIALIZATION"}
-    scratch = first.args[1] - 256
-    assert second.args[0] == scratch + 128
-    assert [call[:3] for call in gpu.calls("cuMemsetD32Async")] == [(scratch + 128, 0, 16)]
+    workspace = first.args[1] - 256
+    assert second.args[0] == workspace + 128
+    assert [call[:3] for call in gpu.calls("cuMemsetD32Async")] == [(workspace + 128, 0, 16)]
 
 
 def test_format_1_is_what_is_written():

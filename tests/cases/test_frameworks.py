@@ -11,7 +11,7 @@ from tests.support import assert_matches
 
 pytestmark = pytest.mark.gpu
 
-# One kernel, and several with scratch memory from the framework's allocator.
+# One kernel, and several with workspace from the framework's allocator.
 for_small_and_split = pytest.mark.parametrize(
     ("norm", "shape"),
     [(NORMS["layer"], SHAPE), (NORMS["batch"], SPLIT_SHAPE)],

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import normc as nc
-from normc.assembly import regions
+from normc.api.problem import from_hints
+from normc.compiler.assembly import regions
 from normc.ir.graph import finish
 from normc.passes.simplify import stage
-from normc.problem import from_hints
-from normc.schedules.facts import Facts
+from normc.schedules.shape_env import ShapeEnv
 
 
 def by_hand(x, w):
@@ -102,7 +102,7 @@ def test_a_channel_norms_backward_takes_two_sums_over_the_image(norm, batch):
     x = g.input("x", (batch, 16, 4096), "float32")
     g.output(nc.silu(norm(x, *(g.input(name, (16,), "float32") for name in "wb"))))
     program = finish(nc.vjp(g))
-    _, (task,) = regions(program, from_hints(program, {"batch": 4}).layouts, Facts(None), True)
+    _, (task,) = regions(program, from_hints(program, {"batch": 4}).layouts, ShapeEnv(None), True)
     image = frozenset(axis for axis in task.stores[0].access.axes if axis.size == 4096)
     staged = stage(task, image)
     assert sum(term.op == "sum" and term.attr == image for term in staged.terms) == 2

@@ -7,14 +7,15 @@ import pytest
 import torch
 
 import normc as nc
-from normc import compiler, cpu_compiler
-from normc.assembly import regions
+from normc.api.problem import from_hints
+from normc.compiler import cuda as compiler
+from normc.compiler.assembly import regions
+from normc.cpu import compiler as cpu_compiler
+from normc.cpu.runtime import Processor
 from normc.ir.graph import finish
 from normc.passes.partition import partition
-from normc.problem import from_hints
-from normc.runtime.cpu import Processor
 from normc.schedules.device import chip
-from normc.schedules.facts import Facts
+from normc.schedules.shape_env import ShapeEnv
 
 STEPS = {
     "chain": lambda g, x, y, i: nc.tanh(y),
@@ -47,7 +48,7 @@ PROGRAMS = {"forward": finish, "vjp": lambda g: finish(nc.vjp(g)), "autograd": f
 )
 def test_regions_repeat_little_of_each_others_work(step, count, derive):
     program = derive(graph(step, count))
-    _, tasks = regions(program, from_hints(program, {}).layouts, Facts({}), True)
+    _, tasks = regions(program, from_hints(program, {}).layouts, ShapeEnv({}), True)
     assert sum(bool(term.args) for task in tasks for term in task.terms) <= 4 * len(program.nodes)
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import normc as nc
-from normc import targets
+from normc.compiler import targets
 from normc.errors import BackendError, BadType, BadValue
 from normc.runtime import dlpack, interop
 from normc.runtime.arrays import LEGACY_STREAM

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import normc as nc
-from normc import compiler
+from normc.compiler import cuda as compiler
+from normc.compiler.plan_cache import fingerprint
 from normc.errors import BadValue
 from normc.ir.graph import finish
-from normc.plans import fingerprint
 from normc.runtime import cache, nvrtc
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import normc as nc
-from normc import targets
+from normc.compiler import targets
 from normc.errors import BackendError
 from normc.runtime import cuda, driver
 from normc.runtime.launch import Binary, Code, Launch, Pointer, Scalar
@@ -47,8 +47,10 @@ def test_each_kind_of_argument_reaches_the_kernel(fake):
 
 
 def test_launch_attributes(fake):
-    after_clear = {"overlap": True, "clear": (Pointer(0), 4)}
-    bind(fake, {}, {"cluster": 4, "overlap": True}, {"cooperative": True}, after_clear)([X], [], 0)
+    after_clear = {"dependent_launch": True, "clear": (Pointer(0), 4)}
+    bind(fake, {}, {"cluster": 4, "dependent_launch": True}, {"cooperative": True}, after_clear)(
+        [X], [], 0
+    )
     assert [launch.attributes for launch in fake.launches] == [
         {},
         {"CLUSTER_DIMENSION": (4, 1, 1), "PROGRAMMATIC_STREAM_SERIALIZATION": (1, 0, 0)},

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from normc import targets
+from normc.compiler import targets
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@
 import pytest
 
 import normc as nc
+from normc.api.problem import from_hints
 from normc.ir.graph import finish
-from normc.problem import from_hints
 from normc.schedules.device import chip
 
 CHIPS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
@@ -31,4 +31,4 @@ def test_default_plans_fit_the_chip_and_do_not_spill(name, kind):
     assert [kernel.spills for kernel in function.kernels] == [0] * len(function.kernels)
     for step in function._variant(from_hints(finish(graph(kind)), {})).variant.steps:
         assert step.shared <= device.shared_per_block and step.cluster <= device.max_cluster
-        assert device.capability >= 90 or not step.overlap
+        assert device.capability >= 90 or not step.dependent_launch

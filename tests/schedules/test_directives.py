@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import normc as nc
-from normc import binding, compiler
+from normc.api import binding
+from normc.api.problem import from_hints
+from normc.compiler import cuda as compiler
 from normc.errors import BadValue
 from normc.ir.graph import finish
-from normc.problem import from_hints
 from normc.schedules.device import chip
 from normc.schedules.expr import evaluate
 from normc.schedules.schedule import choices, scheduled

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import normc as nc
-from normc import compiler
+from normc.compiler import cuda as compiler
 from normc.errors import BadValue
 from normc.schedules import choice, cost
 from normc.schedules.machine import duration
@@ -31,7 +31,7 @@ def test_each_kind_of_kernel_is_right_forward_and_backward(
     monkeypatch.setattr(
         compiler, "with_helpers", lambda texts: sources.extend(texts) or whole(texts)
     )
-    monkeypatch.setattr("normc.plans._release", lambda: str(random.random()))
+    monkeypatch.setattr("normc.compiler.plan_cache._release", lambda: str(random.random()))
     monkeypatch.setenv("NORMC_EMULATOR_ORDER", "random")
     check(PLANS[name], target, device)
     assert [mark for mark in PLANS[name].marks if mark not in "".join(sources)] == []
@@ -60,7 +60,7 @@ def test_an_outlying_pivot_costs_no_accuracy(
 def test_the_sanitizers_find_nothing_in_any_kind_of_kernel():
     result = sanitize.run_snippet("""
 import dataclasses
-from normc import targets
+from normc.compiler import targets
 from tests.schedules.plans import PLANS, check
 small = dataclasses.replace(targets.EMULATED_DEVICE, sms=4, checks_spills=False)
 targets.EMULATED_DEVICE = small

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import normc as nc
-from normc import targets
 from normc.codegen.cuda import with_helpers
+from normc.compiler import targets
 from normc.runtime.launch import Code, Launch, Pointer
 from normc.schedules import choice
 from normc.schedules.device import CHIPS
@@ -54,7 +54,7 @@ def test_a_shorter_row_takes_a_smaller_cluster(
 ):
     monkeypatch.setattr(choice, "duration", lambda p: duration(p) + 1e3 * (p.cluster_size < 3))
     monkeypatch.setattr(choice, "_TINY_DELAY", 1e4)
-    monkeypatch.setattr("normc.plans._release", lambda: str(random.random()))
+    monkeypatch.setattr("normc.compiler.plan_cache._release", lambda: str(random.random()))
     schedule = schedule.vectorize(4).threads(64).rows(8).hold(hold)
     norm = nc.jit(lambda x, w, b: nc.group_norm(x, 4, w, b), target=target, schedule=schedule)
     clusters, sources = set(), set()
@@ -120,7 +120,7 @@ def test_a_strided_row_may_still_be_held_in_vectors():
 
 def test_round_sizes_test_a_batch_of_vectors_once(target, device, limit, monkeypatch):
     monkeypatch.setattr(choice, "_LARGE", 0)
-    monkeypatch.setattr("normc.plans._release", lambda: str(random.random()))
+    monkeypatch.setattr("normc.compiler.plan_cache._release", lambda: str(random.random()))
     schedule = ROW.vectorize(4).threads(64).rows(8).hold("shared").cluster(4).unroll(2)
     for width, once in ((20, True), (21, False)):
         sizes = {"batch": 2, "height": 16, "width": width}

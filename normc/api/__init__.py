@@ -1,0 +1,1 @@
+"""What users call: `compile`, `jit`, the path of a call, and `explain`."""

@@ -1,0 +1,147 @@
+"""A call that is worked out for one signature of its arrays, and how it is run."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from normc.api import operands
+from normc.api.operands import Operand, read
+from normc.api.problem import Problem, shape_of
+from normc.compiler.variant import WORKSPACE_ALIGNMENT
+from normc.ir.program import Program
+from normc.runtime import interop
+from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, View, as_numpy
+from normc.runtime.launch import Runner
+
+MAX_SIGNATURES = 4096
+MISSES_PER_GUARD = 16  # building a guard costs a few scans, and this spreads that thin
+
+Scan = tuple[object, list[int], list[float], bool]
+"""The key of a call's signature, its pointers, its floats, and whether autograd must see it."""
+
+Guard = Callable[[Sequence[Any]], "Scan | None"]
+"""Scans the values of one signature quickly. Returns None for any others."""
+
+Warm = Callable[[Sequence[Any], list[int], list[float]], "tuple[Any, ...] | None"]
+"""Takes scanned values, their pointers and their floats. Returns None if arrays may overlap."""
+
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class Call:
+    run: Runner
+    outputs: tuple[Blueprint, ...]
+    workspace: int  # bytes
+    constants: list[float]  # the float slots that follow the caller's
+
+
+def keep(table: dict[Any, _Value], key: object, value: _Value) -> _Value:
+    """Store into a bounded table. It starts afresh when full, which needs no lock."""
+    if len(table) >= MAX_SIGNATURES:
+        table.clear()
+    table[key] = value
+    return value
+
+
+class Scanner:
+    """Reads the signatures of one function's calls, by the guards of two recent ones if it can.
+
+    A key is a number, which is quick to look up. None is used twice, so threads need no lock.
+    """
+
+    def __init__(self, static: Container[type] = ()) -> None:
+        self._static = static
+        self._guards: tuple[Guard, ...] = ()
+        self._numbers: dict[object, int] = {}
+        self._misses = itertools.count(1)
+
+    def scan(self, values: Sequence[Any]) -> Scan | None:
+        """None unless each value is a plain torch tensor, a float or of a static type."""
+        for guard in self._guards:
+            if scan := guard(values):
+                return scan
+        if not (scan := operands.tensors and operands.tensors.scan(values, self._static)):
+            return None
+        key, pointers, floats, grad = scan
+        miss = next(self._misses)
+        number = self._numbers.get(key) or keep(self._numbers, key, miss)
+        if miss % MISSES_PER_GUARD == 1 and _can_guard(pointers):
+            self._guards = (operands.tensors.guard(values, number), *self._guards[:1])
+        return number, pointers, floats, grad
+
+
+def _can_guard(pointers: Sequence[int]) -> bool:
+    """No guard passes a tensor that is empty, unaligned or given twice."""
+    return all(p and not p & 15 for p in pointers) and len({*pointers}) == len(pointers)
+
+
+def prepare(
+    program: Program, problem: Problem, run: Runner | None = None, workspace: int = 0
+) -> Call:
+    """The call that gives `problem` to `run`, or else to the interpreter."""
+    blueprints = [
+        Blueprint(shape_of(node, problem.values), strides, node.dtype.name, node.dtype.itemsize)
+        for node, strides in zip(program.buffers, problem.strides, strict=True)
+    ]
+    views = [blueprint.at(HOST, 0) for blueprint in blueprints]
+    return Call(
+        run or _interpreter(program, views, problem.values),
+        tuple(blueprints[len(program.arrays) :]),
+        workspace,
+        [node.attr for node in program.floats if node.op == "float"],
+    )
+
+
+def _interpreter(program: Program, views: Sequence[View], values: Mapping[str, int]) -> Runner:
+    from normc.ir.interpreter import interpret
+
+    def run(pointers: Sequence[int], floats: Sequence[float], stream: int) -> None:
+        arrays = [as_numpy(v._replace(pointer=p)) for v, p in zip(views, pointers, strict=True)]
+        known = dict(zip(program.arrays, arrays, strict=False))
+        known.update(zip(program.floats, floats, strict=True))
+        outputs, updates = interpret(program, [known[node] for node in program.inputs], values)
+        written = arrays[len(program.arrays) :] + [known[state] for state, _ in program.updates]
+        for array, result in zip(written, outputs + updates, strict=True):
+            array[...] = result
+
+    return run
+
+
+def execute(
+    call: Call,
+    given: Mapping[int, Operand],
+    first_output: int,
+    floats: list[float],
+    lead: Operand | None,
+    device: int,
+) -> list[Any]:
+    """Launch on the stream of `lead`, whose library also allocates what `given` lacks."""
+    kind, like = (lead.kind, lead.array) if lead else (interop.DEVICE, None)
+    stream = lead.view.stream if lead else LEGACY_STREAM
+
+    def allocate(blueprint: Blueprint) -> Operand:
+        return read(kind.empty(blueprint, like, device), "a result")
+
+    buffers = [given[slot] for slot in range(first_output)]
+    for slot, blueprint in enumerate(call.outputs, first_output):
+        buffers.append(given.get(slot) or allocate(blueprint))
+    pointers = [buffer.view.pointer for buffer in buffers]
+    results = buffers[first_output:]
+    if call.workspace:
+        buffers.append(
+            allocate(Blueprint((call.workspace + WORKSPACE_ALIGNMENT,), (1,), "int8", 1))
+        )
+        pointers.append((buffers[-1].view.pointer + WORKSPACE_ALIGNMENT - 1) & -WORKSPACE_ALIGNMENT)
+    if device == HOST:
+        call.run(pointers, floats + call.constants, 0)
+    else:
+        with interop.ordered([buffer.view for buffer in buffers], device, stream):
+            call.run(pointers, floats + call.constants, stream)
+    return [
+        result.array if slot in given else kind.result(result.array, like)
+        for slot, result in enumerate(results, first_output)
+    ]

@@ -1,0 +1,314 @@
+"""`compile`, and the `Function` that it returns: from a user's arguments to launches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from normc.api import binding, operands
+from normc.api.binding import Out
+from normc.api.calls import Call, Scan, Scanner, Warm, execute, keep, prepare
+from normc.api.operands import Operand
+from normc.api.problem import Problem, from_hints, from_operands
+from normc.compiler.targets import TARGETS, available, default_target
+from normc.compiler.variants import Built, Options, Variants, check_options, check_program
+from normc.errors import BadType, BadValue
+from normc.ir.graph import Graph, finish
+from normc.ir.program import Program
+from normc.ir.symbolic import as_float
+from normc.runtime import driver, nvrtc
+from normc.runtime.arrays import HOST
+from normc.runtime.launch import Code
+from normc.schedules.expr import evaluate
+from normc.schedules.layouts import VECTOR_BYTES
+from normc.schedules.schedule import Schedule
+
+
+def compile(
+    graph: Graph,
+    *,
+    target: str | None = None,
+    schedule: Schedule | Sequence[Schedule] | None = None,
+    sizes: Mapping[str, int] | None = None,
+    tune: bool = False,
+    batch_invariant: bool = False,
+) -> Function:
+    """Turn `graph` into a function of its inputs.
+
+    `target` is by default the GPU if there is one, and otherwise "cpu". `schedule` is one for all
+    fused regions, or a list with one for each. `sizes` gives the symbols' values for the variant
+    that is built first and that `source` shows. With `batch_invariant`, a sample's bits do not
+    depend on the rest of the batch.
+    """
+    program = finish(graph)
+    options = check_options(target, schedule, tune, batch_invariant)
+    function = Function(program, replace(options, target=target or default_target()), sizes)
+    toolchain = TARGETS[function.target].toolchain
+    if toolchain and len(sizes or ()) == len(program.symbols):
+        function._shown()
+    elif toolchain:
+        toolchain.limits(None)  # a missing GPU is reported now, not at the first call
+    return function
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch. `registers` and `spills` (bytes) are None where the target has none to count."""
+
+    name: str
+    source: str = field(repr=False)
+    schedule: Schedule
+    registers: int | None
+    spills: int | None
+    _code: Code = field(repr=False)
+    _chip: str = field(repr=False)
+
+    @property
+    def ptx(self) -> str:
+        """The kernel's PTX, for reading."""
+        if not self._chip.startswith("sm_"):
+            raise BadValue(f"ptx: got a kernel for the CPU ({self._chip}), expected one for a GPU")
+        return nvrtc.ptx(self._code, self._chip)
+
+
+class Function:
+    """A compiled graph. Call it with the graph's inputs, by position or by name.
+
+    It returns its one output or a tuple of them. `out=` gives the arrays to write them into.
+    """
+
+    def __init__(
+        self, program: Program, options: Options, sizes: Mapping[str, int] | None = None
+    ) -> None:
+        options = check_program(program, options)
+        self._program = program
+        self._options = replace(options, target=available(str(options.target)))
+        self._sizes = binding.example_sizes(program, {} if sizes is None else sizes)
+        self._example: Problem | None = None
+        self._target = TARGETS[self.target]
+        toolchain = self._target.toolchain
+        self._variants = toolchain and Variants(program, toolchain, options.batch_invariant)
+        self._updated = tuple(program.arrays.index(state) for state, _ in program.updates)
+        self._single = len(program.outputs) == 1
+        self._calls: dict[Any, Call] = {}  # by the views of any arrays
+        self._warm: dict[Any, Warm] = {}  # by the scan of torch tensors
+        self._scan = Scanner().scan
+        self._steps: dict[tuple[bool, ...], Any] = {}  # autograd's, by the gradients it needs
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        results = None
+        if not kwargs and (scan := self._scan(args)):
+            key, pointers, floats, grad = scan
+            if not grad and (warm := self._warm.get(key)):
+                results = warm(args, pointers, floats)
+            elif grad and len(args) == len(self._program.inputs):
+                results = self._record(args)
+        if results is None:
+            results = self._call(*binding.bind_arguments(self._program, args, kwargs))
+        return results[0] if self._single else results
+
+    @property
+    def target(self) -> str:
+        return str(self._options.target)
+
+    @property
+    def source(self) -> str:
+        """All the generated source; for the interpreter, the program that it runs."""
+        return self._shown()[0].variant.source if self._variants else str(self._program)
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """A record of each launch, in order."""
+        if not self._variants:
+            return ()
+        (variant, binaries, device), _ = self._shown()
+        return tuple(
+            Kernel(
+                s.code.name, s.code.source, s.schedule, b.registers, b.spills, s.code, device.chip
+            )
+            for s, b in zip(variant.steps, binaries, strict=True)
+        )
+
+    def explain(self, *, measure: bool = False) -> str:
+        """What fused, what did not and why, the schedules, and the bytes moved.
+
+        `measure` adds the time of a call on the GPU, with made-up operands and a cold L2.
+        """
+        from normc.api.explain import explain, measured
+
+        if measure and not self._target.on_gpu:
+            raise BadValue(f"measure: got the target {self.target!r}, expected one on a GPU")
+        if not self._variants:
+            return f"{self._program}\nThe NumPy interpreter runs it op by op: nothing is fused."
+        built, problem = self._shown()
+        if measure and problem.ordinal is None:
+            problem = problem._replace(ordinal=driver.current_device())
+            built = self._variant(problem)  # this card's, which a chip's name only guesses at
+        text = explain(self._program, built.variant, built.binaries, problem.values)
+        return f"{text}\n{measured(self._program, built, problem)}" if measure else text
+
+    def dot(self) -> str:
+        """The graph as Graphviz source, with each fused region in a box."""
+        from normc.api.explain import dot
+
+        return dot(self._program, self._shown()[0].variant.steps if self._variants else ())
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{node.name}: {node.type}" for node in self._program.inputs)
+        return f"<normc function {self._program.name}({inputs}) for {self.target}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Kernels stay behind: the other process finds them in the disk cache or builds them.
+        return Function, (self._program, self._options, self._sizes), {"_example": self._example}
+
+    def __deepcopy__(self, memo: object) -> Function:
+        return self
+
+    def _derive(self, program: Program) -> Function:
+        """A function with the same options, for autograd's forward or backward program."""
+        options = self._options
+        forward = [n.name for n in program.inputs] == [n.name for n in self._program.inputs]
+        if isinstance(options.schedule, tuple) and not forward:  # it lists the forward regions
+            options = replace(options, schedule=Schedule())
+        return Function(program, options)
+
+    def _call(self, arguments: Sequence[Any], out: Any = None) -> tuple[Any, ...]:
+        """As `_run`, but with `out=`, and through autograd if a tensor requires grad."""
+        given = binding.bind_out(self._program, out)
+        values = [*arguments, *[array for _, array in given.values()]]
+        scan = self._scan(values)
+        if not (scan[3] if scan else any(map(operands.needs_grad, values))):
+            return self._launch(values, given, scan)
+        if given:
+            raise BadValue(
+                "out: got it in a call whose tensors require grad, which autograd cannot follow; "
+                "leave it out, or call under torch.no_grad()"
+            )
+        return self._record(arguments)
+
+    def _record(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        return _autograd().call(self, arguments)
+
+    def _run(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """The outputs for arguments in the order of `program.inputs`, unseen by autograd."""
+        scan = self._scan(arguments)
+        warm = scan and self._warm.get(scan[0])
+        results = warm(arguments, scan[1], scan[2]) if scan and warm else None
+        return self._launch(arguments, {}, scan) if results is None else results
+
+    def _launch(self, values: Sequence[Any], out: Out, scan: Scan | None) -> tuple[Any, ...]:
+        """`values` holds the arguments and then the arrays of `out`; `scan` is theirs."""
+        if scan and (warm := self._warm.get(_key(scan, out))):
+            results = warm(values, scan[1], scan[2])
+            if results is not None:
+                return results
+        results, call, given = self._run_views(values[: len(self._program.inputs)], out)
+        if call and given and (scan := scan or self._scan(values)):
+            keep(self._warm, _key(scan, out), operands.tensors.warm(self._program, call, given))
+        return results
+
+    def _run_views(
+        self, arguments: Sequence[Any], out: Out
+    ) -> tuple[tuple[Any, ...], Call | None, dict[int, Operand]]:
+        """Run on arrays of any kind. The `Call` is returned if it used the operands in place."""
+        program, first_output = self._program, len(self._program.arrays)
+        pairs = zip(program.inputs, arguments, strict=True)
+        floats = [as_float(x, node.name) for node, x in pairs if node.op == "scalar"]
+        given, device = self._read(arguments, out)
+        lead = operands.leader(given)
+        aliases = operands.check_writes(given, self._updated, first_output)
+        used = {slot: operands.stand_in(operand, device) for slot, operand in given.items()}
+        copied = {slot for slot in given if used[slot] is not given[slot]}
+        aliases = {slot: same for slot, same in aliases.items() if not copied & {slot, same}}
+
+        views = ((slot, *o.view[:2], o.view.pointer % VECTOR_BYTES) for slot, o in used.items())
+        key = (device, lead and lead.kind, *aliases.items(), *views)
+        if not (call := self._calls.get(key)):
+            problem = from_operands(program, used, aliases, lead, device)
+            call = keep(self._calls, key, self._bind(problem))
+        results = execute(call, used, first_output, floats, lead, device)
+
+        for slot in (*self._updated, *out):
+            _, array, kind, view = given[slot]
+            if slot in copied:
+                copy = used[slot].array
+                kind.assign(array, copy if view.device == device else copy.numpy())
+            kind.written(array)
+        for slot, result in enumerate(results, first_output):
+            if slot in out:
+                results[slot - first_output] = given[slot].array
+            elif device != HOST and not lead:
+                results[slot - first_output] = result.numpy()
+        return tuple(results), None if copied else call, given
+
+    def _read(self, arguments: Sequence[Any], out: Out) -> tuple[dict[int, Operand], int]:
+        """The operand in each pointer slot that the caller fills, and the device to run on."""
+        program = self._program
+        pairs = zip(program.inputs, arguments, strict=True)
+        named = dict(enumerate((node.name, x) for node, x in pairs if node.op == "input"))
+        given = {slot: operands.read(x, what) for slot, (what, x) in {**named, **out}.items()}
+        for slot, (what, _, _, view) in given.items():
+            if view.dtype != (dtype := program.buffers[slot].dtype.name):
+                raise BadType(f"{what}: got dtype {view.dtype}, expected {dtype}")
+        device = operands.common_device(given.values(), self.target, self._target.on_gpu)
+        if device is None and self._target.on_gpu:
+            device = driver.current_device()
+        return given, HOST if device is None else device
+
+    def _bind(self, problem: Problem) -> Call:
+        if not self._target.toolchain:
+            return prepare(self._program, problem)
+        variant, binaries, device = self._variant(problem)
+        backend = self._target.toolchain.backend(device, problem.ordinal)
+        run = backend.bind(variant.launches(binaries, problem.values))
+        return prepare(self._program, problem, run, evaluate(variant.workspace, problem.values))
+
+    def _variant(self, problem: Problem) -> Built:
+        """The one place where a function gets its kernels."""
+        assert self._variants
+        if not self._options.tune or self.target == "cpu":  # it has no schedules to try
+            return self._variants.find(problem, self._options.schedule)
+        from normc.tools.tuner import best_schedule
+
+        return self._variants.find(problem, self._options.schedule, best_schedule)
+
+    def _shown(self) -> tuple[Built, Problem]:
+        """The variant that `source`, `kernels` and `explain` describe."""
+        problem = self._example or from_hints(self._program, self._sizes)
+        return self._variant(problem), problem
+
+    def _fixing(self, program: Program) -> Function:
+        """A function for `program`, which fixes this one's last floats. It shares the kernels."""
+        function = Function(program, self._options)
+        function._variants = self._variants
+        return function
+
+    def _showing(self, arguments: Sequence[Any]) -> Function:
+        """This function, sharing its kernels, but describing the variant for these arguments."""
+        pairs = zip(self._program.inputs, arguments, strict=True)
+        arrays = [operands.read(x, node.name) for node, x in pairs if node.op == "input"]
+        given = {i: operands.stand_in(x, x.view.device) for i, x in enumerate(arrays)}
+        # A chip's name as the target builds for that chip, wherever the arguments live.
+        gpus = (x.view.device for x in arrays if x.view.device != HOST and self.target == "cuda")
+        function = object.__new__(type(self))
+        vars(function).update(vars(self))
+        lead = operands.leader(given)
+        function._example = from_operands(self._program, given, {}, lead, next(gpus, None))
+        if self._variants:
+            function._shown()
+        return function
+
+
+def _key(scan: Scan, out: Out) -> object:
+    """With `out=`, a signature also says which outputs are given and which pointers are equal."""
+    key, pointers, _, _ = scan
+    return (key, tuple(out), *map(pointers.index, pointers)) if out else key
+
+
+@functools.cache
+def _autograd() -> Any:
+    from normc.torch import autograd
+
+    return autograd

@@ -1,0 +1,1 @@
+"""From a program to a variant of kernels: the targets, and the cache of plans."""

@@ -1,0 +1,1 @@
+"""The CPU back end: its schedules, its C++ and its thread pool."""

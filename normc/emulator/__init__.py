@@ -1,0 +1,1 @@
+"""Runs the generated CUDA on the CPU, for tests and debugging."""

@@ -1,0 +1,1 @@
+"""The tuner, timing on a GPU, and the `normc` command."""

@@ -1,0 +1,1 @@
+"""normc under torch.compile: the backend, and jit functions as operators."""

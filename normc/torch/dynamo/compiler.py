@@ -1,0 +1,159 @@
+"""The torch.compile backend: each norm's region becomes an operator, and Inductor gets the rest."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from normc.api.jit import jit
+from normc.compiler.variants import Options
+from normc.errors import BadValue
+from normc.ir.graph import finish
+from normc.ir.program import Program
+from normc.torch.dynamo import canonical, inductor, nodes, regions, reporting, strides
+from normc.torch.dynamo.nodes import example, op_of
+from normc.torch.dynamo.operators import operator_for, output_orders
+from normc.torch.dynamo.regions import Region
+from normc.torch.dynamo.translation import Unsupported, is_view, kind_of_norm
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`torch.compile(model, backend="normc")`.
+
+    `options` takes the keywords of `normc.compile`, and `mode` goes to Inductor.
+    """
+    known = list(inspect.signature(jit).parameters)[1:]
+    if unknown := [key for key in options or () if key not in known]:
+        raise BadValue(f"options: got {unknown[0]!r}, expected some of {', '.join(known)}")
+    checked = jit(lambda: None, **(options or {}))._options
+    found = []
+    for part in module.modules():  # checkpoints and control flow keep their bodies in submodules
+        if isinstance(part, GraphModule):
+            found += _rewrite(part.graph, checked, nested=part is not module)
+            part.recompile()
+    compiled = inductor.compile_rest(module, example_inputs, mode)
+    # Only now, since Inductor may have Dynamo trace the frame again and call us once more.
+    reporting.record(found)
+    return compiled
+
+
+def _rewrite(graph: Graph, options: Options, nested: bool) -> list[reporting.Norm]:
+    canonical.canonicalize(graph)
+    found: list[reporting.Norm] = []
+    calls: dict[Node, Region] = {}
+    for node in list(graph.nodes):
+        if kind_of_norm(node) and not node._erased:
+            try:
+                region = regions.grow(node)
+            except Unsupported as error:
+                if options.batch_invariant:
+                    left = reporting.left(node, str(error))
+                    raise BadValue(f"batch_invariant: it cannot be kept for {left}") from None
+                found.append(reporting.left(node, str(error)))
+            else:
+                found += reporting.taken(region)
+                calls[regions.collapse(region)] = region
+        elif reporting.is_foreign_norm(node):
+            found.append(reporting.left(node, "normc has no rule for this op"))
+    canonical.restore_biases(graph)
+
+    programs, reordered = {call: _program(call, region) for call, region in calls.items()}, set()
+    for call, program in programs.items():
+        natural = output_orders(program, [example(node) for node in call.args])
+        results = zip(call.users, natural, strict=True)
+        reordered |= {node for node, order in results if not strides.is_eager_order(node, order)}
+    _protect_saved(graph, calls, nested)
+    orders = strides.restore_where_seen(graph, reordered)
+    if not nested:
+        canonical.gather_counters(graph)
+    for call, program in programs.items():
+        pairs = zip(call.users, program.outputs, strict=True)
+        outputs = tuple(replace(out, order=orders.get(node, out.order)) for node, out in pairs)
+        tensors = [example(node) for node in call.args]
+        training = any(value.requires_grad for value in example(call))
+        needed = [i for i, x in enumerate(tensors) if training and x.requires_grad]
+        placed = replace(options, target=options.target or tensors[0].device.type)
+        call.target = operator_for(replace(program, outputs=outputs), placed, needed)
+    graph.lint()
+    return found
+
+
+def _program(call: Node, region: Region) -> Program:
+    """The region's program, which also makes the casts that autocast would make of its outputs."""
+    graph, results = region.translation.graph, list(call.users)
+    graph._name = kind_of_norm(region.norms[0]) or ""
+    values = [region.translation.values[output] for output in region.outputs]
+    for i, result in enumerate(results):
+        casts = {user: _autocast(user) for user in _readers(result)}
+        dtypes = set(casts.values()) - {None}
+        if example(result).dtype is not torch.float32 or len(dtypes) != 1:
+            continue
+        narrow = values[i].astype(*dtypes)
+        if all(casts.values()):
+            values[i] = narrow
+        elif not nodes.is_ever_written(result):  # as for a matmul and the residual stream
+            with call.graph.inserting_after(result):
+                twin = call.graph.call_function(operator.getitem, (call, len(values)))
+            twin.meta = result.meta
+            values.append(narrow)
+            for user in filter(casts.get, casts):
+                user.replace_input_with(result, twin)
+    graph.output(*values)
+    return finish(graph)
+
+
+def _readers(node: Node) -> list[Node]:
+    return [user for user in node.users if op_of(user) not in ("size", "dim", "numel")]
+
+
+def _autocast(user: Node) -> torch.dtype | None:
+    """The dtype that autocast casts a float32 operand of `user` to, or that of all its views."""
+    found: set[Any] = set()
+    if op_of(user) in (*strides.MATMULS, *nodes.CONVOLUTIONS):
+        found = {example(user).dtype}
+    elif is_view(user):
+        found = set(map(_autocast, _readers(user)))
+    return found.pop() if found in ({torch.float16}, {torch.bfloat16}) else None
+
+
+def _protect_saved(graph: Graph, calls: Mapping[Node, Region], nested: bool) -> None:
+    """Clone what a region may save for backward and the model then overwrites.
+
+    Eager saves other tensors than a region does, so it may allow the write. Inductor drops these
+    clones once the write has become a new tensor.
+    """
+    later: set[Any] = set()
+    if nested:  # the enclosing graph may write to anything that it can reach
+        later = nodes.storages([node for node in graph.nodes if nodes.is_ever_written(node)])
+    for node in reversed(list(graph.nodes)):
+        if node in calls and any(value.requires_grad for value in example(node)):
+            for result in list(node.users):
+                if nodes.storages(result) & later:
+                    users = list(result.users)
+                    with graph.inserting_after(result):
+                        clone = _clone(result)
+                    for user in users:
+                        user.replace_input_with(result, clone)
+            for source in node.all_input_nodes:
+                if nodes.storages(source) & (later - nodes.writes(node)):
+                    with graph.inserting_before(node):
+                        node.replace_input_with(source, _clone(source))
+        later |= nodes.writes(node)
+
+
+def _clone(node: Node) -> Node:
+    clone = node.graph.call_function(torch.clone, (node,))
+    clone.meta["example_value"] = example(node)
+    return clone

@@ -1,0 +1,73 @@
+"""Trace a jit function on torch.compile's fake tensors, whose sizes may be symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from normc.api import tracing
+from normc.api.constants import is_constant
+from normc.api.jit import Jit
+from normc.api.tracing import Array, Leaf, Rebuild, Static, describe, flatten, name_of
+from normc.api.watching import Watch
+from normc.errors import NeedsStaticSize
+from normc.ir.program import Program
+from normc.torch.dynamo.nodes import expression, hint, specialize
+
+
+class Trace(NamedTuple):
+    program: Program
+    rebuild: Rebuild
+    arguments: list[Any]  # of the program
+    leaves: list[Leaf]
+    values: Mapping[str, int]  # of the symbols, in the call that is being compiled
+    state: Watch
+
+
+def trace(function: Jit, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Trace:
+    """Dynamo comes to guard on each size whose value the function needs."""
+    form = function._form(args, kwargs)
+    tree, given = flatten(form.arrange(args, kwargs))
+    described = [leaf for leaf, _ in map(describe, given, form.names(tree))]
+    state = form.watch(tree, given, described)
+    while True:
+        symbols: dict[object, tuple[str, Any]] = {}
+        leaves = [
+            leaf._replace(shape=_shape(leaf.shape, symbols)) if type(leaf) is Array else leaf
+            for leaf in described
+        ]
+        sizes = dict(symbols.values())
+        values = {name: hint(size) for name, size in sizes.items()}
+        known = {name: size for name, size in sizes.items() if size.node.hint is not None}
+        try:
+            name = name_of(function._function)
+            with _disable_current_modes():  # the body may read real tensors
+                program, rebuild = tracing.trace(form, tree, leaves, name, values, state)
+            if len(known) == len(sizes) and not is_constant(function._function):
+                program.check_sizes(sizes)  # the user's code may handle a size that is refused
+        except Exception as error:
+            named = error.symbols if isinstance(error, NeedsStaticSize) else known
+            if not (culprits := [size for name, size in known.items() if name in named]):
+                raise
+            for size in culprits:
+                specialize(size)
+        else:
+            pairs = zip(given, leaves, strict=True)
+            inputs = [value for value, leaf in pairs if type(leaf) is not Static]
+            arguments = tracing.arguments(program, inputs)
+            return Trace(program, rebuild, arguments, leaves, values, state)
+
+
+def _shape(
+    shape: Sequence[int | str | torch.SymInt], symbols: dict[object, tuple[str, Any]]
+) -> tuple[int | str, ...]:
+    def dim(size: Any) -> int | str:
+        expr = expression(size)
+        if isinstance(expr, int):
+            return expr
+        return symbols.setdefault(expr, (f"n{len(symbols)}", size))[0]
+
+    return tuple(map(dim, shape))

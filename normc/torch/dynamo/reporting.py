@@ -1,0 +1,82 @@
+"""The record of what the backend did with each norm."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from normc.torch.dynamo import nodes, traced
+from normc.torch.dynamo.regions import Region
+from normc.torch.dynamo.translation import is_view, kind_of_norm
+
+_FOREIGN = re.compile(r"\b(\w*(layer|rms|group|batch|instance|response)_norm\w*|normalize)\b")
+
+
+@dataclass(frozen=True)
+class Norm:
+    """`fused` names the ops in its kernels. `reason` is None unless it was left to Inductor."""
+
+    name: str
+    kind: str
+    fused: tuple[str, ...]
+    reason: str | None
+
+    def __str__(self) -> str:
+        outcome = f"left to Inductor: {self.reason}" if self.reason else " + ".join(self.fused)
+        return f"{self.name} ({self.kind}): {outcome}"
+
+
+class Report(tuple[Norm, ...]):
+    def __str__(self) -> str:
+        total = f"normc took {sum(norm.reason is None for norm in self)} of {len(self)} norms"
+        return "\n".join([total, *(f"  {norm}" for norm in self)])
+
+
+_norms: list[Norm] = []
+
+
+def report(*, clear: bool = False) -> Report:
+    """Each norm in the graphs that the backend has compiled, in order. Print it, or iterate.
+
+    With `clear`, the next report starts from here.
+    """
+    found = Report(_norms)
+    if clear:
+        del _norms[: len(found)]
+    return found
+
+
+def record(norms: Iterable[Norm]) -> None:
+    _norms.extend(norms)
+
+
+def taken(region: Region) -> list[Norm]:
+    steps = (node for node in region.members if node in region.inner or not is_view(node))
+    fused = tuple(kind_of_norm(node) or nodes.op_of(node) for node in steps)
+    return [Norm(_name(norm), _kind(norm), fused, None) for norm in region.norms]
+
+
+def left(node: Node, reason: str) -> Norm:
+    return Norm(_name(node), _kind(node), (), reason)
+
+
+def is_foreign_norm(node: Node) -> bool:
+    """Whether it is a norm that has no rule, such as `F.normalize` or an ATen operator."""
+    calls = node.op == "call_function" and node.target is not traced.call and not kind_of_norm(node)
+    return calls and bool(_FOREIGN.search(_kind(node)))
+
+
+def _kind(node: Node) -> str:
+    return kind_of_norm(node) or getattr(node.target, "__name__", "")
+
+
+def _name(node: Node) -> str:
+    """The path of the module that it is in, or else the node's name."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    # Dynamo spells a path as the code that reaches it, such as L['self'].__dict__['_modules']['a'].
+    steps = re.findall(r"\w+", paths[-1])[2:] if paths else []
+    steps = steps[1:] if paths and paths[-1].startswith("L['args']") else steps
+    return ".".join(step for step in steps if step not in ("__dict__", "_modules")) or node.name

@@ -1,0 +1,113 @@
+"""Give tensors eager's strides again, wherever other code could tell the difference.
+
+A region's output keeps its input's layout, while eager returns contiguous tensors from most norms,
+and code that follows may rely on that. Other strides are safe only as far as they reach nothing but
+ops that give the same result for any strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._prims_common import suggest_memory_format
+from torch.fx import Graph, Node
+
+from normc.ir.layout import memory_order
+from normc.torch.dynamo import nodes
+from normc.torch.dynamo.canonical import CASTS, is_cast
+from normc.torch.dynamo.nodes import example, hint, op_of, operand
+from normc.torch.dynamo.regions import pending
+from normc.torch.dynamo.signatures import bind
+from normc.torch.dynamo.translation import ELEMENTWISE
+
+MATMULS = ("linear", "matmul", "mm", "bmm")
+_RESHAPES = ("view", "reshape", "flatten", "contiguous")
+_QUERIES = ("size", "dim", "numel", "setitem")
+# These take any strides, and their result may inherit them.
+_INDIFFERENT = (
+    *ELEMENTWISE, "permute", "transpose", "getitem", "unsqueeze", "squeeze", "chunk",
+    "split", "cat", "concat", "pad", "interpolate", "clone", "detach", "dropout", "dropout1d",
+    "dropout2d", "dropout3d", "prelu", "relu6", "hardtanh", "hardswish", "hardsigmoid", "glu",
+    "clamp", "where", "mean", "sum", "amax",
+    *(f"{a}{kind}_pool{n}d" for a in ("", "adaptive_") for kind in ("max", "avg") for n in "123"),
+)  # fmt: skip
+
+
+def restore_where_seen(graph: Graph, reordered: set[Node]) -> dict[Node, tuple[int, ...]]:
+    """The regions' outputs that their kernels must write in eager's order, with that order.
+
+    `reordered` are those that differ from eager's even for eager's inputs.
+    """
+    written = set().union(*map(nodes.writes, graph.nodes))
+    free: set[Node] = set()  # they can have any strides without a change that could be seen
+    for node in reversed(graph.nodes):
+        if all(_tolerates(user, user in free, written) for user in node.users):
+            free.add(node)
+    orders = {}
+    moved: set[Node] = set()  # their strides may differ from eager's
+    for node in list(graph.nodes):
+        inherits = not moved.isdisjoint(node.all_input_nodes) and not _forgets_strides(node)
+        if node not in reordered and not inherits:
+            continue
+        if node in free or node.target is pending:
+            moved.add(node)
+            if op_of(node) == "view" and (given := bind(node, "input", "size")):
+                node.target, node.args, node.kwargs = "reshape", tuple(given.values()), {}
+        elif any(source.target is pending for source in node.all_input_nodes):
+            orders[node] = _eager_order(node)
+        else:  # the output of a convolution, which nothing aliases yet
+            _restore(node)
+    return orders
+
+
+def _restore(node: Node) -> None:
+    """Inductor fuses this copy into whatever follows."""
+    graph, order, users = node.graph, _eager_order(node), list(node.users)
+    with graph.inserting_before(node.next):
+        dense = graph.call_method("contiguous", (graph.call_method("permute", (node, order)),))
+        restored = graph.call_method("permute", (dense, [*map(order.index, range(len(order)))]))
+    restored.meta["example_value"] = example(node)
+    for user in users:
+        user.replace_input_with(node, restored)
+
+
+def _eager_order(node: Node) -> tuple[int, ...]:
+    value = example(node)
+    return memory_order([hint(n) for n in value.shape], [hint(s) for s in value.stride()])
+
+
+def is_eager_order(node: Node, order: Sequence[int]) -> bool:
+    wide = [hint(size) > 1 for size in example(node).shape]
+    return [d for d in order if wide[d]] == [d for d in _eager_order(node) if wide[d]]
+
+
+def _forgets_strides(node: Node) -> bool:
+    """Whether its result has the same strides whatever strides its inputs have."""
+    name = op_of(node)
+    if node.kwargs.get("out") is not None:
+        return False
+    if name in nodes.CONVOLUTIONS:
+        tensors = (example(node), example(nodes.argument(node, 1, "weight")))
+        return all(suggest_memory_format(t) is not torch.contiguous_format for t in tensors)
+    reduces = name in ("mean", "sum") or name.endswith("_loss")
+    return name in (*MATMULS, *_QUERIES) or (
+        reduces and nodes.is_plain(node) and example(node).ndim <= 1
+    )
+
+
+def _tolerates(user: Node, free: bool, written: set[Any]) -> bool:
+    if user.target is pending or _forgets_strides(user):
+        return True
+    if op_of(user) in nodes.CONVOLUTIONS:  # its result can be restored, while the bias is added
+        return nodes.is_plain(user)
+    may_copy = op_of(user) in (*_RESHAPES, *CASTS) and not is_cast(user)
+    if may_copy and nodes.is_plain(user) and nodes.is_plain(x := operand(user)):
+        # With other strides a view may become a copy, which only a write would tell apart.
+        return (
+            free
+            and example(x).dtype is example(user).dtype
+            and not nodes.storages(user, x) & written
+        )
+    return free and (op_of(user) in _INDIFFERENT or is_cast(user))

@@ -1,0 +1,66 @@
+"""A schedule is a value that prints as its code and saves as versioned JSON."""
+
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+from hypothesis import given, strategies
+
+import normc as nc
+from normc.errors import BadType, BadValue
+from normc.schedules.schedule import _DIRECTIVES, scheduled
+
+SAVED = (Path(__file__).parents[1] / "aot" / "fixtures" / "schedule_1.json").read_text()
+FULL = nc.Schedule().template("column").threads(256).rows(80).vectorize(8).hold("shared")
+FULL = FULL.cluster(4).gang(1).split(1).unroll(2).resident(3)
+CHOICES = {name: strategies.sampled_from(allowed) for name, allowed in _DIRECTIVES.items()}
+
+
+@given(strategies.fixed_dictionaries({}, optional=CHOICES))
+def test_it_survives_json_printing_and_pickling(choices):
+    schedule = scheduled(nc.Schedule(), **choices)
+    assert nc.Schedule.from_json(schedule.to_json()) == schedule
+    assert eval(repr(schedule), {"Schedule": nc.Schedule}) == schedule
+    assert hash(pickle.loads(pickle.dumps(schedule))) == hash(schedule)
+
+
+def test_it_is_immutable_and_the_last_directive_wins():
+    base = nc.Schedule().threads(64)
+    assert base.rows(2).threads(128) == nc.Schedule().threads(128).rows(2)
+    assert repr(base) == "Schedule().threads(64)"
+    with pytest.raises(AttributeError):
+        base.threads = 128
+
+
+def test_format_1_keeps_its_meaning():
+    assert nc.Schedule.from_json(SAVED) == FULL and FULL.to_json() == SAVED.strip()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_it_is_read_as_editors_save_it(encoding):
+    text = json.dumps(json.loads(SAVED), indent="\t", sort_keys=True).replace("\n", "\r\n")
+    assert nc.Schedule.from_json(text.encode(encoding)) == FULL
+    assert nc.Schedule.from_json("\ufeff" + text) == FULL
+
+
+@pytest.mark.parametrize(
+    ("text", "error", "message"),
+    [
+        ({"version": 1}, BadType, "got dict, expected text"),
+        ("", BadValue, "line 1"),
+        (b"\xff\xff\xff", BadValue, "schedule JSON"),
+        ("[]", BadValue, '"version": None'),
+        ('{"threads": 64}', BadValue, '"version": None, expected 1'),
+        ('{"version": 2, "tiles": 4}', BadValue, "upgrade normc"),
+        ('{"version": 1, "thread": 64}', BadValue, "'thread', expected one of template, threads"),
+        ('{"version": 1, "rows": 1, "rows": 2}', BadValue, "twice"),
+        ('{"version": 1, "threads": 48}', BadValue, "a multiple of 32 from 32 to 1024"),
+        ('{"version": 1, "threads": "64"}', BadType, r"threads\('64'\)"),
+        ('{"version": 1, "rows": true}', BadType, r"rows\(True\): expected an int"),
+        ('{"version": 1, "hold": "l2"}', BadValue, "one of 'registers', 'shared', 'memory'"),
+    ],
+)
+def test_bad_json_is_named(text, error, message):
+    with pytest.raises(error, match=message):
+        nc.Schedule.from_json(text)
