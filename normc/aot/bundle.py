@@ -9,9 +9,8 @@ from normc.compiler.variant import Variant
 from normc.ir import sizes
 from normc.ir.dtypes import FLOAT64
 from normc.ir.program import Node, Output, Program
-from normc.ir.sizes import Size
+from normc.ir.sizes import Size, evaluate
 from normc.runtime.launch import Binary, Code
-from normc.schedules.expr import evaluate
 
 
 @dataclass(frozen=True)

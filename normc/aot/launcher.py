@@ -14,9 +14,8 @@ from normc.aot.bundle import Bundle
 from normc.compiler.variant import Address
 from normc.ir import sizes
 from normc.ir.program import Node
-from normc.ir.sizes import Size
+from normc.ir.sizes import Apply, Expr, Size
 from normc.runtime.launch import Scalar
-from normc.schedules.expr import Apply, Expr
 from normc.schedules.shape_env import Guard
 
 _TEMPLATES = jinja2.Environment(

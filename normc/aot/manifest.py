@@ -15,9 +15,8 @@ from normc.compiler.variant import Address, Step, Variant
 from normc.errors import BadValue
 from normc.ir.dtypes import DTYPES
 from normc.ir.program import Check, Node, Output, Program
-from normc.ir.sizes import Size, symbol
+from normc.ir.sizes import OPERATIONS, Apply, Size, symbol
 from normc.runtime.launch import Binary, Code, Scalar
-from normc.schedules.expr import OPERATIONS, Apply
 from normc.schedules.schedule import Schedule
 from normc.schedules.shape_env import Guard
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from normc.api import operands
@@ -118,12 +119,8 @@ def bind_sizes(program: Program, shapes: Sequence[tuple[int, ...]]) -> dict[str,
 def check_shape(what: str, node: Node, shape: tuple[int, ...], values: Mapping[str, int]) -> None:
     names = dict.fromkeys(sizes.symbols(*node.shape))
     known = ", ".join(f"{name} = {values[name]}" for name in names if name in values)
-    if names.keys() <= values.keys():
-        wanted = (
-            sizes.factor(dim) * math.prod(values[name] for name in sizes.symbols(dim))
-            for dim in node.shape
-        )
-        if shape == tuple(wanted):
+    with suppress(KeyError, BadValue):  # a symbol is not known, or a size is not whole
+        if shape == tuple(sizes.evaluate(dim, values) for dim in node.shape):
             return
     expected = show(node.shape) + (f" with {known}" if known else "")
     raise BadValue(f"{what}: got the shape {show(shape)}, expected {expected}")

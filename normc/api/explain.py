@@ -11,8 +11,8 @@ from normc.api.problem import Problem, shape_of
 from normc.compiler.variant import Step, Variant
 from normc.compiler.variants import Built
 from normc.ir.program import LEAVES, VIEWS, Node, Program
+from normc.ir.sizes import evaluate
 from normc.runtime.launch import Binary
-from normc.schedules.expr import evaluate
 
 Values = Mapping[str, int]
 

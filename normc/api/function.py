@@ -17,11 +17,11 @@ from normc.compiler.variants import Built, Options, Variants, check_options, che
 from normc.errors import BadType, BadValue
 from normc.ir.graph import Graph, finish
 from normc.ir.program import Program
+from normc.ir.sizes import evaluate
 from normc.ir.symbolic import as_float
 from normc.runtime import driver, nvrtc
 from normc.runtime.arrays import HOST
 from normc.runtime.launch import Code
-from normc.schedules.expr import evaluate
 from normc.schedules.layouts import VECTOR_BYTES
 from normc.schedules.schedule import Schedule
 

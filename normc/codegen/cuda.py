@@ -12,8 +12,8 @@ from normc.codegen.body import Body
 from normc.codegen.names import Names
 from normc.codegen.render import render
 from normc.codegen.signature import Argument, Signature, grouped
+from normc.ir.sizes import ceil_div
 from normc.passes.task import Buffer, Term, extent
-from normc.schedules.expr import ceil_div
 from normc.schedules.kernel import Kernel, gang_words
 
 _FOLDER = Path(__file__).parent

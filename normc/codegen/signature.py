@@ -7,10 +7,9 @@ from collections.abc import Collection, Sequence
 from normc.codegen.names import Names
 from normc.ir import sizes
 from normc.ir.dtypes import DType
-from normc.ir.sizes import Dim
+from normc.ir.sizes import Dim, Expr, ceil_div
 from normc.passes.task import Access, Axis, Buffer, Term
 from normc.runtime.launch import Scalar
-from normc.schedules.expr import Expr, ceil_div
 
 Argument = Buffer | Scalar | Expr
 

@@ -13,12 +13,12 @@ from normc.codegen.signature import Argument
 from normc.compiler.variant import WORKSPACE_ALIGNMENT, Address, Step, Variant
 from normc.ir import sizes
 from normc.ir.program import LEAVES, Node, Program
+from normc.ir.sizes import Expr, add, maximum, mul, round_up
 from normc.passes.fusion import fuse
 from normc.passes.lower import lower
 from normc.passes.simplify import hoist
 from normc.passes.task import Access, Buffer, Task, extent
 from normc.runtime.launch import Code, Scalar
-from normc.schedules.expr import Expr, add, maximum, mul, round_up
 from normc.schedules.layouts import Layout
 from normc.schedules.mapping import lead_order
 from normc.schedules.planner import Planned, Position

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from normc.ir.sizes import Expr, evaluate
 from normc.runtime.launch import Binary, Code, Launch, Pointer, Scalar
-from normc.schedules.expr import Expr, evaluate
 from normc.schedules.layouts import Layout
 from normc.schedules.schedule import Schedule
 from normc.schedules.shape_env import Guard

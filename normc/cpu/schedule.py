@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from normc.ir.sizes import Dim
+from normc.ir.sizes import Dim, Expr, ceil_div, minimum, mul
 from normc.passes.task import Access, Axis, Task, extent
-from normc.schedules.expr import Expr, ceil_div, minimum, mul
 from normc.schedules.invariance import order_of
 from normc.schedules.mapping import Axes, AxisMapping, mappings
 from normc.schedules.shape_env import ShapeEnv

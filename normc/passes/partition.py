@@ -172,7 +172,8 @@ def _differentiate(
 
 def _bytes(node: Node, itemsize: int) -> int:
     count = sizes.product(size or 1 for size in node.shape)
-    return int(itemsize * sizes.factor(count) * _TYPICAL_SIZE ** len(sizes.symbols(count))) + 1
+    typical = dict.fromkeys(sizes.symbols(count), _TYPICAL_SIZE)
+    return itemsize * sizes.evaluate(count, typical, exact=False) + 1
 
 
 def _statistics(program: Program) -> set[Node]:

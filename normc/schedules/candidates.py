@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from normc.ir.sizes import ceil_div
 from normc.passes.task import extent
-from normc.schedules.expr import ceil
 from normc.schedules.geometry import WARP, Geometry, Wanted
 from normc.schedules.occupancy import fitted
 from normc.schedules.templates.base import Template
@@ -56,7 +56,7 @@ def _blocks(template: Template, wanted: Wanted) -> Iterator[_Block | str]:
         yield f"a block has at most {limit} threads"
         return
     for rows in [asked] if asked else [unit * count for count in template.TILE_UNITS]:
-        waste = ceil(template.rows, rows) * rows / template.rows
+        waste = ceil_div(template.rows, rows) * rows / template.rows
         if not asked and rows > unit and waste > _MOST_WASTE:
             continue
         across = rows // width
@@ -67,7 +67,7 @@ def _blocks(template: Template, wanted: Wanted) -> Iterator[_Block | str]:
             choices = [template.lanes_within(threads // across) or choices[-1]]
         no_choice = threads or asked or len(choices) == 1
         for lanes in choices:
-            total = threads or ceil(lanes * across, WARP) * WARP
+            total = threads or ceil_div(lanes * across, WARP) * WARP
             idle = lanes > choices[0] and lanes >= 2 * template.positions
             sized_well = rows == unit or 64 <= total <= template.MOST_STACKED_THREADS
             if no_choice or (sized_well and not idle):
@@ -76,12 +76,12 @@ def _blocks(template: Template, wanted: Wanted) -> Iterator[_Block | str]:
 
 def _geometries(template: Template, wanted: Wanted, block: _Block) -> Iterator[Geometry | str]:
     """The ways for such blocks to share a row and hold it."""
-    needed = ceil(template.positions, block.lanes)  # for each thread, if one block takes the row
+    needed = ceil_div(template.positions, block.lanes)  # per thread, if one block takes the row
     hold, split = wanted.get("hold"), wanted.get("split")
     ways = [name for name in ("cluster", "gang", "split") if wanted.get(name, 1) > 1]
     if not any(template.aggregates) and not template.work.column_sums:
         for vectors in (2, 4, 8, 16, 32):
-            sharing = _Sharing("none", ceil(needed, vectors), False)
+            sharing = _Sharing("none", ceil_div(needed, vectors), False)
             yield _shaped(template, wanted, block, "memory", sharing)
     elif len(ways) > 1:
         yield "the parts of a row merge in one way: a cluster, a gang or a split"
@@ -113,7 +113,7 @@ def _sharings(template: Template, wanted: Wanted, block: _Block, needed: int) ->
     found += [_Sharing("cluster", n, True) for n in template.CLUSTER_SIZES if n <= most]
     if "gang" not in wanted and not template.streams and block.threads >= 128:
         counts = (n for n in template.GANG_VECTORS if n < needed <= _MOST_GANG * n)
-        found += [_Sharing("gang", ceil(needed, n), False) for n in counts]
+        found += [_Sharing("gang", ceil_div(needed, n), False) for n in counts]
     return found
 
 
@@ -127,7 +127,7 @@ def _shaped(
 ) -> Geometry:
     """`usual` is the unroll to take unless another is called for."""
     merge_via, parts, fixed = sharing
-    vectors = ceil(ceil(template.positions, block.lanes), parts)
+    vectors = ceil_div(ceil_div(template.positions, block.lanes), parts)
     if template.vectors.transposes:
         unroll = template.vectors.width
     elif template.unrolls_fully(hold):
@@ -137,7 +137,7 @@ def _shaped(
     else:
         unroll = vectors if vectors <= 6 else next((n for n in (4, 5, 3, 6) if vectors % n == 0), 4)
     loops = not template.bounded and not template.static and any(template.aggregates)
-    chunks = max(ceil(vectors, unroll), 1 + loops)
+    chunks = max(ceil_div(vectors, unroll), 1 + loops)
     # A shorter row takes fewer blocks, so that one kernel serves many lengths with none idle.
     if merge_via == "cluster" and hold != "memory" and not template.static:
         fixed = "cluster" in wanted

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from normc.ir.dtypes import FLOAT64
+from normc.ir.sizes import Expr
 from normc.passes.task import Term
-from normc.schedules.expr import Expr
 
 WARP = 32
 MAX_REGISTERS = 255  # of a thread

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from normc.ir.sizes import ceil_div
 from normc.passes.simplify import stage
 from normc.passes.task import REDUCTIONS, Array, Axis, Task, Term, extent
-from normc.schedules.expr import ceil
 from normc.schedules.geometry import WARP, Wanted
 from normc.schedules.layouts import VECTOR_BYTES, gaps, nominal
 from normc.schedules.mapping import (
@@ -61,7 +61,7 @@ class Order:
         rows = wanted.get("rows") or across * max(
             wanted.get("threads", 256 if column else 128) // lanes, 1
         )
-        threads = min(ceil(lanes * rows, across * WARP) * WARP, _MOST_THREADS)
+        threads = min(ceil_div(lanes * rows, across * WARP) * WARP, _MOST_THREADS)
         pinned = {"threads": threads, "rows": rows, "vectorize": width, "unroll": _UNROLL}
         in_one_kernel = (
             self.mapping.merging

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from normc.ir.dtypes import FLOAT32, FLOAT64
-from normc.ir.sizes import Dim, divide
+from normc.ir.sizes import Dim, Expr, add, ceil_div, divide, floor_div, mul
 from normc.passes.task import Access, Buffer, Task, extent
 from normc.schedules.cost import stagger
-from normc.schedules.expr import Expr, add, ceil_div, floor_div, mul
 from normc.schedules.geometry import Geometry
 from normc.schedules.schedule import Schedule
 from normc.schedules.shape_env import ShapeEnv

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from normc.schedules.expr import ceil
+from normc.ir.sizes import ceil_div
 from normc.schedules.geometry import MAX_REGISTERS, SM_REGISTERS, WARP, Geometry, Wanted
 from normc.schedules.mapping import MOST_INLINE_PARTS
 from normc.schedules.templates.base import Template
@@ -38,13 +38,13 @@ def _sized(template: Template, wanted: Wanted, g: Geometry) -> Geometry | str:
     room = min(
         _MAX_RESIDENT.get(g.merge_via, 32 if device.threads_per_sm == 2048 else 16),
         device.threads_per_sm // g.threads,
-        device.shared_per_sm // (ceil(tables + held, 128) * 128 + 1024),
+        device.shared_per_sm // (ceil_div(tables + held, 128) * 128 + 1024),
     )
     if wanted.get("resident", 1) > room:
         return f"threads and shared memory leave room for {room} such block(s) on an SM"
 
     def settled(g: Geometry) -> Geometry:
-        registers = min(ceil(template.registers(g), 8) * 8, MAX_REGISTERS + 1)
+        registers = min(ceil_div(template.registers(g), 8) * 8, MAX_REGISTERS + 1)
         warps = SM_REGISTERS // _SCHEDULERS // (registers * WARP) * _SCHEDULERS
         most = max(min(room, warps // (g.threads // WARP)), 1)
         return g._replace(resident=wanted.get("resident", most))
@@ -67,5 +67,5 @@ def _worth_preloading(template: Template, g: Geometry) -> bool:
     """It takes registers, and pays only where no other block could hide the weights' latency."""
     registers = template.registers(g)
     roomy = registers < 200 and registers * g.threads * g.resident <= SM_REGISTERS
-    one_wave = template.outer * ceil(template.rows, g.rows) * g.parts <= template.capacity(g)
+    one_wave = template.outer * ceil_div(template.rows, g.rows) * g.parts <= template.capacity(g)
     return roomy and (one_wave or g.persistent)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from normc.ir import sizes
-from normc.ir.sizes import Dim, Size
-from normc.schedules.expr import OPERATIONS, Apply, Expr, evaluate, substitute
+from normc.ir.sizes import Dim, Expr, Size, evaluate, substitute
 
 HUGE = 1 << 40  # the class of a size about which nothing is known
 
@@ -82,7 +81,7 @@ class ShapeEnv:
 
     def eventual(self, expr: Expr) -> int:
         """Its value when every size is huge. That holds for no one call, and needs no guard."""
-        return _when_huge(self.expanded(expr))
+        return evaluate(self.expanded(expr), defaultdict(lambda: HUGE), exact=False)
 
     def bound(self, expr: Expr, base: int = 2) -> int:
         """A number's own value. For a symbolic size, the next power of `base`, or HUGE."""
@@ -97,9 +96,3 @@ class ShapeEnv:
         if power > 1:
             self.at_most(expr, power // base)
         return power
-
-
-def _when_huge(expr: Expr) -> int:
-    if isinstance(expr, Apply):
-        return OPERATIONS[expr.op](_when_huge(expr.left), _when_huge(expr.right))
-    return math.ceil(sizes.factor(expr) * int(HUGE ** len(sizes.symbols(expr))))

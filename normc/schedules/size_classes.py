@@ -6,9 +6,8 @@ import math
 from dataclasses import replace
 
 from normc.ir import sizes
-from normc.ir.sizes import Dim
+from normc.ir.sizes import Dim, ceil_div
 from normc.passes.task import extent
-from normc.schedules.expr import ceil
 from normc.schedules.shape_env import HUGE, ShapeEnv
 from normc.schedules.templates.base import Template
 
@@ -35,7 +34,7 @@ def thinned(template: Template, elements: int) -> Template:
     """With only so many elements, taken from its outermost symbolic extents."""
     counts = [template.outer, template.rows, template.length]
     for i, size in enumerate(extents(template)):
-        share = ceil(counts[i] * elements, math.prod(counts))
+        share = ceil_div(counts[i] * elements, math.prod(counts))
         counts[i] = max(share, math.ceil(sizes.factor(size)))
     return replace(template, outer=counts[0], rows=counts[1], length=counts[2])
 

@@ -14,11 +14,11 @@ from normc.api.problem import Problem, shape_of
 from normc.compiler.variant import WORKSPACE_ALIGNMENT
 from normc.compiler.variants import Built
 from normc.ir.program import Program
+from normc.ir.sizes import ceil_div, evaluate
 from normc.runtime import driver
 from normc.runtime.cuda import Cuda
 from normc.runtime.launch import Code, Launch, Pointer
 from normc.schedules.device import Device
-from normc.schedules.expr import ceil, evaluate
 
 _COLD = 3  # times the L2's size, between two uses of an address
 _FEWEST_CALLS, _MOST_CALLS = 4, 128  # in one CUDA graph
@@ -211,4 +211,4 @@ def in_turn(timers: Sequence[Timer]) -> list[float]:
 
 
 def _aligned(number: int) -> int:
-    return ceil(number, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+    return ceil_div(number, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from normc.aot import launcher, manifest
-from normc.schedules.expr import evaluate
+from normc.ir.sizes import evaluate
 from tests.aot.c_launcher import FORMAT_1, Launcher, described, gcc
 
 BUNDLE = manifest.read(FORMAT_1)

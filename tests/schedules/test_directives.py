@@ -13,8 +13,8 @@ from normc.api.problem import from_hints
 from normc.compiler import cuda as compiler
 from normc.errors import BadValue
 from normc.ir.graph import finish
+from normc.ir.sizes import evaluate
 from normc.schedules.device import chip
-from normc.schedules.expr import evaluate
 from normc.schedules.schedule import choices, scheduled
 from tests.schedules.plans import S
 

@@ -10,10 +10,10 @@ import torch
 import normc as nc
 from normc.codegen.cuda import with_helpers
 from normc.compiler import targets
+from normc.ir.sizes import ceil_div
 from normc.runtime.launch import Code, Launch, Pointer
 from normc.schedules import choice
 from normc.schedules.device import CHIPS
-from normc.schedules.expr import ceil
 from normc.schedules.machine import duration
 from tests import support
 from tests.schedules.plans import COLUMN, ROW
@@ -144,7 +144,7 @@ def test_division_by_a_size_is_exact_up_to_the_largest_index(target, device, lim
     sizes = {2**k + d for k in range(31) for d in (-1, 0, 1)} - {0}
     sizes |= {rng.randrange(1, 2 ** rng.randint(1, 30)) for _ in range(100)}
     pairs = [(n, d) for d in sizes for n in (0, d - 1, d, top, top // d * d, top // d * d - 1)]
-    given = torch.tensor([(n, d, ceil(1 << 62, d)) for n, d in pairs], device=device)
+    given = torch.tensor([(n, d, ceil_div(1 << 62, d)) for n, d in pairs], device=device)
     found = torch.zeros((len(pairs), 2), dtype=torch.int32, device=device)
     toolchain = targets.TARGETS[target].toolchain
     backend = toolchain.backend(toolchain.limits(None), None)

@@ -10,9 +10,9 @@ from functools import cached_property
 from typing import ClassVar
 
 from normc.ir.dtypes import FLOAT64
+from normc.ir.sizes import Expr, ceil_div, floor_div, maximum, minimum, mul
 from normc.passes.task import Term, extent
 from normc.schedules.device import Device
-from normc.schedules.expr import Expr, ceil, ceil_div, floor_div, maximum, minimum, mul
 from normc.schedules.geometry import (
     Geometry,
     Grid,
@@ -193,7 +193,7 @@ class Template(ABC):
 
     def inline_merge(self, g: Geometry) -> InlineMerge:
         size, parts = self._rows_alike, self.work.inline_reductions[0].attr.axis.size
-        groups = ceil(g.rows + size - math.gcd(g.rows, size), size)
+        groups = ceil_div(g.rows + size - math.gcd(g.rows, size), size)
         team = team_of(g.threads // groups) if size > 1 else self.team(g)
         return InlineMerge(
             groups, size, team, parts if isinstance(parts, int) else MOST_INLINE_PARTS
@@ -261,7 +261,10 @@ class Template(ABC):
             tables.append(Table("barriers", "unsigned long long", 2 * len(work.passes), 8))
             tables += [
                 Table(
-                    numbered("peers", i), "Words<16>", copies * g.parts * ceil(g.rows * n, 16), 16
+                    numbered("peers", i),
+                    "Words<16>",
+                    copies * g.parts * ceil_div(g.rows * n, 16),
+                    16,
                 )
                 for i, n in enumerate(self.aggregates)
                 if n
@@ -286,7 +289,7 @@ class Template(ABC):
 
     def shared_bytes(self, g: Geometry, chunks: Expr | None = None) -> tuple[int, Expr]:
         """Of the tables, and of what follows them."""
-        tables = sum(ceil(table.length * table.itemsize, 16) * 16 for table in self.tables(g))
+        tables = sum(ceil_div(table.length * table.itemsize, 16) * 16 for table in self.tables(g))
         return tables, self.held_memory(g, chunks or g.chunks)
 
     # The grid
@@ -323,9 +326,9 @@ class Template(ABC):
 
     def launched(self, g: Geometry) -> Geometry:
         """`g` with the parts and chunks that these sizes give it."""
-        parts = self.parts(g, self.outer * ceil(self.rows, g.rows), self.positions)
+        parts = self.parts(g, self.outer * ceil_div(self.rows, g.rows), self.positions)
         assert isinstance(parts, int)
-        return g._replace(parts=parts, chunks=ceil(self.positions, g.lanes * g.unroll * parts))
+        return g._replace(parts=parts, chunks=ceil_div(self.positions, g.lanes * g.unroll * parts))
 
     # Its cost
 

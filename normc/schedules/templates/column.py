@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from functools import cached_property
 
+from normc.ir.sizes import Expr, maximum
 from normc.passes.task import Term
-from normc.schedules.expr import Expr, maximum
 from normc.schedules.geometry import WARP, Geometry, Table, team_of
 from normc.schedules.templates.base import Template
 

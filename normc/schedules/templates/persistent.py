@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from normc.schedules.expr import Expr, ceil, ceil_div, floor_div, maximum, minimum, mul
+from normc.ir.sizes import Expr, ceil_div, floor_div, maximum, minimum, mul
 from normc.schedules.geometry import WARP, Geometry, Grid, Wanted
 from normc.schedules.mapping import AxisMapping
 from normc.schedules.templates.row import Row
@@ -60,7 +60,7 @@ class Persistent(Row):
 
     def prefetches(self, g: Geometry) -> int:
         """The vectors of each operand of a later tile that a thread asks the L2 for."""
-        return ceil(g.unroll, 2)
+        return ceil_div(g.unroll, 2)
 
     def gathered_bytes(self, g: Geometry) -> int:
         """The shared memory through which the sums leave, or 0 if threads store their own."""
