@@ -20,10 +20,10 @@ import numpy as np
 
 from benchmarks.contenders import graph
 from benchmarks.workloads import BY_NAME
-from normc.api.problem import Problem, _complete, from_hints
 from normc.compiler.assembly import regions
+from normc.compiler.builder import Builder
+from normc.compiler.problem import Problem, from_hints, from_strides
 from normc.compiler.targets import TARGETS
-from normc.compiler.variants import Variants
 from normc.ir.graph import finish
 from normc.ir.layout import memory_order
 from normc.ir.program import Program
@@ -55,7 +55,7 @@ def problems(name: str) -> Iterator[tuple[str, Program, Problem]]:
         yield (
             f"{name} backward",
             backward,
-            _complete(backward, {}, dict(enumerate(given)), (), {}, 0),
+            from_strides(backward, {}, dict(enumerate(given)), (), {}, 0),
         )
 
 
@@ -70,11 +70,11 @@ def collect(name: str, count: int) -> Iterator[Record]:
         options = {o.schedule: o for o in Chooser(env, device, False).ranked(task, {}, 2)[::-1]}
         blurred = {s: o.time * math.exp(rng.gauss(0, EXPLORATION)) for s, o in options.items()}
         chosen = sorted(blurred, key=blurred.get)[:count]
-        build = partial(Variants(program, toolchain, False).build, problem)
+        build = partial(Builder(program, toolchain, False).build, problem)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            variants = list(pool.map(build, chosen))
+            builder = list(pool.map(build, chosen))
         with timing.bench(program, problem, device) as bench:
-            for schedule, built in zip(chosen, variants, strict=True):
+            for schedule, built in zip(chosen, builder, strict=True):
                 if not built.binaries[0].spills:  # the planner would not have kept it
                     _, _, estimate, geometry = options[schedule]
                     profile, us = estimate.profile(geometry)._asdict(), bench.timer(built)(5)

@@ -2,18 +2,25 @@
 
 # ruff: noqa: I001 (it would give each function a line of its own)
 
+import functools
+from typing import Any
+
 from normc.aot.exporting import export
 from normc.aot.loading import load
-from normc.errors import NormcError
+from normc.api import hooks
 from normc.api.function import compile
+from normc.api.jit import jit
+from normc.api.operands import to_device
+from normc.compiler.targets import TARGETS
+from normc.cpu.target import CPU
+from normc.emulator.target import EMULATOR
+from normc.errors import NormcError
 from normc.ir.functions import (
     abs, clip, elu, erf, exp, gelu, leaky_relu, log, max, maximum, mean, minimum, mish, relu,
     round, rsqrt, sigmoid, silu, softplus, sqrt, square, sum, tanh, var, where,
 )  # fmt: skip
 from normc.ir.graph import Graph
 from normc.ir.norms import batch_norm, group_norm, instance_norm, layer_norm, normalize, rms_norm
-from normc.api.jit import jit
-from normc.api.operands import to_device
 from normc.passes.autodiff import vjp
 from normc.runtime.cache import cache_info
 from normc.schedules.schedule import Schedule
@@ -27,3 +34,42 @@ __all__ = [
     "rms_norm", "round", "rsqrt", "sigmoid", "silu", "softplus", "sqrt", "square", "sum", "tanh",
     "to_device", "var", "vjp", "where",
 ]  # fmt: skip
+
+
+# The core imports nothing above it. Its back ends, torch and the tools are handed to it here.
+
+
+def _torch_tensors() -> Any:
+    from normc.torch.tensors import TORCH
+
+    return TORCH
+
+
+@functools.cache  # each call that needs gradients asks
+def _autograd() -> Any:
+    from normc.torch.autograd import call
+
+    return call
+
+
+def _dynamo() -> Any:
+    from normc.torch.dynamo.traced import dispatch
+
+    return dispatch
+
+
+def _tuner() -> Any:
+    from normc.tools.tuner import best_schedule
+
+    return best_schedule
+
+
+def _timer() -> Any:
+    from normc.tools.timing import beside_copy
+
+    return beside_copy
+
+
+TARGETS.update(cpu=CPU, emulator=EMULATOR)
+hooks.torch_tensors, hooks.autograd, hooks.dynamo = _torch_tensors, _autograd, _dynamo
+hooks.tuner, hooks.timer = _tuner, _timer

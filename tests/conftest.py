@@ -9,14 +9,14 @@ import hypothesis
 import pytest
 import torch
 
-from normc.compiler import targets
+from normc.emulator import target as emulator
 
 HAS_GPU = torch.cuda.is_available()
 DEFAULT_TARGETS = "cuda" if HAS_GPU else "emulator,cpu,numpy"
 TARGETS = (os.environ.get("NORMC_TEST_TARGETS") or DEFAULT_TARGETS).replace(",", " ").split()
 
 # Asking NVRTC about spills would take longer than emulating. test_chips.py holds plans to that.
-targets.EMULATED_DEVICE = dataclasses.replace(targets.EMULATED_DEVICE, checks_spills=False)
+emulator.EMULATED_DEVICE = dataclasses.replace(emulator.EMULATED_DEVICE, checks_spills=False)
 
 hypothesis.settings.register_profile(
     "normc",

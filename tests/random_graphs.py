@@ -425,7 +425,7 @@ class Case:
 
     def _backpropagate(self, function, arguments):
         wrt = [arguments[output.order].requires_grad_() for output in self.program.outputs]
-        count = len(function._program.inputs)
+        count = len(function.program.inputs)
         given = list(arguments.values())
         outputs = [y for y in _as_list(function(*given[:count])) if y.is_floating_point()]
         pairs = [(y, dy) for y, dy in zip(outputs, given[count:], strict=True) if y.requires_grad]

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from normc.api.problem import shape_of
+from normc.api.options import Options
+from normc.compiler.problem import shape_of
 from normc.compiler.variant import Variant
-from normc.compiler.variants import Options
 from normc.errors import BadValue
 from normc.ir import sizes
 from normc.ir.program import Node, Program

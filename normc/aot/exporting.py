@@ -11,13 +11,14 @@ from normc.aot.bundle import Build, Bundle, signature
 from normc.aot.coverage import Coverage
 from normc.aot.folder import as_folder, check_replaceable, publish
 from normc.api import binding
-from normc.api.problem import from_hints, shape_of
+from normc.api.options import check_options, check_program
+from normc.compiler.problem import from_hints, shape_of
 from normc.compiler.targets import TARGETS, Toolchain
-from normc.compiler.variants import build_all, check_options, check_program
 from normc.errors import BadType, BadValue
 from normc.ir.graph import Graph, finish
 from normc.ir.layout import memory_order
 from normc.ir.symbolic import as_int
+from normc.runtime.launch import build_all
 from normc.schedules.device import Device
 from normc.schedules.schedule import Schedule
 

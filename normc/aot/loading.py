@@ -11,8 +11,9 @@ from normc.aot import manifest
 from normc.aot.bundle import Bundle
 from normc.aot.folder import as_folder
 from normc.api.function import Function
-from normc.api.problem import Problem, shape_of
-from normc.compiler.variants import Built, Options
+from normc.api.options import Options
+from normc.compiler.builder import Built
+from normc.compiler.problem import Problem, shape_of
 from normc.errors import BackendError, BadValue
 from normc.ir.layout import dense_strides
 from normc.ir.program import Program
@@ -43,10 +44,10 @@ class Loaded(Function):
     def dot(self) -> NoReturn:
         raise BadValue(f"the export {self._folder} holds no graph to draw: compile the graph")
 
-    def _record(self, arguments: Sequence[Any]) -> NoReturn:
-        self._derive(self._program)
+    def record(self, arguments: Sequence[Any]) -> NoReturn:
+        self.derive(self.program)
 
-    def _derive(self, program: Program) -> NoReturn:
+    def derive(self, program: Program) -> NoReturn:
         raise BadValue(
             f"got a tensor that requires grad, but the export {self._folder} has no backward: "
             "call it under torch.no_grad(), and export normc.vjp(graph) for the gradients"
@@ -74,8 +75,8 @@ class Loaded(Function):
         return Built(variant, tuple(build.binaries[step.code] for step in variant.steps), device)
 
     def _check_layouts(self, problem: Problem) -> None:
-        first_output = len(self._program.arrays)
-        for slot, node in enumerate(self._program.buffers):
+        first_output = len(self.program.arrays)
+        for slot, node in enumerate(self.program.buffers):
             what, shape = node.name or f"out[{slot - first_output}]", shape_of(node, problem.values)
             given, dense = problem.strides[slot], dense_strides(shape, node.attr)
             if 0 in shape:

@@ -7,14 +7,15 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from normc.api import operands
+from normc.api import binding, operands
 from normc.api.operands import Operand, read
-from normc.api.problem import Problem, shape_of
+from normc.compiler.problem import Problem, from_strides, shape_of
 from normc.compiler.variant import WORKSPACE_ALIGNMENT
 from normc.ir.program import Program
 from normc.runtime import interop
-from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, View, as_numpy
+from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, View, as_numpy, row_major
 from normc.runtime.launch import Runner
+from normc.schedules.layouts import VECTOR_BYTES
 
 MAX_SIGNATURES = 4096
 MISSES_PER_GUARD = 16  # building a guard costs a few scans, and this spreads that thin
@@ -64,19 +65,39 @@ class Scanner:
         for guard in self._guards:
             if scan := guard(values):
                 return scan
-        if not (scan := operands.tensors and operands.tensors.scan(values, self._static)):
+        if not (scan := operands.framework and operands.framework.scan(values, self._static)):
             return None
         key, pointers, floats, grad = scan
         miss = next(self._misses)
         number = self._numbers.get(key) or keep(self._numbers, key, miss)
         if miss % MISSES_PER_GUARD == 1 and _can_guard(pointers):
-            self._guards = (operands.tensors.guard(values, number), *self._guards[:1])
+            self._guards = (operands.framework.guard(values, number), *self._guards[:1])
         return number, pointers, floats, grad
 
 
 def _can_guard(pointers: Sequence[int]) -> bool:
     """No guard passes a tensor that is empty, unaligned or given twice."""
     return all(p and not p & 15 for p in pointers) and len({*pointers}) == len(pointers)
+
+
+def from_operands(
+    program: Program,
+    given: Mapping[int, Operand],
+    aliases: Mapping[int, int],
+    lead: Operand | None,
+    ordinal: int | None,
+) -> Problem:
+    """Check the shapes of the operands, which are by pointer slot and plain."""
+    values = binding.bind_sizes(program, [given[i].view.shape for i in range(len(program.arrays))])
+    strides = {}
+    for slot, (what, _, _, view) in given.items():
+        binding.check_shape(what, program.buffers[slot], view.shape, values)
+        strides[slot] = tuple(abs(step) // view.itemsize for step in view.strides)
+    if lead and lead.kind.row_major:
+        for slot, node in enumerate(program.buffers):
+            strides.setdefault(slot, row_major(shape_of(node, values)))
+    unaligned = {slot for slot, operand in given.items() if operand.view.pointer % VECTOR_BYTES}
+    return from_strides(program, values, strides, unaligned, aliases, ordinal)
 
 
 def prepare(

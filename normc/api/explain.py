@@ -7,9 +7,10 @@ import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from normc.api.problem import Problem, shape_of
+from normc.api import hooks
+from normc.compiler.builder import Built
+from normc.compiler.problem import Problem, shape_of
 from normc.compiler.variant import Step, Variant
-from normc.compiler.variants import Built
 from normc.ir.program import LEAVES, VIEWS, Node, Program
 from normc.ir.sizes import evaluate
 from normc.runtime.launch import Binary
@@ -59,13 +60,10 @@ def _facts(program: Program, step: Step, binary: Binary, values: Values) -> dict
 
 def measured(program: Program, built: Built, problem: Problem) -> str:
     """The time of a call on the GPU, beside that of a plain copy of as many bytes."""
-    from normc.tools import timing
-
     if not built.variant.launches(built.binaries, problem.values):
         return "Nothing is launched at these sizes."
     size = _least(program, problem.values)
-    with timing.bench(program, problem, built.device) as bench:
-        call, copy = timing.in_turn([bench.timer(built), bench.copy_timer(size)])
+    call, copy = hooks.timer()(program, built, problem, size)
     return (
         f"Takes {call:.1f} us with a cold L2 ({size / call / 1000:.0f} GB/s): "
         f"{copy / call:.0%} of the speed of a copy, which takes {copy:.1f} us."

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from normc.api import binding, operands
+from normc.api import binding, hooks, operands
 from normc.api.binding import Out
-from normc.api.calls import Call, Scan, Scanner, Warm, execute, keep, prepare
+from normc.api.calls import Call, Scan, Scanner, Warm, execute, from_operands, keep, prepare
 from normc.api.operands import Operand
-from normc.api.problem import Problem, from_hints, from_operands
+from normc.api.options import Options, check_options, check_program
+from normc.compiler.builder import Builder, Built
+from normc.compiler.problem import Problem, from_hints
 from normc.compiler.targets import TARGETS, available, default_target
-from normc.compiler.variants import Built, Options, Variants, check_options, check_program
 from normc.errors import BadType, BadValue
 from normc.ir.graph import Graph, finish
 from normc.ir.program import Program
@@ -54,7 +54,7 @@ def compile(
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelInfo:
     """One launch. `registers` and `spills` (bytes) are None where the target has none to count."""
 
     name: str
@@ -83,19 +83,21 @@ class Function:
         self, program: Program, options: Options, sizes: Mapping[str, int] | None = None
     ) -> None:
         options = check_program(program, options)
-        self._program = program
-        self._options = replace(options, target=available(str(options.target)))
+        self.program = program
+        self.options = replace(options, target=available(str(options.target)))
         self._sizes = binding.example_sizes(program, {} if sizes is None else sizes)
         self._example: Problem | None = None
         self._target = TARGETS[self.target]
         toolchain = self._target.toolchain
-        self._variants = toolchain and Variants(program, toolchain, options.batch_invariant)
+        self._builder = toolchain and Builder(program, toolchain, options.batch_invariant)
         self._updated = tuple(program.arrays.index(state) for state, _ in program.updates)
         self._single = len(program.outputs) == 1
         self._calls: dict[Any, Call] = {}  # by the views of any arrays
         self._warm: dict[Any, Warm] = {}  # by the scan of torch tensors
         self._scan = Scanner().scan
-        self._steps: dict[tuple[bool, ...], Any] = {}  # autograd's, by the gradients it needs
+        self.autograd_cache: dict[
+            tuple[bool, ...], Any
+        ] = {}  # autograd's, by the gradients it needs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         results = None
@@ -103,29 +105,29 @@ class Function:
             key, pointers, floats, grad = scan
             if not grad and (warm := self._warm.get(key)):
                 results = warm(args, pointers, floats)
-            elif grad and len(args) == len(self._program.inputs):
-                results = self._record(args)
+            elif grad and len(args) == len(self.program.inputs):
+                results = self.record(args)
         if results is None:
-            results = self._call(*binding.bind_arguments(self._program, args, kwargs))
+            results = self._call(*binding.bind_arguments(self.program, args, kwargs))
         return results[0] if self._single else results
 
     @property
     def target(self) -> str:
-        return str(self._options.target)
+        return str(self.options.target)
 
     @property
     def source(self) -> str:
         """All the generated source; for the interpreter, the program that it runs."""
-        return self._shown()[0].variant.source if self._variants else str(self._program)
+        return self._shown()[0].variant.source if self._builder else str(self.program)
 
     @property
-    def kernels(self) -> tuple[Kernel, ...]:
+    def kernels(self) -> tuple[KernelInfo, ...]:
         """A record of each launch, in order."""
-        if not self._variants:
+        if not self._builder:
             return ()
         (variant, binaries, device), _ = self._shown()
         return tuple(
-            Kernel(
+            KernelInfo(
                 s.code.name, s.code.source, s.schedule, b.registers, b.spills, s.code, device.chip
             )
             for s, b in zip(variant.steps, binaries, strict=True)
@@ -140,43 +142,43 @@ class Function:
 
         if measure and not self._target.on_gpu:
             raise BadValue(f"measure: got the target {self.target!r}, expected one on a GPU")
-        if not self._variants:
-            return f"{self._program}\nThe NumPy interpreter runs it op by op: nothing is fused."
+        if not self._builder:
+            return f"{self.program}\nThe NumPy interpreter runs it op by op: nothing is fused."
         built, problem = self._shown()
         if measure and problem.ordinal is None:
             problem = problem._replace(ordinal=driver.current_device())
             built = self._variant(problem)  # this card's, which a chip's name only guesses at
-        text = explain(self._program, built.variant, built.binaries, problem.values)
-        return f"{text}\n{measured(self._program, built, problem)}" if measure else text
+        text = explain(self.program, built.variant, built.binaries, problem.values)
+        return f"{text}\n{measured(self.program, built, problem)}" if measure else text
 
     def dot(self) -> str:
         """The graph as Graphviz source, with each fused region in a box."""
         from normc.api.explain import dot
 
-        return dot(self._program, self._shown()[0].variant.steps if self._variants else ())
+        return dot(self.program, self._shown()[0].variant.steps if self._builder else ())
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{node.name}: {node.type}" for node in self._program.inputs)
-        return f"<normc function {self._program.name}({inputs}) for {self.target}>"
+        inputs = ", ".join(f"{node.name}: {node.type}" for node in self.program.inputs)
+        return f"<normc function {self.program.name}({inputs}) for {self.target}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Kernels stay behind: the other process finds them in the disk cache or builds them.
-        return Function, (self._program, self._options, self._sizes), {"_example": self._example}
+        return Function, (self.program, self.options, self._sizes), {"_example": self._example}
 
     def __deepcopy__(self, memo: object) -> Function:
         return self
 
-    def _derive(self, program: Program) -> Function:
+    def derive(self, program: Program) -> Function:
         """A function with the same options, for autograd's forward or backward program."""
-        options = self._options
-        forward = [n.name for n in program.inputs] == [n.name for n in self._program.inputs]
+        options = self.options
+        forward = [n.name for n in program.inputs] == [n.name for n in self.program.inputs]
         if isinstance(options.schedule, tuple) and not forward:  # it lists the forward regions
             options = replace(options, schedule=Schedule())
         return Function(program, options)
 
     def _call(self, arguments: Sequence[Any], out: Any = None) -> tuple[Any, ...]:
-        """As `_run`, but with `out=`, and through autograd if a tensor requires grad."""
-        given = binding.bind_out(self._program, out)
+        """As `run`, but with `out=`, and through autograd if a tensor requires grad."""
+        given = binding.bind_out(self.program, out)
         values = [*arguments, *[array for _, array in given.values()]]
         scan = self._scan(values)
         if not (scan[3] if scan else any(map(operands.needs_grad, values))):
@@ -186,12 +188,12 @@ class Function:
                 "out: got it in a call whose tensors require grad, which autograd cannot follow; "
                 "leave it out, or call under torch.no_grad()"
             )
-        return self._record(arguments)
+        return self.record(arguments)
 
-    def _record(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        return _autograd().call(self, arguments)
+    def record(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        return hooks.autograd()(self, arguments)
 
-    def _run(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    def run(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """The outputs for arguments in the order of `program.inputs`, unseen by autograd."""
         scan = self._scan(arguments)
         warm = scan and self._warm.get(scan[0])
@@ -204,16 +206,16 @@ class Function:
             results = warm(values, scan[1], scan[2])
             if results is not None:
                 return results
-        results, call, given = self._run_views(values[: len(self._program.inputs)], out)
+        results, call, given = self._run_views(values[: len(self.program.inputs)], out)
         if call and given and (scan := scan or self._scan(values)):
-            keep(self._warm, _key(scan, out), operands.tensors.warm(self._program, call, given))
+            keep(self._warm, _key(scan, out), operands.framework.warm(self.program, call, given))
         return results
 
     def _run_views(
         self, arguments: Sequence[Any], out: Out
     ) -> tuple[tuple[Any, ...], Call | None, dict[int, Operand]]:
         """Run on arrays of any kind. The `Call` is returned if it used the operands in place."""
-        program, first_output = self._program, len(self._program.arrays)
+        program, first_output = self.program, len(self.program.arrays)
         pairs = zip(program.inputs, arguments, strict=True)
         floats = [as_float(x, node.name) for node, x in pairs if node.op == "scalar"]
         given, device = self._read(arguments, out)
@@ -245,7 +247,7 @@ class Function:
 
     def _read(self, arguments: Sequence[Any], out: Out) -> tuple[dict[int, Operand], int]:
         """The operand in each pointer slot that the caller fills, and the device to run on."""
-        program = self._program
+        program = self.program
         pairs = zip(program.inputs, arguments, strict=True)
         named = dict(enumerate((node.name, x) for node, x in pairs if node.op == "input"))
         given = {slot: operands.read(x, what) for slot, (what, x) in {**named, **out}.items()}
@@ -259,35 +261,33 @@ class Function:
 
     def _bind(self, problem: Problem) -> Call:
         if not self._target.toolchain:
-            return prepare(self._program, problem)
+            return prepare(self.program, problem)
         variant, binaries, device = self._variant(problem)
         backend = self._target.toolchain.backend(device, problem.ordinal)
         run = backend.bind(variant.launches(binaries, problem.values))
-        return prepare(self._program, problem, run, evaluate(variant.workspace, problem.values))
+        return prepare(self.program, problem, run, evaluate(variant.workspace, problem.values))
 
     def _variant(self, problem: Problem) -> Built:
         """The one place where a function gets its kernels."""
-        assert self._variants
-        if not self._options.tune or self.target == "cpu":  # it has no schedules to try
-            return self._variants.find(problem, self._options.schedule)
-        from normc.tools.tuner import best_schedule
-
-        return self._variants.find(problem, self._options.schedule, best_schedule)
+        assert self._builder
+        if not self.options.tune or self.target == "cpu":  # it has no schedules to try
+            return self._builder.find(problem, self.options.schedule)
+        return self._builder.find(problem, self.options.schedule, hooks.tuner())
 
     def _shown(self) -> tuple[Built, Problem]:
         """The variant that `source`, `kernels` and `explain` describe."""
-        problem = self._example or from_hints(self._program, self._sizes)
+        problem = self._example or from_hints(self.program, self._sizes)
         return self._variant(problem), problem
 
     def _fixing(self, program: Program) -> Function:
         """A function for `program`, which fixes this one's last floats. It shares the kernels."""
-        function = Function(program, self._options)
-        function._variants = self._variants
+        function = Function(program, self.options)
+        function._builder = self._builder
         return function
 
     def _showing(self, arguments: Sequence[Any]) -> Function:
         """This function, sharing its kernels, but describing the variant for these arguments."""
-        pairs = zip(self._program.inputs, arguments, strict=True)
+        pairs = zip(self.program.inputs, arguments, strict=True)
         arrays = [operands.read(x, node.name) for node, x in pairs if node.op == "input"]
         given = {i: operands.stand_in(x, x.view.device) for i, x in enumerate(arrays)}
         # A chip's name as the target builds for that chip, wherever the arguments live.
@@ -295,8 +295,8 @@ class Function:
         function = object.__new__(type(self))
         vars(function).update(vars(self))
         lead = operands.leader(given)
-        function._example = from_operands(self._program, given, {}, lead, next(gpus, None))
-        if self._variants:
+        function._example = from_operands(self.program, given, {}, lead, next(gpus, None))
+        if self._builder:
             function._shown()
         return function
 
@@ -305,10 +305,3 @@ def _key(scan: Scan, out: Out) -> object:
     """With `out=`, a signature also says which outputs are given and which pointers are equal."""
     key, pointers, _, _ = scan
     return (key, tuple(out), *map(pointers.index, pointers)) if out else key
-
-
-@functools.cache
-def _autograd() -> Any:
-    from normc.torch import autograd
-
-    return autograd

@@ -11,10 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, overload
 
-from normc.api import tracing, watching
+from normc.api import hooks, tracing, watching
 from normc.api.binding import bind_sizes
 from normc.api.calls import Scan, Scanner, Warm, keep
 from normc.api.function import Function
+from normc.api.options import Options, check_options
 from normc.api.tracing import (
     Array,
     Form,
@@ -27,7 +28,6 @@ from normc.api.tracing import (
     is_object,
     name_of,
 )  # fmt: skip
-from normc.compiler.variants import Options, check_options
 from normc.errors import BadType, BadValue, NeedsStaticSize
 from normc.ir.graph import Value
 from normc.ir.program import Program
@@ -155,10 +155,10 @@ class Jit(watching.Wrapper):
                 f"jit: got {function!r}, expected a Python function; options go by keyword"
             ) from None
         functools.update_wrapper(self, function, updated=())
-        self._function, self._options = function, options
-        self._handle = f"{name_of(function)}#{next(_serial)}"
-        FUNCTIONS[self._handle] = self
-        self._takes_out = not any(p.name == "out" or p.kind is p.VAR_KEYWORD for p in parameters)
+        self.function, self.options = function, options
+        self.handle = f"{name_of(function)}#{next(_serial)}"
+        FUNCTIONS[self.handle] = self
+        self.takes_out = not any(p.name == "out" or p.kind is p.VAR_KEYWORD for p in parameters)
         self._lock = forking.lock()
         self._static: set[type] = {int}  # the types of constants that have been seen
         self._objects: set[type] = set()  # the types of other arguments that are not traced
@@ -169,17 +169,15 @@ class Jit(watching.Wrapper):
         self._functions: dict[Any, Function] = {}  # by target and the structure of a program
         self._traces: dict[Any, tuple[_Traced, ...]] = {}  # by signature, with or without symbols
         self._warm: dict[Any, tuple[tuple[_Traced, Warm | None], ...]] = {}  # by tensors' scan
-        self._guards: list[object] = []  # torch.compile's, which live as long as the function
+        self.dynamo_guards: list[object] = []  # torch.compile's, which live as long as the function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _has_torch() and _is_dynamo_compiling():
-            from normc.torch.dynamo.traced import dispatch
-
-            return dispatch(self._handle, *args, **kwargs)
-        out = kwargs.pop("out", None) if kwargs and self._takes_out else None
-        form = self._forms.get((len(args), *kwargs)) or self._form(args, kwargs)
+            return hooks.dynamo()(self.handle, *args, **kwargs)
+        out = kwargs.pop("out", None) if kwargs and self.takes_out else None
+        form = self._forms.get((len(args), *kwargs)) or self.form(args, kwargs)
         if form.has_defaults and not form.is_current():
-            form = self._form(args, kwargs)
+            form = self.form(args, kwargs)
         values = args if form.is_direct else form.arrange(args, kwargs)
         leaves: Any = values
         tree = None
@@ -193,7 +191,7 @@ class Jit(watching.Wrapper):
             if not (scan and holds(leaves)):
                 continue
             if scan[3] and out is None:
-                return rebuild(function._record([leaves[i] for i in dynamic] + floats))
+                return rebuild(function.record([leaves[i] for i in dynamic] + floats))
             if warm and out is None:
                 # Only running statistics make a warm call look at the arguments themselves.
                 states = [leaves[i] for i in dynamic] if function._updated else ()
@@ -204,8 +202,8 @@ class Jit(watching.Wrapper):
             if graphs := [leaf._graph for leaf in leaves if isinstance(leaf, Value)]:
                 if out is not None:
                     raise BadValue("out: got it in a call on traced values, which have no memory")
-                graphs[0]._batch_invariant |= self._options.batch_invariant
-                return self._function(*args, **kwargs)
+                graphs[0]._batch_invariant |= self.options.batch_invariant
+                return self.function(*args, **kwargs)
             traced, warm = self._specialize(form, values), None
         arguments = traced.arguments(leaves) + traced.floats
         results = traced.function._call(arguments, out if out is None else flatten(out)[1])
@@ -218,7 +216,7 @@ class Jit(watching.Wrapper):
 
     def compiled(self, /, *args: Any, **kwargs: Any) -> Function:
         """The function that these arguments would run now. It takes their arrays and floats."""
-        form = self._form(args, kwargs)
+        form = self.form(args, kwargs)
         values = form.arrange(args, kwargs)
         traced = self._specialize(form, values)
         function = traced.function._fixing(traced.program) if traced.floats else traced.function
@@ -228,7 +226,7 @@ class Jit(watching.Wrapper):
         return self if instance is None else _Method(self, instance)
 
     def __repr__(self) -> str:
-        return f"<normc.jit function {name_of(self._function)}>"
+        return f"<normc.jit function {name_of(self.function)}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         # As a decorator it has taken the function's name, so the function cannot go by that name.
@@ -236,16 +234,16 @@ class Jit(watching.Wrapper):
         found: Any = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (Jit, (self._function, self._options))
+        return name if found is self else (Jit, (self.function, self.options))
 
     def __deepcopy__(self, memo: object) -> Jit:
         return self
 
-    def _form(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Form:
+    def form(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Form:
         key = (len(args), *kwargs)
         if (form := self._forms.get(key)) and form.is_current():
             return form
-        return keep(self._forms, key, Form(self._function, len(args), list(kwargs)))
+        return keep(self._forms, key, Form(self.function, len(args), list(kwargs)))
 
     def _scan_with_objects(self, leaves: Sequence[Any]) -> Scan | None:
         """An object counts as its address, which keeps it free to go. That only says which traces
@@ -260,7 +258,7 @@ class Jit(watching.Wrapper):
         leaves = tuple(leaf for leaf, _ in pairs)
         on_gpu = any(device not in (None, HOST) for _, device in pairs)
         # Calls that differ only in what they pass by name share their traces.
-        call = (self._options.target or ("cuda" if on_gpu else "cpu"), tuple(names), tree)
+        call = (self.options.target or ("cuda" if on_gpu else "cpu"), tuple(names), tree)
         key = _signature(call, leaves)
         if traced := self._find(key, given):
             return traced
@@ -331,10 +329,10 @@ class Jit(watching.Wrapper):
         """Run the body. A program that has been seen, whatever its floats, keeps its kernels."""
         target, _, tree = call
         state = form.watch(tree, given, leaves)
-        program, rebuild = tracing.trace(form, tree, leaves, name_of(self._function), values, state)
+        program, rebuild = tracing.trace(form, tree, leaves, name_of(self.function), values, state)
         key = (target, tracing.structure(program))
         if not (function := self._functions.get(key)):
-            options = replace(self._options, target=target)
+            options = replace(self.options, target=target)
             function = Function(tracing.with_floats_as_inputs(program), options)
             keep(self._functions, key, function)
         # A body that has changed what it reads must run in each call.

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from normc.api import hooks
 from normc.errors import BadType, BadValue
 from normc.ir.dtypes import as_dtype
 from normc.runtime import driver, interop
@@ -13,8 +14,7 @@ from normc.runtime.arrays import HOST, NUMPY, Kind, View, as_numpy
 from normc.runtime.device_array import DeviceArray, upload
 from normc.runtime.overlap import identical, overlap, overlaps_itself
 
-# Only torch tensors take the fast path. This is `normc.torch.tensors` once one has been seen.
-tensors: Any = None
+framework: Any = None  # the kind of torch's tensors, once one has been seen
 
 
 class Operand(NamedTuple):
@@ -26,11 +26,10 @@ class Operand(NamedTuple):
 
 def kind_of(value: object) -> Kind | None:
     """The library of an array, or None for anything else."""
-    global tensors
+    global framework
     if _is(value, "torch", "Tensor"):
-        from normc.torch import tensors
-
-        return tensors.TORCH
+        framework = framework or hooks.torch_tensors()
+        return framework
     if _is(value, "numpy", "ndarray") or _is(value, "numpy", "generic"):
         return NUMPY
     if value is None or isinstance(value, int | float | str | type):

@@ -26,9 +26,9 @@ _UNWATCHABLE = {
 
 
 class Wrapper:
-    """An object whose call traces as that of its `_function` does."""
+    """An object whose call traces as that of its `function` does."""
 
-    _function: Callable[..., Any]
+    function: Callable[..., Any]
 
 
 class Method:
@@ -124,7 +124,7 @@ class _Watcher:
                 self.visit(found.attribute("__kwdefaults__"))
             self.body(found, bound)
         elif issubclass(cls, Wrapper):
-            self.visit(self._typed(found).attribute("_function"), bound)
+            self.visit(self._typed(found).attribute("function"), bound)
         elif cls is types.MethodType or issubclass(cls, Method):
             found = self._typed(found)
             self._visit_all(bound)

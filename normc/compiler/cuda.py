@@ -9,13 +9,12 @@ from functools import partial
 from normc.codegen.cuda import Setting, kernel_source, with_helpers
 from normc.compiler.assembly import NARROW_OFFSETS, Assembly, Values, regions
 from normc.compiler.variant import Variant
-from normc.compiler.variants import build_all
 from normc.errors import BadValue
 from normc.ir.program import Program
 from normc.passes.contraction import may_contract
 from normc.passes.task import Buffer, Task
 from normc.runtime import nvrtc
-from normc.runtime.launch import Code
+from normc.runtime.launch import Code, build_all
 from normc.schedules import planner
 from normc.schedules.choice import Chooser
 from normc.schedules.dependent_launch import early_starters, wait_point

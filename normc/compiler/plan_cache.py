@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import importlib
 import os
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 from normc.compiler.variant import Variant
@@ -15,16 +15,25 @@ from normc.ir.program import Node, Program
 from normc.runtime import cache
 
 
-def planned(compiler: str, program: Program, *request: Any, tools: str = "") -> Variant:
-    """What `make_variant` of the module `compiler` gives. The rest of its arguments must print.
+def planned(
+    make_variant: Callable[..., Variant], program: Program, *request: Any, tools: str = ""
+) -> Variant:
+    """What `make_variant(program, *request)` gives. All of `request` must print.
 
     `tools` names whatever outside this package the plan depends on.
     """
 
     def build() -> bytes:
-        return pickle.dumps(importlib.import_module(compiler).make_variant(program, *request))
+        return pickle.dumps(make_variant(program, *request))
 
-    key = ["variant", _release(), tools, compiler, fingerprint(program), repr(request)]
+    key = [
+        "variant",
+        _release(),
+        tools,
+        make_variant.__module__,
+        fingerprint(program),
+        repr(request),
+    ]
     variant: Variant = pickle.loads(cache.cached(key, build, counted=False))
     return variant
 

@@ -11,21 +11,24 @@ from typing import Any
 
 from normc.compiler.plan_cache import planned
 from normc.compiler.variant import Variant
-from normc.cpu import runtime as cpu
 from normc.errors import BackendError, BadType, BadValue
 from normc.ir.program import Program
-from normc.runtime import hostcc, nvrtc
+from normc.runtime import driver, hostcc, nvrtc
 from normc.runtime.launch import Backend
 from normc.schedules.device import CHIPS, Device, chip
 
-EMULATED_DEVICE = chip("sm_90")  # tests shrink it, so that small shapes reach every plan
+
+def _plan_cuda(program: Program, *request: Any) -> Variant:
+    from normc.compiler import cuda  # the planner and Jinja, which a cached plan does without
+
+    return cuda.make_variant(program, *request)
 
 
 def _cuda_variant(
     program: Program, layouts: object, values: object, device: Device, *options: object
 ) -> Variant:
     tools = nvrtc.release() if device.checks_spills else ""
-    return planned("normc.compiler.cuda", program, layouts, values, device, *options, tools=tools)
+    return planned(_plan_cuda, program, layouts, values, device, *options, tools=tools)
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,6 @@ class Target:
 
 
 def _present(ordinal: int | None) -> Device:
-    from normc.runtime import driver
-
     device = Device(**driver.gpu(driver.current_device() if ordinal is None else ordinal).limits)
     if device.capability < 80:
         raise BackendError(
@@ -81,23 +82,10 @@ def _cuda(device: Device, ordinal: int | None) -> Backend:
     return Cuda(device.chip, ordinal or 0)
 
 
-def _emulator(device: Device, ordinal: int | None) -> Backend:
-    from normc.emulator.backend import Emulator
-
-    return Emulator()
-
-
-_NATIVE = Toolchain(
-    lambda _: cpu.processor(),
-    lambda processor, _: cpu.Cpu(processor),
-    partial(planned, "normc.cpu.compiler"),
-)
-
+# The back ends above this package add theirs, in the top `__init__`.
 TARGETS = {
     "cuda": Target(True, Toolchain(_present, _cuda)),
-    "cpu": Target(False, _NATIVE),
     "numpy": Target(),
-    "emulator": Target(False, Toolchain(lambda _: EMULATED_DEVICE, _emulator)),
     **{name: Target(True, Toolchain(partial(_named, name), _cuda)) for name in CHIPS},
 }
 
@@ -128,6 +116,4 @@ def _warn_of_no_compiler() -> None:
 
 
 def default_target() -> str:
-    from normc.runtime import driver
-
     return "cuda" if driver.has_gpu() else "cpu"

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -68,3 +71,11 @@ class Backend(Protocol):
 
     def bind(self, launches: Sequence[Launch]) -> Runner:
         """Work out everything that does not change from call to call."""
+
+
+def build_all(build: Callable[[Code], Binary], codes: Sequence[Code]) -> tuple[Binary, ...]:
+    # Python starts no pool once the main thread has ended, though other threads may go on.
+    if len(codes) <= 1 or not threading.main_thread().is_alive():
+        return tuple(map(build, codes))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # the compilers run without the GIL
+        return tuple(pool.map(build, codes))

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy
 
-from normc.api.problem import Problem, shape_of
+from normc.compiler.builder import Built
+from normc.compiler.problem import Problem, shape_of
 from normc.compiler.variant import WORKSPACE_ALIGNMENT
-from normc.compiler.variants import Built
 from normc.ir.program import Program
 from normc.ir.sizes import ceil_div, evaluate
 from normc.runtime import driver
@@ -53,6 +53,12 @@ def bench(program: Program, problem: Problem, device: Device) -> Iterator[Bench]
     assert problem.ordinal is not None
     with driver.gpu(problem.ordinal).current(), ExitStack() as cleanup:
         yield Bench(program, problem, device, Cuda(device.chip, problem.ordinal), cleanup)
+
+
+def beside_copy(program: Program, built: Built, problem: Problem, size: int) -> list[float]:
+    """The microseconds of a call, and of a plain copy that moves `size` bytes."""
+    with bench(program, problem, built.device) as operands:
+        return in_turn([operands.timer(built), operands.copy_timer(size)])
 
 
 class Bench:

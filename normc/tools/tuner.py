@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from normc.api.problem import Problem
-from normc.compiler.variants import Built, Variants
+from normc.compiler.builder import Builder, Built
+from normc.compiler.problem import Problem
 from normc.errors import BackendError, NormcError
 from normc.runtime import cache, driver, nvrtc
 from normc.schedules.schedule import Schedule, Schedules
@@ -36,36 +36,36 @@ class _Trial(NamedTuple):
     timer: timing.Timer
 
 
-def best_schedule(variants: Variants, problem: Problem, schedule: Schedules) -> Schedules:
+def best_schedule(builder: Builder, problem: Problem, schedule: Schedules) -> Schedules:
     """The fastest that keeps to the directives of `schedule`, which is itself the default."""
     try:
         ordinal = driver.current_device() if problem.ordinal is None else problem.ordinal
-        variants._toolchain.limits(ordinal)
+        builder.toolchain.limits(ordinal)
     except BackendError as error:
         raise type(error)(f"tune: schedules are timed on the target's own chip: {error}") from None
     problem = problem._replace(ordinal=ordinal)  # the compiling threads have no current GPU
-    default = variants.build(problem, schedule)
+    default = builder.build(problem, schedule)
     if not default.variant.launches(default.binaries, problem.values):
         return schedule
     # The variant stands for the graph, its layouts, the size class and this release's kernels.
-    asked = (default.device, default.variant, schedule, variants.batch_invariant)
+    asked = (default.device, default.variant, schedule, builder.batch_invariant)
     key = ["tuned", driver.gpu(ordinal).name, nvrtc.release(), *map(repr, asked)]
     if (record := cache.recall(key)) is None:
-        winner = _search(variants, problem, schedule, default)
+        winner = _search(builder, problem, schedule, default)
         # If another process has finished first, its choice stands, so that both get the same bits.
         record = cache.recall(key) or json.dumps([s.to_json() for s in winner]).encode()
         cache.remember(key, record)
     return tuple(map(Schedule.from_json, json.loads(record))) or schedule
 
 
-def _search(variants: Variants, problem: Problem, schedule: Schedules, default: Built) -> _Plan:
+def _search(builder: Builder, problem: Problem, schedule: Schedules, default: Built) -> _Plan:
     """The winner, or () for the default. Regions are varied one at a time."""
     from normc.compiler.cuda import alternatives
 
-    start, program = time.monotonic(), variants.program
+    start, program = time.monotonic(), builder.program
     count = max(CANDIDATES // len({step.region for step in default.variant.steps}), 3)
     posed = (program, problem.layouts, problem.values, default.device)
-    choices = alternatives(*posed, schedule, variants.batch_invariant, count)
+    choices = alternatives(*posed, schedule, builder.batch_invariant, count)
     base = schedule if isinstance(schedule, tuple) else (schedule,) * len(choices)
     plans = {
         (*base[:region], listed[rank], *base[region + 1 :]): region
@@ -75,7 +75,7 @@ def _search(variants: Variants, problem: Problem, schedule: Schedules, default: 
     }
     _report(f"tuning {program.name}: {len(plans)} schedules")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        futures = {plan: pool.submit(variants.build, problem, plan) for plan in plans}
+        futures = {plan: pool.submit(builder.build, problem, plan) for plan in plans}
         try:
             wait(futures.values(), max(start + COMPILE_SECONDS - time.monotonic(), 0))
         finally:

@@ -28,7 +28,7 @@ class _Step:
     """A function's forward for one set of needed gradients, and the backwards that go with it."""
 
     def __init__(self, function: Function, needs: tuple[bool, ...]) -> None:
-        program = function._program
+        program = function.program
         for state, _ in program.updates:
             if needs[program.inputs.index(state)]:
                 raise BadValue(
@@ -36,7 +36,7 @@ class _Step:
                     "since a running statistic is updated in place"
                 )
         self.parts = parts = partition(program, [i for i, need in enumerate(needs) if need])
-        self.forward = function._derive(parts.forward)
+        self.forward = function.derive(parts.forward)
         # The outputs that pass on no gradient.
         self.constant = sorted({*range(len(parts.forward.outputs))} - {*parts.differentiable})
         self.saved, self.scalars, self.needed = map(
@@ -53,7 +53,7 @@ class _Step:
         """
         used = [i for i in self.parts.differentiable if grads[i] is not None]
         step = self.parts.backward(used, orders)
-        function = self.forward._derive(step.program) if step.program.outputs else None
+        function = self.forward.derive(step.program) if step.program.outputs else None
         places = [-1 if i is None else i for i in (*step.gradients, None)]
         return function, picker(used), picker(places)
 
@@ -61,11 +61,11 @@ class _Step:
 def call(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """The outputs of `function`, recorded for autograd or a tracer. Scalars are given as floats."""
     if is_observed():
-        refuse_jit_trace(function._program.name)
+        refuse_jit_trace(function.program.name)
         if not _needs_grad(arguments):
             return observed.run(function, arguments)
     apply = Normc.apply if torch._C._are_functorch_transforms_active() else _apply
-    return apply(*arguments, function)[: len(function._program.outputs)]
+    return apply(*arguments, function)[: len(function.program.outputs)]
 
 
 def _needs_grad(values: Sequence[Any]) -> bool:
@@ -73,7 +73,7 @@ def _needs_grad(values: Sequence[Any]) -> bool:
 
 
 def _run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    return observed.run(function, arguments) if is_observed() else function._run(arguments)
+    return observed.run(function, arguments) if is_observed() else function.run(arguments)
 
 
 def _as_tensors(saved: Sequence[Any], arguments: Sequence[Any]) -> list[torch.Tensor]:
@@ -88,8 +88,8 @@ class Normc(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *given: Any) -> tuple[Any, ...]:
         arguments, function, needs = given[:-1], given[-1], ctx.needs_input_grad
-        if not (step := function._steps.get(needs)):
-            step = function._steps.setdefault(needs, _Step(function, needs))
+        if not (step := function.autograd_cache.get(needs)):
+            step = function.autograd_cache.setdefault(needs, _Step(function, needs))
         outputs = _run(step.forward, arguments)
         saved = step.saved(arguments + outputs)
         if not PLAIN.issuperset(map(type, saved)):

@@ -23,8 +23,8 @@ _FUNCTIONS: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictio
 
 
 def run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """As `function._run`, but through the dispatcher."""
-    program = function._program
+    """As `function.run`, but through the dispatcher."""
+    program = function.program
     written = [state for state, _ in program.updates]
     like = next(x for x in arguments if isinstance(x, Tensor))
     inputs: list[Tensor] = []
@@ -56,7 +56,7 @@ def _kernel(
             "normc::call: got a graph whose normc function was freed or belongs to another "
             "process; keep the function for as long as the graph that was traced from it"
         )
-    program = function._program
+    program = function.program
     written = [state for state, _ in program.updates]
     arguments = [
         (scalars if node.op == "scalar" else states if node in written else inputs).pop(0)
@@ -64,7 +64,7 @@ def _kernel(
     ]
     # A recorded graph may be run on tensors that require grad, and then the function records it.
     recorded = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in arguments)
-    return list(function._record(arguments) if recorded else function._run(arguments))
+    return list(function.record(arguments) if recorded else function.run(arguments))
 
 
 _LIBRARY = torch.library.Library("normc", "FRAGMENT")

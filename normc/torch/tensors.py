@@ -85,6 +85,18 @@ class Torch(Kind):
     def written(self, array: Any) -> None:
         torch._C._increment_version((array,))
 
+    def is_observed(self) -> bool:
+        return is_observed()
+
+    def scan(self, values: Sequence[Any], static: Container[type]) -> Scan | None:
+        return scan(values, static)
+
+    def guard(self, example: Sequence[Any], key: object) -> Guard:
+        return guard(example, key)
+
+    def warm(self, program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
+        return warm(program, call, given)
+
 
 TORCH = Torch()
 

@@ -164,7 +164,7 @@ class TestWithoutRunning:
         g.output(sum(g.input(name, (size,), "float32") for name in names) * g.scalar("NULL"))
         folder = export(g, tmp_path / "1 cuda.h */")
         gcc(*STRICT, "-fsyntax-only", *folder.glob("*.c"))
-        program = nc.load(folder)._program
+        program = nc.load(folder).program
         assert ([node.name for node in program.arrays], program.symbols) == ([*names], (size,))
 
     def test_a_graph_with_no_symbols_has_a_launcher_too(self, tmp_path):

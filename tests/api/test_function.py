@@ -290,11 +290,11 @@ def test_the_tuner_picks_the_schedule_once_for_each_variant(spy, monkeypatch):
 
 def test_a_list_of_schedules_is_for_the_forward_program_alone():
     one, forward = nc.Schedule().threads(64), scaled_norm()
-    backward = nc.compile(nc.vjp(forward), target="numpy")._program
+    backward = nc.compile(nc.vjp(forward), target="numpy").program
     single, listed = (nc.compile(forward, target="numpy", schedule=s) for s in (one, [one]))
-    assert single._derive(backward)._options.schedule == one
-    assert listed._derive(backward)._options.schedule == nc.Schedule()
-    assert listed._derive(listed._program)._options.schedule == (one,)
+    assert single.derive(backward).options.schedule == one
+    assert listed.derive(backward).options.schedule == nc.Schedule()
+    assert listed.derive(listed.program).options.schedule == (one,)
 
 
 def test_a_python_bool_is_a_condition(target, device):

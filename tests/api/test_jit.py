@@ -52,8 +52,8 @@ def test_positions_names_and_defaults(target, device):
 def test_compiled_takes_the_arrays_and_floats_by_their_parameters_names():
     x = np.ones((4, 8), "float32")
     fn = add_norm.compiled(residual=x, x=x)
-    assert [node.name for node in fn._program.inputs] == ["x", "residual", "eps"]
-    assert (fn.target, fn._program.name) == ("cpu", "add_norm")
+    assert [node.name for node in fn.program.inputs] == ["x", "residual", "eps"]
+    assert (fn.target, fn.program.name) == ("cpu", "add_norm")
     np.testing.assert_array_equal(fn(x, x, 0.0)[0], x)
 
 
@@ -80,7 +80,7 @@ def test_nested_arguments_and_results():
 
 def test_names_that_would_clash_stay_apart():
     fn = nc.jit(lambda x, x_0: x[0] - x_0).compiled([np.ones(2)], np.ones(2))
-    assert [node.name for node in fn._program.inputs] == ["x_0_", "x_0"]
+    assert [node.name for node in fn.program.inputs] == ["x_0_", "x_0"]
 
 
 def test_floats_never_trace_again_and_other_values_do(traces):

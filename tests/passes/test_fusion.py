@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import normc as nc
-from normc.api.problem import from_hints
 from normc.compiler.assembly import regions
+from normc.compiler.problem import from_hints
 from normc.ir.graph import finish
 from normc.passes.simplify import stage
 from normc.schedules.shape_env import ShapeEnv

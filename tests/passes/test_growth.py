@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import normc as nc
-from normc.api.problem import from_hints
 from normc.compiler import cuda as compiler
 from normc.compiler.assembly import regions
+from normc.compiler.problem import from_hints
 from normc.cpu import compiler as cpu_compiler
 from normc.cpu.runtime import Processor
 from normc.ir.graph import finish

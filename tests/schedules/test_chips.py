@@ -3,7 +3,7 @@
 import pytest
 
 import normc as nc
-from normc.api.problem import from_hints
+from normc.compiler.problem import from_hints
 from normc.ir.graph import finish
 from normc.schedules.device import chip
 

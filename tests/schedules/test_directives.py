@@ -9,8 +9,8 @@ import pytest
 
 import normc as nc
 from normc.api import binding
-from normc.api.problem import from_hints
 from normc.compiler import cuda as compiler
+from normc.compiler.problem import from_hints
 from normc.errors import BadValue
 from normc.ir.graph import finish
 from normc.ir.sizes import evaluate

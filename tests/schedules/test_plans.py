@@ -60,10 +60,10 @@ def test_an_outlying_pivot_costs_no_accuracy(
 def test_the_sanitizers_find_nothing_in_any_kind_of_kernel():
     result = sanitize.run_snippet("""
 import dataclasses
-from normc.compiler import targets
+from normc.emulator import target as emulator
 from tests.schedules.plans import PLANS, check
-small = dataclasses.replace(targets.EMULATED_DEVICE, sms=4, checks_spills=False)
-targets.EMULATED_DEVICE = small
+small = dataclasses.replace(emulator.EMULATED_DEVICE, sms=4, checks_spills=False)
+emulator.EMULATED_DEVICE = small
 columns = ("column cluster", "column split", "column merged inline", "transposed")
 for name in ("ragged shared", "gang", "persistent", *columns):
     check(PLANS[name], "emulator")

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import normc as nc
-from normc.api.problem import from_hints
 from normc.compiler import cuda as compiler
 from normc.compiler import targets
+from normc.compiler.problem import from_hints
 from normc.compiler.variant import Address, Step, Variant
 from normc.emulator.backend import Emulator
 from normc.errors import BadValue

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from normc.api.jit import jit
-from normc.compiler.variants import Options
+from normc.api.options import Options
 from normc.errors import BadValue
 from normc.ir.graph import finish
 from normc.ir.program import Program
@@ -37,7 +37,7 @@ def backend(
     known = list(inspect.signature(jit).parameters)[1:]
     if unknown := [key for key in options or () if key not in known]:
         raise BadValue(f"options: got {unknown[0]!r}, expected some of {', '.join(known)}")
-    checked = jit(lambda: None, **(options or {}))._options
+    checked = jit(lambda: None, **(options or {})).options
     found = []
     for part in module.modules():  # checkpoints and control flow keep their bodies in submodules
         if isinstance(part, GraphModule):

@@ -29,7 +29,7 @@ class Trace(NamedTuple):
 
 def trace(function: Jit, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Trace:
     """Dynamo comes to guard on each size whose value the function needs."""
-    form = function._form(args, kwargs)
+    form = function.form(args, kwargs)
     tree, given = flatten(form.arrange(args, kwargs))
     described = [leaf for leaf, _ in map(describe, given, form.names(tree))]
     state = form.watch(tree, given, described)
@@ -43,10 +43,10 @@ def trace(function: Jit, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tr
         values = {name: hint(size) for name, size in sizes.items()}
         known = {name: size for name, size in sizes.items() if size.node.hint is not None}
         try:
-            name = name_of(function._function)
+            name = name_of(function.function)
             with _disable_current_modes():  # the body may read real tensors
                 program, rebuild = tracing.trace(form, tree, leaves, name, values, state)
-            if len(known) == len(sizes) and not is_constant(function._function):
+            if len(known) == len(sizes) and not is_constant(function.function):
                 program.check_sizes(sizes)  # the user's code may handle a size that is refused
         except Exception as error:
             named = error.symbols if isinstance(error, NeedsStaticSize) else known

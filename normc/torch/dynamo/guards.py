@@ -63,7 +63,7 @@ def prepare(context: ComptimeContext) -> None:
     try:
         leaves, stand_ins = zip(*map(_example, tracked.unpack_var_sequence(None)), strict=True)
         args, kwargs = unflatten(tree, iter(leaves))
-        if function._takes_out:
+        if function.takes_out:
             kwargs.pop("out", None)
         trace = fakes.trace(function, args, kwargs)
     except Exception:  # the call outside the graph reports what is wrong, if anything is
@@ -75,7 +75,7 @@ def prepare(context: ComptimeContext) -> None:
     args, named = unflatten(tree, kept)
     guard = _Guard(function, args, {name: named[name] for name in kwargs}, trace)
     if guard.holds():  # or else each call traces differently, and no graph can stand for it
-        function._guards.append(guard)
+        function.dynamo_guards.append(guard)
         name = f"guard_{next(_serial)}"
         _GUARDS[name] = guard
         _prepared[:] = [name, *stand_ins]
@@ -118,7 +118,7 @@ class _Guard:
     def __init__(
         self, function: Jit, args: tuple[Any, ...], kwargs: Mapping[str, Any], trace: fakes.Trace
     ) -> None:
-        self._form, self._args, self._kwargs = function._form(args, kwargs), args, kwargs
+        self._form, self._args, self._kwargs = function.form(args, kwargs), args, kwargs
         self._tree, self._given = flatten(self._form.arrange(args, kwargs))
         self._leaves = [... if type(leaf) is Static else leaf for leaf in trace.leaves]
         self._name, self._values, self._state = name_of(function), trace.values, trace.state

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from normc.api.function import Function
+from normc.api.options import Options
 from normc.compiler.plan_cache import fingerprint
-from normc.compiler.variants import Options
 from normc.ir import sizes
 from normc.ir.layout import memory_order, output_strides
 from normc.ir.program import Output, Program
@@ -68,7 +68,7 @@ class _Step:
         if needed:
             self.parts = partition(program, needed)
             forward = self.parts.forward
-            function = function._derive(forward)
+            function = function.derive(forward)
             self.gradients = functools.cache(functools.partial(self._gradients, function))
             everything = sum(1 << i for i in self.parts.differentiable)
             content += [_describe(forward), _describe(self.gradients(everything)[0].program)]
@@ -81,7 +81,7 @@ class _Step:
         parameters = ", ".join(f"{kind} a{i}" for i, kind in enumerate(kinds))
         # Functionalization takes an operator that writes only if its results are no list.
         returns = ", ".join(["Tensor"] * len(forward.outputs))
-        run, single = function._run, len(forward.outputs) == 1
+        run, single = function.run, len(forward.outputs) == 1
         self._forward = _kernel(
             f"{name}_forward({parameters}) -> ({returns})",
             (lambda *args: run(args)[0]) if single else (lambda *args: run(args) or None),
@@ -91,7 +91,7 @@ class _Step:
             self.backward = _kernel(
                 f"{name}_backward(int used, Tensor[] saved, float[] scalars, Tensor[] grads)"
                 " -> Tensor[]",
-                lambda used, saved, scalars, grads: self.gradients(used)[1]._run(
+                lambda used, saved, scalars, grads: self.gradients(used)[1].run(
                     saved + scalars + grads
                 ),
                 lambda used, saved, scalars, grads: list(
@@ -122,7 +122,7 @@ class _Step:
         # Inductor picks layouts after tracing, so a gradient follows the saved input as it comes.
         free = tuple(Output(output.node) for output in step.program.outputs)
         step = replace(step, program=replace(step.program, outputs=free))
-        return step, forward._derive(step.program) if free else None
+        return step, forward.derive(step.program) if free else None
 
 
 class _Differentiable(torch.autograd.Function):

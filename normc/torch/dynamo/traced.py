@@ -50,7 +50,7 @@ def _outside_the_graph(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any
 @torch.compiler.assume_constant_result
 def _is_own(handle: str) -> bool:
     """Whether it is one of normc's functions, which read nothing but their arguments."""
-    return is_constant(FUNCTIONS[handle]._function)
+    return is_constant(FUNCTIONS[handle].function)
 
 
 @torch.compiler.assume_constant_result
@@ -66,11 +66,11 @@ def call(handle: str, /, *args: Any, **kwargs: Any) -> Any:
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     if not any(map(is_fake, tensors)):  # a backend that runs Dynamo's graph as it is
         return _tensors(function(*args, **kwargs))
-    if function._takes_out and kwargs.pop("out", None) is not None:
+    if function.takes_out and kwargs.pop("out", None) is not None:
         raise BadValue("out: got it under torch.compile, expected none: Inductor places results")
     args, kwargs = tree_map(specialize, (args, kwargs))
     program, rebuild, arguments, *_ = fakes.trace(function, args, kwargs)
-    options = replace(function._options, target=function._options.target or tensors[0].device.type)
+    options = replace(function.options, target=function.options.target or tensors[0].device.type)
     wanted = [i for i, x in enumerate(arguments) if getattr(x, "requires_grad", False)]
     outputs = operator_for(program, options, wanted * torch.is_grad_enabled())(*arguments)
     name = _latest[handle] = "_" + f"{handle}{rebuild([...] * len(outputs))}".encode().hex()

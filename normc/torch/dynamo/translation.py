@@ -128,7 +128,7 @@ RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "
 def _drop_in(node: Node) -> Callable[..., Value] | None:
     """The rule of one of normc's own norm functions. Its arguments follow the handle."""
     function = FUNCTIONS[str(node.args[0])] if node.target is traced.call else None
-    return function._function if function and function in functional.NORMS else None
+    return function.function if function and function in functional.NORMS else None
 
 
 def kind_of_norm(node: Node) -> str | None:

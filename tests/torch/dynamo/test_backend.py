@@ -366,9 +366,9 @@ def test_inductor_gives_a_gradient_the_layout_of_the_input(leaf, monkeypatch):
     def function(x):
         return F.instance_norm(x).view(2, -1)
 
-    strides, run = [], Function._run
+    strides, run = [], Function.run
     monkeypatch.undo()  # the real Inductor
-    monkeypatch.setattr(Function, "_run", lambda f, args: strides.append(args) or run(f, args))
+    monkeypatch.setattr(Function, "run", lambda f, args: strides.append(args) or run(f, args))
     x = leaf(2, 4, 6, 6, last=True)
     assert_twins(compiled(function), function, x)
     assert {y.stride() for args in strides for y in args if y.shape == x.shape} == {x.stride()}

@@ -1,17 +1,14 @@
-"""What a variant is wanted for: a program's sizes and layouts, from a call or from hints."""
+"""What a variant is wanted for: a program's sizes and layouts."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-from normc.api import binding
-from normc.api.operands import Operand
 from normc.ir import sizes
 from normc.ir.layout import dense_strides, output_strides
 from normc.ir.program import Node, Program
-from normc.runtime.arrays import row_major
-from normc.schedules.layouts import VECTOR_BYTES, Layout, abstract
+from normc.schedules.layouts import Layout, abstract
 
 
 class Problem(NamedTuple):
@@ -30,30 +27,10 @@ def from_hints(program: Program, values: Mapping[str, int]) -> Problem:
         dense_strides(shape_of(node, values), node.attr or range(len(node.shape)))
         for node in program.arrays
     )
-    return _complete(program, values, dict(enumerate(hints)), (), {}, None)
+    return from_strides(program, values, dict(enumerate(hints)), (), {}, None)
 
 
-def from_operands(
-    program: Program,
-    given: Mapping[int, Operand],
-    aliases: Mapping[int, int],
-    lead: Operand | None,
-    ordinal: int | None,
-) -> Problem:
-    """Check the shapes of the operands, which are by pointer slot and plain."""
-    values = binding.bind_sizes(program, [given[i].view.shape for i in range(len(program.arrays))])
-    strides = {}
-    for slot, (what, _, _, view) in given.items():
-        binding.check_shape(what, program.buffers[slot], view.shape, values)
-        strides[slot] = tuple(abs(step) // view.itemsize for step in view.strides)
-    if lead and lead.kind.row_major:
-        for slot, node in enumerate(program.buffers):
-            strides.setdefault(slot, row_major(shape_of(node, values)))
-    unaligned = {slot for slot, operand in given.items() if operand.view.pointer % VECTOR_BYTES}
-    return _complete(program, values, strides, unaligned, aliases, ordinal)
-
-
-def _complete(
+def from_strides(
     program: Program,
     values: Mapping[str, int],
     given: Mapping[int, tuple[int, ...]],

@@ -1,0 +1,27 @@
+"""What the core asks of the packages above it. The top `__init__` fills these in.
+
+Each is a function that imports its package and gives what is wanted of it, so a process pays for
+torch or the tools only if it uses them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from normc.compiler.builder import Tuner
+from normc.runtime.arrays import Kind
+
+torch_tensors: Callable[[], Kind]
+
+autograd: Callable[[], Callable[..., tuple[Any, ...]]]
+"""Takes a `Function` and its arguments, and runs it where autograd and tracers see it."""
+
+dynamo: Callable[[], Callable[..., Any]]
+"""Takes a jit function's handle and its arguments, while torch.compile traces the call."""
+
+tuner: Callable[[], Tuner]
+
+timer: Callable[[], Callable[..., list[float]]]
+"""Takes a program, a `Built`, a `Problem` and a number of bytes. Gives the microseconds of a call
+and of a copy that moves those bytes."""
