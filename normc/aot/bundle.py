@@ -18,15 +18,15 @@ class Build:
     """The variants for one chip, in the order in which they are tried."""
 
     chip: str
-    processors: int  # of the card that they were planned for
+    sms: int  # of the card that they were planned for
     variants: tuple[Variant, ...]
     binaries: Mapping[Code, Binary]
 
-    def choose(self, values: Mapping[str, int], processors: int) -> Variant | None:
+    def choose(self, values: Mapping[str, int], sms: int) -> Variant | None:
         """The blocks of a cooperative launch would not all fit on a smaller card."""
         for variant in self.variants:
             gangs = (evaluate(step.gang, values) > 1 for step in variant.steps if step.cooperative)
-            if variant.accepts(values) and (processors >= self.processors or not any(gangs)):
+            if variant.accepts(values) and (sms >= self.sms or not any(gangs)):
                 return variant
         return None
 

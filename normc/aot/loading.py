@@ -69,7 +69,7 @@ class Loaded(Function):
         if not (variant := build.choose(problem.values, device.sms)):
             raise BackendError(
                 f"the export {self._folder} has no kernels for {dict(problem.values)} on a card "
-                f'of {device.sms} multiprocessors: export it again with targets=["cuda"] '
+                f'of {device.sms} SMs: export it again with targets=["cuda"] '
                 "and these sizes"
             )
         return Built(variant, tuple(build.binaries[step.code] for step in variant.steps), device)

@@ -21,7 +21,7 @@ from normc.schedules.schedule import Schedule
 from normc.schedules.shape_env import Guard
 
 NAME = "manifest.json"
-FORMAT, FORMAT_VERSION = "normc export", 1
+FORMAT, FORMAT_VERSION = "normc export", 2  # version 2 adds only schedules of version 2
 _FILE = re.compile(r"(\w+/)?\w+\.\w+", re.ASCII)  # none leads out of the folder
 _STEP_NUMBERS = ("blocks", "threads", "shared", "cluster", "gang", "region", "bytes_moved")
 _Json = dict[str, Any]
@@ -38,9 +38,10 @@ def write(bundle: Bundle, launcher: Mapping[str, bytes]) -> dict[str, bytes]:
     def argument(node: Node) -> _Json:
         return array(node) | {"updated": node in updated} if node.op == "input" else {}
 
+    targets = [_write_build(build, files) for build in bundle.builds]
     manifest = {
         "format": FORMAT,
-        "version": FORMAT_VERSION,
+        "version": _lowest_version(targets),
         "name": bundle.name,
         "graph": bundle.graph.split("\n"),
         "inputs": [{"name": node.name, **argument(node)} for node in program.inputs],
@@ -52,11 +53,17 @@ def write(bundle: Bundle, launcher: Mapping[str, bytes]) -> dict[str, bytes]:
             | {"message": c.message}
             for c in program.checks
         ],
-        "targets": [_write_build(build, files) for build in bundle.builds],
+        "targets": targets,
         "files": {name: digest(name, data) for name, data in files.items()},
     }
     text = _layout({**manifest, "checksum": _checksum(manifest)})
     return {**files, NAME: f"{text}\n".encode()}
+
+
+def _lowest_version(targets: list[_Json]) -> int:
+    """So that an older release loads what it can, and asks for an upgrade otherwise."""
+    steps = (step for t in targets for variant in t["variants"] for step in variant["steps"])
+    return 1 if all(step["schedule"]["version"] == 1 for step in steps) else FORMAT_VERSION
 
 
 def _write_build(build: Build, files: dict[str, bytes]) -> _Json:
@@ -86,7 +93,7 @@ def _write_build(build: Build, files: dict[str, bytes]) -> _Json:
         }
         for variant in build.variants
     ]
-    card = {"chip": build.chip, "processors": build.processors}
+    card = {"chip": build.chip, "processors": build.sms}
     return {**card, "kernels": kernels, "variants": variants}
 
 
@@ -154,7 +161,7 @@ def _damaged(folder: Path, problem: str) -> BadValue:
 
 
 def parse(folder: Path) -> _Json:
-    """The manifest of `folder`, if it is of this format and version, and intact."""
+    """The manifest of `folder`, if it is intact and of a version that this release reads."""
     try:
         manifest = json.loads((folder / NAME).read_bytes())
     except OSError as error:
@@ -166,12 +173,12 @@ def parse(folder: Path) -> _Json:
     if type(version := manifest.get("version")) is int and version > FORMAT_VERSION:
         raise BadValue(
             f"the export {folder} has the newer format version {version}, and this normc reads "
-            f"version {FORMAT_VERSION}: upgrade normc"
+            f"up to version {FORMAT_VERSION}: upgrade normc"
         )
     if manifest.pop("checksum", None) != _checksum(manifest):
         raise _damaged(folder, f"{NAME} does not match its checksum")
-    if version != FORMAT_VERSION or not manifest.get("targets"):
-        raise _damaged(folder, f"{NAME} needs the version {FORMAT_VERSION}, and a target")
+    if version not in (1, FORMAT_VERSION) or not manifest.get("targets"):
+        raise _damaged(folder, f"{NAME} needs the version 1 or {FORMAT_VERSION}, and a target")
     if not isinstance(files := manifest.get("files"), dict) or not all(map(_FILE.fullmatch, files)):
         raise _damaged(folder, f"{NAME} must list files inside the folder")
     return manifest

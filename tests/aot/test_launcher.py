@@ -39,7 +39,7 @@ def test_it_launches_what_python_would(c):
     floats = [0.1, *(node.attr for node in BUNDLE.signature.floats[1:])]
     for n, channels in itertools.product((0, 1, 2, 4, 5, 15, 16, 64, 65, 9999), (2, 8, 40)):
         values, sizes = {"n": n, "c": channels}, {"n_n": n, "n_c": channels}
-        variant = build.choose(values, build.processors)
+        variant = build.choose(values, build.sms)
         launches = variant.launches([build.binaries[s.code] for s in variant.steps], values)
         assert c.scratch_bytes(**sizes) == (0, evaluate(variant.workspace, values))
         assert c.launch(**GOOD | sizes) == 0

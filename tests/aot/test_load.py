@@ -104,6 +104,16 @@ def test_explain_counts_the_inputs_of_an_export(tmp_path):
     assert "inputs and outputs are 32.8 kB" in nc.load(tmp_path / "rms").explain()
 
 
+@pytest.mark.parametrize(("template", "version"), [("column", 1), ("persistent", 2)])
+def test_an_export_takes_the_lowest_version_that_holds_its_schedules(tmp_path, template, version):
+    g = nc.Graph()
+    x = g.input("x", (256, 64), "float32")
+    g.output(nc.sum(x, 0))
+    nc.export(g, tmp_path / "sums", targets=["sm_90"], schedule=nc.Schedule().template(template))
+    assert manifest.parse(tmp_path / "sums")["version"] == version
+    assert f'template("{template}")' in repr(nc.load(tmp_path / "sums").kernels[0].schedule)
+
+
 def test_line_endings_and_spacing_do_not_matter(folder):
     path = folder / manifest.NAME
     text = json.dumps(json.loads(path.read_text()), indent=4, sort_keys=True)
@@ -120,7 +130,11 @@ def test_line_endings_and_spacing_do_not_matter(folder):
         ("manifest.json", lambda data: data[:99], "is damaged: manifest.json is not JSON"),
         ("manifest.json", lambda data: b"[]", "is not a normc export"),
         ("manifest.json", lambda data: data.replace(b"128", b"129"), "match its checksum"),
-        ("manifest.json", lambda data: data.replace(b'n": 1', b'n": 2'), "newer format version 2"),
+        (
+            "manifest.json",
+            lambda data: data.replace(b'n": 1', b'n": 3'),
+            "version 3.*upgrade normc",
+        ),
         ("sm_90/0_first.cubin", None, "is damaged: sm_90/0_first.cubin: No such file"),
         ("sm_90/0_first.cubin", lambda data: data[:-1], "0_first.cubin does not match"),
         ("sm_90/1_second.cu", lambda data: b"", "1_second.cu does not match"),

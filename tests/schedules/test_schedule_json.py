@@ -9,12 +9,12 @@ from hypothesis import given, strategies
 
 import normc as nc
 from normc.errors import BadType, BadValue
-from normc.schedules.schedule import _DIRECTIVES, scheduled
+from normc.schedules.schedule import _DIRECTIVES, _values, scheduled
 
 SAVED = (Path(__file__).parents[1] / "aot" / "fixtures" / "schedule_1.json").read_text()
 FULL = nc.Schedule().template("column").threads(256).rows(80).vectorize(8).hold("shared")
 FULL = FULL.cluster(4).gang(1).split(1).unroll(2).resident(3)
-CHOICES = {name: strategies.sampled_from(allowed) for name, allowed in _DIRECTIVES.items()}
+CHOICES = {name: strategies.sampled_from(_values(name)) for name in _DIRECTIVES}
 
 
 @given(strategies.fixed_dictionaries({}, optional=CHOICES))
@@ -37,6 +37,19 @@ def test_format_1_keeps_its_meaning():
     assert nc.Schedule.from_json(SAVED) == FULL and FULL.to_json() == SAVED.strip()
 
 
+@pytest.mark.parametrize(
+    ("schedule", "text"),
+    [
+        (nc.Schedule(), '{"version": 1}'),
+        (nc.Schedule().template("row"), '{"version": 1, "template": "row"}'),
+        (nc.Schedule().persistent(True), '{"version": 1, "persistent": true}'),
+        (nc.Schedule().template("persistent"), '{"version": 2, "template": "persistent"}'),
+    ],
+)
+def test_it_is_written_in_the_lowest_version_that_holds_it(schedule, text):
+    assert schedule.to_json() == text and nc.Schedule.from_json(text) == schedule
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_it_is_read_as_editors_save_it(encoding):
     text = json.dumps(json.loads(SAVED), indent="\t", sort_keys=True).replace("\n", "\r\n")
@@ -51,8 +64,8 @@ def test_it_is_read_as_editors_save_it(encoding):
         ("", BadValue, "line 1"),
         (b"\xff\xff\xff", BadValue, "schedule JSON"),
         ("[]", BadValue, '"version": None'),
-        ('{"threads": 64}', BadValue, '"version": None, expected 1'),
-        ('{"version": 2, "tiles": 4}', BadValue, "upgrade normc"),
+        ('{"threads": 64}', BadValue, '"version": None, expected 1 or 2'),
+        ('{"version": 3, "tiles": 4}', BadValue, "upgrade normc"),
         ('{"version": 1, "thread": 64}', BadValue, "'thread', expected one of template, threads"),
         ('{"version": 1, "rows": 1, "rows": 2}', BadValue, "twice"),
         ('{"version": 1, "threads": 48}', BadValue, "a multiple of 32 from 32 to 1024"),
