@@ -104,14 +104,15 @@ def test_explain_counts_the_inputs_of_an_export(tmp_path):
     assert "inputs and outputs are 32.8 kB" in nc.load(tmp_path / "rms").explain()
 
 
-@pytest.mark.parametrize(("template", "version"), [("column", 1), ("persistent", 2)])
+@pytest.mark.parametrize(("template", "version"), [("row", 1), ("persistent", 2)])
 def test_an_export_takes_the_lowest_version_that_holds_its_schedules(tmp_path, template, version):
     g = nc.Graph()
-    x = g.input("x", (256, 64), "float32")
-    g.output(nc.sum(x, 0))
-    nc.export(g, tmp_path / "sums", targets=["sm_90"], schedule=nc.Schedule().template(template))
-    assert manifest.parse(tmp_path / "sums")["version"] == version
-    assert f'template("{template}")' in repr(nc.load(tmp_path / "sums").kernels[0].schedule)
+    g.output(nc.rms_norm(g.input("x", (256, 64), "float32"), g.input("w", (64,), "float32")))
+    schedule = nc.Schedule().template(template)
+    graph = nc.vjp(g) if template == "persistent" else g
+    nc.export(graph, tmp_path / "rms", targets=["sm_90"], schedule=schedule)
+    assert manifest.parse(tmp_path / "rms")["version"] == version
+    assert f'template("{template}")' in repr(nc.load(tmp_path / "rms").kernels[0].schedule)
 
 
 def test_line_endings_and_spacing_do_not_matter(folder):
