@@ -11,7 +11,7 @@ from normc.api import hooks
 from normc.compiler.builder import Built
 from normc.compiler.problem import Problem, shape_of
 from normc.compiler.variant import Step, Variant
-from normc.ir.program import LEAVES, VIEWS, Node, Program
+from normc.ir.program import LEAVES, VIEWS, Node, Program, printed
 from normc.ir.sizes import evaluate
 from normc.runtime.launch import Binary
 
@@ -38,7 +38,7 @@ def explain(program: Program, variant: Variant, binaries: Sequence[Binary], valu
 
 
 def _facts(program: Program, step: Step, binary: Binary, values: Values) -> dict[str, str]:
-    nodes = (program.nodes[i] for i in step.covers)
+    nodes = [program.nodes[i] for i in step.covers]
     ops = Counter(node.op for node in nodes if node.op not in (*LEAVES, *VIEWS, "retype"))
     launch = [f"{_many(evaluate(step.blocks, values), 'block')} of {_many(step.threads, 'thread')}"]
     if (cluster := evaluate(step.cluster, values)) > 1:
@@ -50,6 +50,7 @@ def _facts(program: Program, step: Step, binary: Binary, values: Values) -> dict
     counted = binary.registers is not None
     facts = {
         "fuses": ", ".join(op if count == 1 else f"{op} x{count}" for op, count in ops.items()),
+        "computes": ", ".join(printed(node.given_name) for node in nodes if node.given_name),
         "schedule": repr(step.schedule),
         "launch": ", ".join(launch),
         "uses": f"{binary.registers} registers, {binary.spills} bytes of spills" if counted else "",

@@ -67,8 +67,10 @@ class Scope:
             text, binding[term] = self._spell(term, binding)
             free = term.op in ("const", "param", "field")
             single = uses[term] == 1 and term not in keep and len(text) <= _LONGEST_INLINED
-            if not free and not (single and (not term.name or term.op in ("load", "cast"))):
-                name = self.signature.names.new(term.name + "_value" * (term.op == "load") or "v")
+            inlined = free or (single and (not term.name or term.op in ("load", "cast")))
+            if term.given_name or not inlined:
+                loaded = term.hint + "_value" * (term.op == "load")
+                name = self.signature.names.new(term.given_name or loaded or "v")
                 lines.append(f"const {self._type(term)} {name} = {text};")
                 text, binding[term] = name, _ATOM
             self.known[term] = text

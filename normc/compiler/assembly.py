@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -12,7 +12,7 @@ from normc.codegen.names import plain
 from normc.codegen.signature import Argument
 from normc.compiler.variant import WORKSPACE_ALIGNMENT, Address, Step, Variant
 from normc.ir import sizes
-from normc.ir.program import LEAVES, Node, Program
+from normc.ir.program import LEAVES, Node, Program, read_values, underlying
 from normc.ir.sizes import Expr, add, maximum, mul, round_up
 from normc.passes.fusion import fuse
 from normc.passes.lower import lower
@@ -40,16 +40,24 @@ def regions(
 def lowered(
     program: Program, layouts: Sequence[Layout], env: ShapeEnv
 ) -> tuple[list[Buffer], Task]:
-    count = len(program.outputs)
-    names = [n.name for n in program.arrays] + [
-        f"out{i}" if count > 1 else "out" for i in range(count)
-    ]
+    names = [*(node.name for node in program.arrays), *_output_names(program)]
     buffers: list[Buffer] = []
     for slot, (name, node, layout) in enumerate(zip(names, program.buffers, layouts, strict=True)):
         alias = None if layout.alias is None else buffers[layout.alias]
         buffers.append(Buffer(name, node.dtype, slot, layout.aligned, alias))
     zeros = [name for name in program.symbols if env.at_most(sizes.symbol(name), 0)]
     return buffers, lower(program, buffers, [layout.strides for layout in layouts], zeros)
+
+
+def _output_names(program: Program) -> Iterator[str]:
+    read = read_values(program)
+    for i, output in enumerate(program.outputs):
+        if not output.name:
+            yield f"out{i}" if len(program.outputs) > 1 else "out"
+        elif underlying(output.node) in read:  # the name itself is left for the value's variable
+            yield f"{output.name}_out"
+        else:
+            yield output.name
 
 
 def _accesses(work: Work) -> list[Access]:

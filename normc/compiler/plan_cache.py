@@ -42,9 +42,10 @@ def fingerprint(program: Program) -> str:
     """Text that is the same for two programs only if they give the same kernels."""
     number = {node: i for i, node in enumerate(dict.fromkeys((*program.inputs, *program.nodes)))}
     nodes = [
-        (n.op, [number[a] for a in n.args], n.dtype, n.weak, n.name, _fixed(n)) for n in number
+        (n.op, [number[a] for a in n.args], n.dtype, n.weak, n.name, n.given_name, _fixed(n))
+        for n in number
     ]
-    outputs = [number[output.node] for output in program.outputs]
+    outputs = [(number[output.node], output.name) for output in program.outputs]
     updates = [(number[state], number[new]) for state, new in program.updates]
     order = [number[node] for node in program.nodes]
     return repr((program.name, nodes, order, outputs, updates, program.batch_invariant))

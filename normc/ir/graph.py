@@ -19,6 +19,7 @@ from normc.ir.dtypes import ARITHMETIC, BOOL, FLOAT32, FLOAT64, DType, as_dtype,
 from normc.ir.operators import arithmetic, augmented, comparison, logic, refused
 from normc.ir.ops import OPS, Exact
 from normc.ir.program import (
+    INVERTIBLE,
     VIEWS,
     Check,
     Node,
@@ -73,6 +74,7 @@ class Graph:
         self._inputs: dict[str, Node] = {}
         self._outputs: list[Node] = []
         self._updates: dict[Node, Node] = {}
+        self._names: dict[Node, str] = {}
         self._checks: list[Check] = []
         self._limit: float = MAX_NODES
         self._batch_invariant = False
@@ -97,8 +99,11 @@ class Graph:
         for i, value in enumerate(values):
             if not isinstance(value, Value):
                 raise BadType(f"output {i}: got {type(value).__name__}, expected a traced value")
-        results = [self._operand(value, "output") for value in values]
-        self._outputs += [(v.astype(FLOAT32) if v._node.weak else v)._node for v in results]
+        for value in [self._operand(value, "output") for value in values]:
+            node = (value.astype(FLOAT32) if value._node.weak else value)._node
+            if name := self._names.get(value._node):
+                self._names[node] = name
+            self._outputs.append(node)
 
     def __str__(self) -> str:
         return str(self._snapshot())
@@ -178,10 +183,16 @@ class Graph:
         elif size in refused:
             raise BadValue(message)
 
+    def _output_name(self, node: Node) -> str:
+        while node not in self._names and node.op in INVERTIBLE:
+            node = node.args[0]
+        return self._names.get(node, "")
+
     def _snapshot(self) -> Program:
-        new = round_results(self._nodes, self._outputs)
+        new = round_results(self._nodes, self._outputs, self._names)
         outputs = tuple(
-            Output(new[n][-1], n.attr if n.op == "layout" else None) for n in self._outputs
+            Output(new[n][-1], n.attr if n.op == "layout" else None, self._output_name(n))
+            for n in self._outputs
         )
         updates = tuple((state, new[value][-1]) for state, value in self._updates.items())
         roots = [*(o.node for o in outputs), *(value for _, value in updates)]
@@ -377,6 +388,18 @@ class Value:
     def with_layout(self, layout: str) -> Value:
         """Fix the memory order that this value has as an output."""
         return self._derive("layout", attr=shapes.named_order(layout, self.ndim, "with_layout"))
+
+    def named(self, name: str) -> Value:
+        """This value, called `name` in the printed graph, `explain` and the generated source.
+
+        A later name replaces an earlier one. An input keeps its own, except as an output.
+        """
+        if not isinstance(name, str):
+            raise BadType(f"named: got {type(name).__name__}, expected a str")
+        if not name:
+            raise BadValue("named: got an empty str, expected a name")
+        self._graph._names[self._node] = name
+        return self
 
     def __pow__(self, exponent: Any) -> Value:
         operators.require_float("pow", self, exponent)

@@ -33,6 +33,7 @@ from normc.ir.sizes import Dim, Shape, Size
 
 REDUCTIONS = ("sum", "mean", "var", "max")
 VIEWS = ("reshape", "broadcast", "permute", "slice", "layout")
+INVERTIBLE = ("reshape", "permute", "layout")
 LEAVES = ("input", "scalar", "float", "constant")
 
 
@@ -43,12 +44,13 @@ class Node:
     shape: Shape
     dtype: DType
     attr: Any = None
-    name: str = ""
+    name: str = ""  # an input's, or normc's own word for the value, such as "rstd"
     weak: bool = False  # made of Python numbers alone, so that it does not widen its users
     builtin: bool = False  # normc's own arithmetic, as in a norm, which need not run as written
+    given_name: str = ""  # from `Value.named`
 
     def __repr__(self) -> str:
-        return f"<{self.name or self.op}: {self.type}>"
+        return f"<{self.given_name or self.name or self.op}: {self.type}>"
 
     @property
     def type(self) -> str:
@@ -73,6 +75,7 @@ class Output:
 
     node: Node
     order: tuple[int, ...] | str | None = None
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -131,14 +134,13 @@ class Program:
     @cached_property
     def labels(self) -> dict[Node, str]:
         """What each node is called in print."""
-        labels = {n: n.name if n.name.isidentifier() else repr(n.name) for n in self.inputs}
-        count = 0
-        for node in self.nodes:
-            if node.op in ("float", "constant"):
-                labels[node] = str(node.attr)
-            elif node not in labels:
-                labels[node] = f"%{node.name}{count}"
-                count += 1
+        labels = {node: printed(node.name) for node in self.inputs}
+        labels |= {n: str(n.attr) for n in self.nodes if n.op in ("float", "constant")}
+        taken: set[str] = set()
+        for count, node in enumerate([n for n in self.nodes if n not in labels]):
+            name = printed(node.given_name) if node.given_name else f"{node.name}{count}"
+            labels[node] = f"%{name}.{count}" if name in taken else f"%{name}"
+            taken.add(name)
         return labels
 
     def __str__(self) -> str:
@@ -151,6 +153,24 @@ class Program:
                 lines.append(f"  {label[node]} = {node.op}({', '.join(operands)}): {node.type}")
         lines += [f"  {label[state]} <- {label[new]}" for state, new in self.updates]
         return "\n".join([*lines, f"  return {', '.join(label[o.node] for o in self.outputs)}"])
+
+
+def printed(name: str) -> str:
+    """A user's name, in quotes unless it is one word."""
+    return name if name.isidentifier() else repr(name)
+
+
+def underlying(node: Node) -> Node:
+    """The node of which this one is only a rearrangement."""
+    while node.op in INVERTIBLE:
+        node = node.args[0]
+    return node
+
+
+def read_values(program: Program) -> set[Node]:
+    """The underlying nodes that the program computes with, and does not merely return."""
+    users = (node for node in program.nodes if node.op not in INVERTIBLE)
+    return {underlying(arg) for node in users for arg in node.args}
 
 
 def live(
@@ -171,20 +191,26 @@ def is_exact(node: Node) -> bool:
     return node.op in ("input", "cast") or (node.dtype is node.dtype.held and not node.weak)
 
 
-def round_results(nodes: Sequence[Node], results: Iterable[Node]) -> dict[Node, list[Node]]:
-    """Map each node to the nodes that replace it once `results` are rounded for all their uses."""
-    rounded = set()
-    for node in results:
-        while node.op in ("reshape", "permute", "layout"):
-            node = node.args[0]
-        if not is_exact(node):
-            rounded.add(node)
+def round_results(
+    nodes: Sequence[Node], results: Iterable[Node], names: Mapping[Node, str]
+) -> dict[Node, list[Node]]:
+    """Map each node to the nodes that replace it once `results` are rounded for all their uses.
+
+    The last of them takes the node's entry in `names`.
+    """
+    rounded = {node for node in map(underlying, results) if not is_exact(node)}
     new: dict[Node, list[Node]] = {}
     for node in nodes:
         args = tuple(new[a][-1] for a in node.args)
-        new[node] = [node if args == node.args else replace(node, args=args)]
+        name = names.get(node, node.given_name) if args else ""
         if node in rounded:
-            new[node].append(Node("cast", (new[node][0],), node.shape, node.dtype))
+            unrounded = replace(node, args=args, given_name="")
+            cast = Node("cast", (unrounded,), node.shape, node.dtype, given_name=name)
+            new[node] = [unrounded, cast]
+        elif (args, name) != (node.args, node.given_name):
+            new[node] = [replace(node, args=args, given_name=name)]
+        else:
+            new[node] = [node]
     return new
 
 

@@ -32,8 +32,13 @@ def vjp(graph: Graph, wrt: str | Sequence[str] | None = None) -> Graph:
     found = pullback(backward, program, floats, chosen)
     for node in chosen:
         gradient = found[node] if node in found else Value(backward, node)._zeros_like()
-        backward.output(round_gradient(gradient, node.dtype)._derive("layout", attr=node.name))
+        result = round_gradient(gradient, node.dtype)._derive("layout", attr=node.name)
+        backward.output(result.named(gradient_name(node, backward)))
     return backward
+
+
+def gradient_name(node: Node, backward: Graph) -> str:
+    return unused_name(f"grad_{node.name}", backward._inputs)
 
 
 def round_gradient(g: Value, dtype: DType) -> Value:

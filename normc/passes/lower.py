@@ -10,7 +10,7 @@ from typing import Any
 
 from normc.ir import sizes
 from normc.ir.dtypes import BOOL, DType
-from normc.ir.program import REDUCTIONS, Node, Program, is_exact
+from normc.ir.program import REDUCTIONS, Node, Program, is_exact, read_values, underlying
 from normc.ir.sizes import Dim, Shape
 from normc.passes.axes import Dims, Solver, Var, flat, fresh, leaves
 from normc.passes.task import (
@@ -72,8 +72,8 @@ def converted(term: Term, dtype: DType) -> Term:
     if dtype in (term.type, term.exact):
         return term
     if term.op in ("const", "param") and dtype is dtype.held and dtype is not BOOL:
-        return term.pool.make(term.op, (), dtype, term.attr, term.name)
-    return term.pool.make("cast", (term,), dtype.held, dtype, term.name)
+        return term.pool.make(term.op, (), dtype, term.attr, term.hint)
+    return term.pool.make("cast", (term,), dtype.held, dtype, term.hint)
 
 
 def _moment(op: str, x: Term, axes: frozenset[Axis]) -> Term:
@@ -140,8 +140,11 @@ class _Lowering:
                 self.store(self.values[node], *self.memory[slot])
         for recipe in self.recipes:
             self.terms.append(recipe())
+        read = read_values(program)
         for node, value in self.values.items():
             term = self.terms[value.step]
+            if node.given_name and underlying(node) in read:  # else it names only an output
+                self.pool.given_names[term] = node.given_name
             while node.op in REDUCTIONS and term.op in ("div", "field", "where"):
                 term = term.args[1 if term.op == "where" else 0]
             if term.args:
@@ -191,7 +194,9 @@ class _Lowering:
 
     def temporary(self, node: Node, reason: str) -> tuple[Buffer, list[Dim], _Value]:
         dtype, shape = node.dtype if is_exact(node) else node.dtype.held, node.shape
-        buffer = Buffer(node.name or "temp", dtype, count=sizes.product(shape), reason=reason)
+        buffer = Buffer(
+            node.given_name or node.name or "temp", dtype, count=sizes.product(shape), reason=reason
+        )
         strides = [sizes.product(shape[i + 1 :]) for i in range(len(shape))]
         return buffer, strides, self.load(buffer, [[r] for r in zip(shape, strides, strict=True)])
 

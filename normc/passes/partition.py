@@ -13,13 +13,19 @@ from dataclasses import dataclass, replace
 from normc.ir import sizes
 from normc.ir.dtypes import FLOAT32
 from normc.ir.graph import Graph, Value, reopen
-from normc.ir.program import REDUCTIONS, Node, Output, Program, live, verify
-from normc.passes.autodiff import RULES, pullback, round_gradient, unused_name, varying
+from normc.ir.program import INVERTIBLE, REDUCTIONS, Node, Output, Program, live, verify
+from normc.passes.autodiff import (
+    RULES,
+    gradient_name,
+    pullback,
+    round_gradient,
+    unused_name,
+    varying,
+)
 
 # What a byte costs to save. Users change outputs in place, so inputs win ties and near ties.
 _COST, _OUTPUT_COST = 5, 6
 _TYPICAL_SIZE = 256  # stands in for a symbolic size when costs are compared
-_INVERTIBLE = ("reshape", "permute", "layout")
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,8 @@ class Partition:
                 places[key] = inputs.index(given)
             elif key not in places:
                 places[key] = len(inputs) + len(results)
-                results.append(Output(round_gradient(found[node], node.dtype)._node, key[2]))
+                rounded = round_gradient(found[node], node.dtype)._node
+                results.append(Output(rounded, key[2], gradient_name(node, graph)))
             gradients[i] = places[key]
 
         nodes = list(restored._nodes)
@@ -82,7 +89,7 @@ class Partition:
                 args = tuple(known[arg] for arg in node.args)
                 known[node] = node if args == node.args else replace(node, args=args)
                 nodes.append(known[node])
-        outputs = tuple(Output(known[o.node], o.order) for o in results)
+        outputs = tuple(replace(o, node=known[o.node]) for o in results)
         program = Program(inputs, live(nodes, (o.node for o in outputs)), outputs, name=graph._name)
         verify(program)
         return Backward(program, tuple(gradients))
@@ -95,8 +102,9 @@ class Partition:
             if index < len(inputs):
                 yield graph._declare(value)._node
                 continue
-            node = outputs[index - len(inputs)].node
-            name = unused_name(value.name or f"saved_{index - len(inputs)}", taken)
+            output = outputs[index - len(inputs)]
+            node = output.node
+            name = unused_name(output.name or value.name or f"saved_{index - len(inputs)}", taken)
             taken.add(name)
             array = graph._declare(Node("input", (), node.shape, node.dtype, name=name))
             while node is not value:  # an invertible view's gradient rule is its inverse
@@ -123,7 +131,7 @@ def partition(program: Program, needed: Iterable[int]) -> Partition:
         while node not in places:
             places[node] = len(program.inputs) + i
             costs[node] = _OUTPUT_COST * _bytes(node, node.dtype.itemsize)
-            node = node.args[0] if node.op in _INVERTIBLE else node
+            node = node.args[0] if node.op in INVERTIBLE else node
     for node in _statistics(program):
         costs.setdefault(node, _COST * _bytes(node, node.dtype.held.itemsize))
     # A second derivative passes through a norm's statistics, which takes x and not only xhat.
@@ -142,8 +150,7 @@ def partition(program: Program, needed: Iterable[int]) -> Partition:
         if symbol not in saved_symbols and any(symbol not in _determined([n]) for n in seeds):
             added.append(extended._zeros((0, sizes.symbol(symbol)), FLOAT32)._node)
 
-    extra = [Value(extended, n)._retype(n.dtype.held)._node for n in added]
-    outputs = (*program.outputs, *(Output(n, tuple(range(len(n.shape)))) for n in extra))
+    outputs = (*program.outputs, *(_saved_output(Value(extended, node)) for node in added))
     roots = [*(o.node for o in outputs), *(new for _, new in program.updates)]
     forward = replace(program, nodes=live(extended._nodes, roots), outputs=outputs)
     verify(forward)
@@ -159,6 +166,12 @@ def partition(program: Program, needed: Iterable[int]) -> Partition:
         tuple(i for i, node in enumerate(program.inputs) if node.op == "scalar"),
         (*kept, *added),
     )
+
+
+def _saved_output(value: Value) -> Output:
+    node = value._node
+    unrounded = value._retype(node.dtype.held)._node
+    return Output(unrounded, tuple(range(value.ndim)), node.given_name or node.name)
 
 
 def _differentiate(

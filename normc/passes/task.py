@@ -113,12 +113,21 @@ class Term:
     type: DType  # bool, float32 or float64
     attr: Any
     axes: frozenset[Axis]  # those it varies over
-    name: str
+    hint: str  # normc's own word for it, if any
     index: int  # rises from operands to users
     pool: Pool
 
     def __repr__(self) -> str:
         return f"{self.name or 't'}{self.index}"
+
+    @property
+    def given_name(self) -> str:
+        """What `Value.named` calls it, if anything."""
+        return self.pool.given_names.get(self, "")
+
+    @property
+    def name(self) -> str:
+        return self.given_name or self.hint
 
     @property
     def exact(self) -> DType:
@@ -146,6 +155,7 @@ class Pool:
         self._terms: dict[object, Term] = {}
         self._axes = 0
         self.origins: dict[Term, Node] = {}  # what a term works out, for `explain`
+        self.given_names: dict[Term, str] = {}
         self.arrays: list[Array] = []  # the inputs that are read, for `batch_invariant`
 
     def axis(self, size: Dim, partial: bool = False) -> Axis:
@@ -168,6 +178,12 @@ class Pool:
         if new.args and old in self.origins:
             self.origins.setdefault(new, self.origins[old])
         return new
+
+    def replace(self, old: Term, new: Term) -> Term:
+        """Note that `new` does the work of `old` and has its value."""
+        if old.given_name:
+            self.given_names.setdefault(new, old.given_name)
+        return self.succeed(old, new)
 
     def load(self, access: Access) -> Term:
         return self.make("load", (), access.buffer.dtype.held, access, access.buffer.name)
@@ -200,7 +216,7 @@ def cone(roots: Iterable[Term], stop: Callable[[Term], bool] = lambda _: False) 
 
 
 def rebuilt(term: Term, args: Sequence[Term]) -> Term:
-    return term.pool.succeed(term, term.pool.make(term.op, args, term.type, term.attr, term.name))
+    return term.pool.replace(term, term.pool.make(term.op, args, term.type, term.attr, term.hint))
 
 
 @dataclass(frozen=True)
@@ -223,7 +239,7 @@ class Task:
         """Replace each term by `rule(term, its replaced operands)`."""
         new: dict[Term, Term] = {}
         for term in self.terms:
-            new[term] = term.pool.succeed(term, rule(term, [new[arg] for arg in term.args]))
+            new[term] = term.pool.replace(term, rule(term, [new[arg] for arg in term.args]))
         return Task(tuple(Store(store.access, new[store.term]) for store in self.stores))
 
     def __str__(self) -> str:
