@@ -1,16 +1,16 @@
 """What keeps torch's own tools right about the drop-in modules.
 
 Those tools take any subclass of a norm for the plain norm, and would drop its `activation`.
+Nothing of torch's is changed until a module exists that needs it.
 """
 
 from __future__ import annotations
 
 import functools
-import sys
+from types import FrameType
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from normc.errors import BadValue
@@ -37,27 +37,18 @@ def _do_nothing(module: nn.Module, args: Any) -> None:
     """A function with a name, so that a model pickles."""
 
 
-class GuardedEps:
-    """A norm's `eps`. Each tool that rebuilds a norm reads it, and only here can be stopped."""
-
-    def __get__(self, norm: Any, owner: object = None) -> Any:
-        if norm is None or "eps" not in norm.__dict__:
-            raise AttributeError("eps")
-        if norm._fused() is not None and not is_dynamo_compiling():
-            caller = sys._getframe(1)
-            home = caller.f_globals.get("__name__", "")
-            if home.startswith(_REBUILDERS):
-                raise BadValue(
-                    f"{home}.{caller.f_code.co_name}: got a {type(norm).__name__} with "
-                    f"activation={norm._fused()!r}, which it would drop; expected a norm with "
-                    "none: make the activation a module of its own"
-                )
-        return norm.__dict__["eps"]
-
-    def __set__(self, norm: Any, value: Any) -> None:
-        norm.__dict__["eps"] = value
+def refuse_rebuilding(norm: nn.Module, activation: object, reader: FrameType) -> None:
+    """Raise if `reader`, the code that reads an attribute of `norm`, would drop its activation."""
+    home = reader.f_globals.get("__name__", "")
+    if home.startswith(_REBUILDERS):
+        raise BadValue(
+            f"{home}.{reader.f_code.co_name}: got a {type(norm).__name__} with "
+            f"activation={activation!r}, which it would drop; expected a norm with "
+            "none: make the activation a module of its own"
+        )
 
 
+@functools.cache
 def allow_on_cpu(ours: type[nn.Module]) -> None:
     """Exempt `ours` when `DistributedDataParallel` refuses each `SyncBatchNorm` on a CPU."""
     check = DistributedDataParallel._passing_sync_batchnorm_handle

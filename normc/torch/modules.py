@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -66,21 +68,34 @@ def _become(module: nn.Module, cls: type[nn.Module], *, fuses: bool) -> None:
     """Change the class. `fuses` says whether the module is to apply its `activation` attribute."""
     was_ours = isinstance(module, _Activated)
     module.__class__ = cls
-    if isinstance(module, _Activated) and not was_ours:
-        module._fuses = fuses
+    if isinstance(module, _Activated):
+        if not was_ours:
+            module._fuses = fuses
         module._mark()
 
 
 class _Activated(nn.Module):
     """Takes torch's arguments, and `activation`: a name such as "silu", or a torch.nn module."""
 
-    eps: Any = compatibility.GuardedEps()
     _fuses = True  # False in a converted module, where an `activation` is someone else's to apply
 
     def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         functional.parse_activation(activation)
         self.activation = activation
+
+    @property
+    def eps(self) -> Any:
+        """Each of torch's tools that rebuild a norm reads this, and only here can be stopped."""
+        if "eps" not in self.__dict__:  # the original of a registered class may have none
+            raise AttributeError("eps")
+        if self._fuses and self.activation is not None and not is_dynamo_compiling():
+            compatibility.refuse_rebuilding(self, self.activation, sys._getframe(1))
+        return self.__dict__["eps"]
+
+    @eps.setter
+    def eps(self, value: Any) -> None:
+        self.__dict__["eps"] = value
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -105,12 +120,17 @@ class _Activated(nn.Module):
         return self.activation if self._fuses else None
 
     def _mark(self) -> None:
+        """Prepare torch's tools for this module, however it came by its class and activation."""
         activation = self._fused()
         if activation is None:
             self._modules.pop("_fused_activation", None)
         elif isinstance(self, nn.LayerNorm | _BatchNorm):
             name = activation if isinstance(activation, str) else None
             self._modules["_fused_activation"] = compatibility.FusedActivation(name)
+            if isinstance(self, _BatchNorm):
+                _follow_torchs_conversion()
+        if isinstance(self, SyncBatchNorm):
+            compatibility.allow_on_cpu(SyncBatchNorm)
 
 
 @register(nn.LayerNorm)
@@ -279,13 +299,15 @@ def _new_synchronized(cls: Any, sync: Any) -> nn.Module:
     return object.__new__(_synchronized_subclass(cls, sync))
 
 
+@functools.cache
+def _follow_torchs_conversion() -> None:
+    register_module_module_registration_hook(_adopt_activation)
+
+
 def _adopt_activation(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """Give an activation back to the norm that torch's `convert_sync_batchnorm` has just built."""
     if isinstance(child, compatibility.FusedActivation) and type(parent) is nn.SyncBatchNorm:
         parent.__class__ = SyncBatchNorm
+        compatibility.allow_on_cpu(SyncBatchNorm)
         if child.name:
             vars(parent)["activation"] = child.name
-
-
-register_module_module_registration_hook(_adopt_activation)
-compatibility.allow_on_cpu(SyncBatchNorm)

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -218,3 +220,28 @@ def test_modules_that_an_earlier_release_pickled_give_their_results(device):
     assert_close({name: module(x) for name, module in modules.items()}, stored["results"])
     modules = nn.SyncBatchNorm.convert_sync_batchnorm(modules)
     assert_close({name: module(x) for name, module in modules.items()}, stored["results"])
+
+
+UNTOUCHED = """
+import sys, torch
+from torch.nn.modules import module
+from torch.nn.parallel import DistributedDataParallel
+
+def state():
+    hooks = {name: dict(x) for name, x in vars(module).items() if name.endswith("_hooks")}
+    return hooks, dict(vars(DistributedDataParallel))
+
+before = state()
+import normc.torch as nt
+nt.convert(torch.nn.BatchNorm1d(4)), nt.LayerNorm(4, activation="relu"), nt.report()
+assert state() == before and "torch._dynamo" not in sys.modules
+
+stored = torch.load(sys.argv[1], weights_only=False)
+assert torch.nn.SyncBatchNorm.convert_sync_batchnorm(stored).activation == "relu"
+"""
+
+
+def test_torch_is_left_as_it_is_until_a_module_needs_a_hook(tmp_path):
+    torch.save(nt.BatchNorm1d(4, activation="relu"), path := tmp_path / "norm.pt")
+    command = [sys.executable, "-c", UNTOUCHED, path]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,28 +17,23 @@ from normc.api.options import Options
 from normc.errors import BadValue
 from normc.ir.graph import finish
 from normc.ir.program import Program
-from normc.torch.dynamo import canonical, inductor, nodes, regions, reporting, strides
+from normc.torch.dynamo import canonical, inductor, nodes, regions, reporting, strides, traced
 from normc.torch.dynamo.nodes import example, op_of
 from normc.torch.dynamo.operators import operator_for, output_orders
 from normc.torch.dynamo.regions import Region
+from normc.torch.dynamo.reporting import Norm
 from normc.torch.dynamo.translation import Unsupported, is_view, kind_of_norm
 
+_FOREIGN = re.compile(r"\b(\w*(layer|rms|group|batch|instance|response)_norm\w*|normalize)\b")
 
-def backend(
-    module: GraphModule,
-    example_inputs: Sequence[Any],
-    *,
-    options: Mapping[str, Any] | None = None,
-    mode: str | None = None,
+
+def compile_graph(
+    module: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any], mode: str | None
 ) -> Callable[..., Any]:
-    """`torch.compile(model, backend="normc")`.
-
-    `options` takes the keywords of `normc.compile`, and `mode` goes to Inductor.
-    """
     known = list(inspect.signature(jit).parameters)[1:]
-    if unknown := [key for key in options or () if key not in known]:
+    if unknown := [key for key in options if key not in known]:
         raise BadValue(f"options: got {unknown[0]!r}, expected some of {', '.join(known)}")
-    checked = jit(lambda: None, **(options or {})).options
+    checked = jit(lambda: None, **options).options
     found = []
     for part in module.modules():  # checkpoints and control flow keep their bodies in submodules
         if isinstance(part, GraphModule):
@@ -49,9 +45,9 @@ def backend(
     return compiled
 
 
-def _rewrite(graph: Graph, options: Options, nested: bool) -> list[reporting.Norm]:
+def _rewrite(graph: Graph, options: Options, nested: bool) -> list[Norm]:
     canonical.canonicalize(graph)
-    found: list[reporting.Norm] = []
+    found: list[Norm] = []
     calls: dict[Node, Region] = {}
     for node in list(graph.nodes):
         if kind_of_norm(node) and not node._erased:
@@ -59,14 +55,14 @@ def _rewrite(graph: Graph, options: Options, nested: bool) -> list[reporting.Nor
                 region = regions.grow(node)
             except Unsupported as error:
                 if options.batch_invariant:
-                    left = reporting.left(node, str(error))
+                    left = _left(node, str(error))
                     raise BadValue(f"batch_invariant: it cannot be kept for {left}") from None
-                found.append(reporting.left(node, str(error)))
+                found.append(_left(node, str(error)))
             else:
-                found += reporting.taken(region)
+                found += _taken(region)
                 calls[regions.collapse(region)] = region
-        elif reporting.is_foreign_norm(node):
-            found.append(reporting.left(node, "normc has no rule for this op"))
+        elif _is_foreign_norm(node):
+            found.append(_left(node, "normc has no rule for this op"))
     canonical.restore_biases(graph)
 
     programs, reordered = {call: _program(call, region) for call, region in calls.items()}, set()
@@ -88,6 +84,26 @@ def _rewrite(graph: Graph, options: Options, nested: bool) -> list[reporting.Nor
         call.target = operator_for(replace(program, outputs=outputs), placed, needed)
     graph.lint()
     return found
+
+
+def _taken(region: Region) -> list[Norm]:
+    steps = (node for node in region.members if node in region.inner or not is_view(node))
+    fused = tuple(kind_of_norm(node) or op_of(node) for node in steps)
+    return [Norm(reporting.name_of(norm), _kind(norm), fused, None) for norm in region.norms]
+
+
+def _left(node: Node, reason: str) -> Norm:
+    return Norm(reporting.name_of(node), _kind(node), (), reason)
+
+
+def _is_foreign_norm(node: Node) -> bool:
+    """Whether a node that has no rule is a norm, such as `F.normalize` or an ATen operator."""
+    calls = node.op == "call_function" and node.target is not traced.call and not kind_of_norm(node)
+    return calls and bool(_FOREIGN.search(_kind(node)))
+
+
+def _kind(node: Node) -> str:
+    return kind_of_norm(node) or getattr(node.target, "__name__", "")
 
 
 def _program(call: Node, region: Region) -> Program:

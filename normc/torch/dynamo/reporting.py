@@ -8,12 +8,6 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from normc.torch.dynamo import nodes, traced
-from normc.torch.dynamo.regions import Region
-from normc.torch.dynamo.translation import is_view, kind_of_norm
-
-_FOREIGN = re.compile(r"\b(\w*(layer|rms|group|batch|instance|response)_norm\w*|normalize)\b")
-
 
 @dataclass(frozen=True)
 class Norm:
@@ -53,27 +47,7 @@ def record(norms: Iterable[Norm]) -> None:
     _norms.extend(norms)
 
 
-def taken(region: Region) -> list[Norm]:
-    steps = (node for node in region.members if node in region.inner or not is_view(node))
-    fused = tuple(kind_of_norm(node) or nodes.op_of(node) for node in steps)
-    return [Norm(_name(norm), _kind(norm), fused, None) for norm in region.norms]
-
-
-def left(node: Node, reason: str) -> Norm:
-    return Norm(_name(node), _kind(node), (), reason)
-
-
-def is_foreign_norm(node: Node) -> bool:
-    """Whether it is a norm that has no rule, such as `F.normalize` or an ATen operator."""
-    calls = node.op == "call_function" and node.target is not traced.call and not kind_of_norm(node)
-    return calls and bool(_FOREIGN.search(_kind(node)))
-
-
-def _kind(node: Node) -> str:
-    return kind_of_norm(node) or getattr(node.target, "__name__", "")
-
-
-def _name(node: Node) -> str:
+def name_of(node: Node) -> str:
     """The path of the module that it is in, or else the node's name."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     # Dynamo spells a path as the code that reaches it, such as L['self'].__dict__['_modules']['a'].
