@@ -1,96 +1,128 @@
-"""Running a compiled function as one node of torch's autograd graph."""
+"""The bridge to torch's autograd: a compiled function as one node of its graph.
+
+A `Step` settles what forward saves, which backward runs, and where each gradient is found. It runs
+its programs at once; torch.compile's subclass runs them as operators instead.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from normc.api.function import Function
 from normc.errors import BadValue
 from normc.ir.layout import memory_order
+from normc.ir.program import Output
 from normc.passes.partition import partition
-from normc.torch import observed
+from normc.torch import library
 from normc.torch.copies import to_tensor
 from normc.torch.modes import is_observed
 from normc.torch.tensors import PLAIN, Picker, picker, refuse_jit_trace
 
-if TYPE_CHECKING:
-    from normc.api.function import Function
+Orders: TypeAlias = tuple[tuple[int, ...] | None, ...] | None
+"""The memory order of each needed gradient, with None for contiguous, or () if all of them are.
 
-_Orders: TypeAlias = tuple[tuple[int, ...] | None, ...]
+None in place of the tuple lets each gradient follow the saved tensors, however they are laid out.
+"""
+
 _order = lru_cache(maxsize=1024)(memory_order)
 _is_contiguous = torch.Tensor.is_contiguous
 
 
-class _Step:
+def call(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """The outputs of `function`, seen by autograd and any tracer. Scalars are given as floats."""
+    refuse_jit_trace(function.program.name)
+    if not (needed := needing_grad(arguments)):
+        return _run(function, arguments)
+    if not (step := function.autograd_cache.get(needed)):
+        step = function.autograd_cache.setdefault(needed, Step(function, needed))
+    return step.record(arguments)
+
+
+def needing_grad(arguments: Sequence[Any]) -> tuple[int, ...]:
+    """The places of the arguments for which autograd would want a gradient."""
+    if not torch.is_grad_enabled():
+        return ()
+    return tuple([i for i, x in enumerate(arguments) if getattr(x, "requires_grad", False)])
+
+
+def _run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return library.call(function, arguments) if is_observed() else function.run(arguments)
+
+
+class Gradients(NamedTuple):
+    """How the inputs' gradients follow from those of some outputs."""
+
+    function: Function | None  # of the saved tensors, the scalars and those gradients
+    pick: Picker  # the node's gradients, from the function's arguments, its outputs and then None
+
+
+class Step:
     """A function's forward for one set of needed gradients, and the backwards that go with it."""
 
-    def __init__(self, function: Function, needs: tuple[bool, ...]) -> None:
+    def __init__(self, function: Function, needed: tuple[int, ...]) -> None:
         program = function.program
         for state, _ in program.updates:
-            if needs[program.inputs.index(state)]:
+            if program.inputs.index(state) in needed:
                 raise BadValue(
                     f"{state.name}: got a tensor that requires grad, expected one that does not, "
                     "since a running statistic is updated in place"
                 )
-        self.parts = parts = partition(program, [i for i, need in enumerate(needs) if need])
+        self.parts = parts = partition(program, needed)
         self.forward = function.derive(parts.forward)
+        self.count = len(program.outputs)  # forward's other outputs are only there to be saved
         # The outputs that pass on no gradient.
         self.constant = sorted({*range(len(parts.forward.outputs))} - {*parts.differentiable})
-        self.saved, self.scalars, self.needed = map(
-            picker, (parts.saved, parts.scalars, parts.needed)
-        )
-        self.backwards: dict[object, tuple[Function | None, Picker, Picker]] = {}
+        self.saved, self.scalars, self.needed = map(picker, (parts.saved, parts.scalars, needed))
+        self._gradients: dict[object, Gradients] = {}
 
-    def backward(
-        self, grads: Sequence[Any], orders: _Orders
-    ) -> tuple[Function | None, Picker, Picker]:
-        """Its function, what picks that one's arguments from `grads`, and what picks the results.
+    def record(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """The function's outputs, as the results of a node in autograd's graph."""
+        apply = Normc.apply if torch._C._are_functorch_transforms_active() else _apply
+        return apply(*arguments, self)[: self.count]
 
-        The last takes the function's arguments, its outputs and then None.
-        """
-        used = [i for i in self.parts.differentiable if grads[i] is not None]
-        step = self.parts.backward(used, orders)
-        function = self.forward.derive(step.program) if step.program.outputs else None
-        places = [-1 if i is None else i for i in (*step.gradients, None)]
-        return function, picker(used), picker(places)
+    def gradients(self, used: tuple[int, ...], orders: Orders) -> Gradients:
+        """The backward for when only the outputs `used` have gradients."""
+        if found := self._gradients.get((used, orders)):
+            return found
+        backward = self.parts.backward(used, orders)
+        program = backward.program
+        if orders is None:
+            program = replace(program, outputs=tuple(Output(out.node) for out in program.outputs))
+        function = self.forward.derive(program) if program.outputs else None
+        places = [-1 if i is None else i for i in (*backward.gradients, None)]
+        return self._gradients.setdefault((used, orders), Gradients(function, picker(places)))
 
+    # A subclass that runs programs in another way replaces these three.
 
-def call(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """The outputs of `function`, recorded for autograd or a tracer. Scalars are given as floats."""
-    if is_observed():
-        refuse_jit_trace(function.program.name)
-        if not _needs_grad(arguments):
-            return observed.run(function, arguments)
-    apply = Normc.apply if torch._C._are_functorch_transforms_active() else _apply
-    return apply(*arguments, function)[: len(function.program.outputs)]
+    def orders(self, arguments: Sequence[Any]) -> Orders:
+        """A gradient is laid out like its input."""
+        inputs = self.needed(arguments)
+        if all(map(_is_contiguous, inputs)):
+            return ()
+        return tuple([None if x.is_contiguous() else _order(x.shape, x.stride()) for x in inputs])
 
+    def run_forward(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        return _run(self.forward, arguments)
 
-def _needs_grad(values: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
-
-
-def _run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    return observed.run(function, arguments) if is_observed() else function.run(arguments)
-
-
-def _as_tensors(saved: Sequence[Any], arguments: Sequence[Any]) -> list[torch.Tensor]:
-    """Copy other libraries' arrays: autograd would not notice a change to them."""
-    device = next(x.device for x in arguments if isinstance(x, torch.Tensor))
-    return [x if isinstance(x, torch.Tensor) else to_tensor(x, "array", device) for x in saved]
+    def run_backward(
+        self, function: Function, used: tuple[int, ...], arguments: Sequence[Any]
+    ) -> tuple[Any, ...]:
+        """A backward is a function like any other, which is all that second derivatives need."""
+        return call(function, arguments)
 
 
 class Normc(torch.autograd.Function):
-    """Takes a function's arguments and then the function. Its name shows in `grad_fn`."""
+    """Takes a function's arguments and then its step. Its name shows in `grad_fn`."""
 
     @staticmethod
     def forward(ctx: Any, *given: Any) -> tuple[Any, ...]:
-        arguments, function, needs = given[:-1], given[-1], ctx.needs_input_grad
-        if not (step := function.autograd_cache.get(needs)):
-            step = function.autograd_cache.setdefault(needs, _Step(function, needs))
-        outputs = _run(step.forward, arguments)
+        arguments, step = given[:-1], given[-1]
+        outputs = step.run_forward(arguments)
         saved = step.saved(arguments + outputs)
         if not PLAIN.issuperset(map(type, saved)):
             saved = _as_tensors(saved, arguments)
@@ -98,24 +130,25 @@ class Normc(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if step.constant:
             ctx.mark_non_differentiable(*[outputs[i] for i in step.constant])
-        wanted, orders = step.needed(arguments), []
-        if not all(map(_is_contiguous, wanted)):
-            orders = [None if x.is_contiguous() else _order(x.shape, x.stride()) for x in wanted]
-        ctx.state = step, tuple(orders), step.scalars(arguments)
+        ctx.state = step, step.orders(arguments), step.scalars(arguments)
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *given: Any) -> Any:
+    def backward(ctx: Any, *grads: Any) -> Any:
         step, orders, scalars = ctx.state
-        key = (orders, *map(type, given))  # an unused output's gradient is None
-        if not (found := step.backwards.get(key)):
-            found = step.backwards[key] = step.backward(given, orders)
-        function, used, gradients = found
-        values = ctx.saved_tensors + scalars + used(given)
+        used = tuple([i for i in step.parts.differentiable if grads[i] is not None])
+        function, pick = step.gradients(used, orders)
+        values = (*ctx.saved_tensors, *scalars, *[grads[i] for i in used])
         if function is not None:
-            values += (call if _needs_grad(values) else _run)(function, values)
-        return gradients((*values, None))
+            values += step.run_backward(function, used, values)
+        return pick((*values, None))
 
 
 # `Function.apply` is a Python wrapper that only torch.func needs, and costs microseconds a call.
 _apply = super(torch.autograd.Function, Normc).apply  # type: ignore[misc]
+
+
+def _as_tensors(saved: Sequence[Any], arguments: Sequence[Any]) -> list[torch.Tensor]:
+    """Copy other libraries' arrays: autograd would not notice a change to them."""
+    device = next(x.device for x in arguments if isinstance(x, torch.Tensor))
+    return [x if isinstance(x, torch.Tensor) else to_tensor(x, "array", device) for x in saved]

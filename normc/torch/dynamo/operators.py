@@ -7,11 +7,9 @@ traced again, so all that it can call is registered together, before the caches 
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,15 +19,16 @@ from normc.api.options import Options
 from normc.compiler.plan_cache import fingerprint
 from normc.ir import sizes
 from normc.ir.layout import memory_order, output_strides
-from normc.ir.program import Output, Program
-from normc.passes.partition import Backward, partition
+from normc.ir.program import Program
 from normc.runtime import forking
+from normc.torch.autograd import Orders, Step, needing_grad
 from normc.torch.dynamo import inductor
 from normc.torch.dynamo.nodes import hint
+from normc.torch.library import LIBRARY, define
 
-_LIBRARY = torch.library.Library("normc", "FRAGMENT")
 _LOCK = forking.lock()
-_STEPS: dict[str, _Step] = {}
+_STEPS: dict[str, _Operators] = {}
+_BACKWARD = "(int[] used, Tensor[] saved, float[] scalars, Tensor[] grads) -> Tensor[]"
 
 
 def operator_for(program: Program, options: Options, needed: Sequence[int]) -> Any:
@@ -37,14 +36,14 @@ def operator_for(program: Program, options: Options, needed: Sequence[int]) -> A
 
     `options` must name a target. `needed` are the inputs that are expected to want gradients.
     """
-    return _step(program, options, needed).operator
+    return _step(program, options, tuple(needed)).operator
 
 
-def _step(program: Program, options: Options, needed: Sequence[int]) -> _Step:
-    key = _digest(_describe(program), options, tuple(needed))
+def _step(program: Program, options: Options, needed: tuple[int, ...]) -> _Operators:
+    key = _digest(_describe(program), options, needed)
     with _LOCK, forking.delayed():  # a child could not finish registering an operator
         if key not in _STEPS:
-            _STEPS[key] = _Step(program, options, tuple(needed))
+            _STEPS[key] = _Operators(program, options, needed)
         return _STEPS[key]
 
 
@@ -58,106 +57,78 @@ def _describe(program: Program) -> object:
     return fingerprint(program), floats, orders, program.checks
 
 
-class _Step:
-    """A program's operators for one set of needed gradients."""
+class _Operators(Step):
+    """A step whose forward and backward are operators.
+
+    Its node of autograd runs only while AOTAutograd traces, and leaves those two in the graphs.
+    """
 
     def __init__(self, program: Program, options: Options, needed: tuple[int, ...]) -> None:
-        self.program, self.options, self.needed = program, options, needed
-        function, forward = Function(program, options), program
-        content = [_describe(program), options, needed]
-        if needed:
-            self.parts = partition(program, needed)
-            forward = self.parts.forward
-            function = function.derive(forward)
-            self.gradients = functools.cache(functools.partial(self._gradients, function))
-            everything = sum(1 << i for i in self.parts.differentiable)
-            content += [_describe(forward), _describe(self.gradients(everything)[0].program)]
-        name = f"{program.name}_{_digest(*content)}"
+        super().__init__(Function(program, options), needed)
+        self._program, self._options = program, options
+        backward = self.gradients(self.parts.differentiable, None).function
+        derived = [_describe(f.program) for f in (self.forward, backward) if f]
+        name = f"{program.name}_{_digest(_describe(program), options, needed, derived, _BACKWARD)}"
         written = [state for state, _ in program.updates]
         kinds = [
             f"Tensor(s{i}!)" if node in written else "Tensor" if node.op == "input" else "float"
             for i, node in enumerate(program.inputs)
         ]
         parameters = ", ".join(f"{kind} a{i}" for i, kind in enumerate(kinds))
-        # Functionalization takes an operator that writes only if its results are no list.
-        returns = ", ".join(["Tensor"] * len(forward.outputs))
-        run, single = function.run, len(forward.outputs) == 1
-        self._forward = _kernel(
-            f"{name}_forward({parameters}) -> ({returns})",
-            (lambda *args: run(args)[0]) if single else (lambda *args: run(args) or None),
-            lambda *args: _fake(forward, args)[0] if single else _fake(forward, args) or None,
-        )
-        if needed:
-            self.backward = _kernel(
-                f"{name}_backward(int used, Tensor[] saved, float[] scalars, Tensor[] grads)"
-                " -> Tensor[]",
-                lambda used, saved, scalars, grads: self.gradients(used)[1].run(
-                    saved + scalars + grads
-                ),
-                lambda used, saved, scalars, grads: list(
-                    _fake(self.gradients(used)[0].program, [*saved, *scalars, *grads])
-                ),
-            )
-        _LIBRARY.define(f"{name}({parameters}) -> Tensor[]")
-        _LIBRARY.impl(name, self._call, "CompositeImplicitAutograd")
+        self._forward = self._define_forward(f"{name}_forward({parameters})")
+        if backward:
+            self._backward = self._define_backward(f"{name}_backward")
+        LIBRARY.define(f"{name}({parameters}) -> Tensor[]")
+        LIBRARY.impl(name, self._call, "CompositeImplicitAutograd")
         self.operator = getattr(torch.ops.normc, name).default
 
-    def forward(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        results = self._forward(*args)
+    def orders(self, arguments: Sequence[Any]) -> Orders:
+        """Inductor picks layouts after tracing, so a gradient follows the saved input."""
+        return None
+
+    def run_forward(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        results = self._forward(*arguments)
         return (results,) if isinstance(results, torch.Tensor) else tuple(results or ())
 
-    def _call(self, *args: Any) -> list[Any]:
-        wanted = [i for i, x in enumerate(args) if getattr(x, "requires_grad", False)]
-        if not wanted or not torch.is_grad_enabled():
-            results = self.forward(args)
-        else:
-            covered = set(wanted) <= set(self.needed)
-            step = self if covered else _step(self.program, self.options, wanted)
-            results = _Differentiable.apply(*args, step)
-        return list(results[: len(self.program.outputs)])
+    def run_backward(
+        self, function: Function, used: tuple[int, ...], arguments: Sequence[Any]
+    ) -> tuple[Any, ...]:
+        start, end = len(self.parts.saved), len(arguments) - len(used)
+        return tuple(self._backward(used, arguments[:start], arguments[start:end], arguments[end:]))
 
-    def _gradients(self, forward: Function, used: int) -> tuple[Backward, Any]:
-        """The backward for the outputs whose bits are set in `used`."""
-        step = self.parts.backward([i for i in self.parts.differentiable if used >> i & 1])
-        # Inductor picks layouts after tracing, so a gradient follows the saved input as it comes.
-        free = tuple(Output(output.node) for output in step.program.outputs)
-        step = replace(step, program=replace(step.program, outputs=free))
-        return step, forward.derive(step.program) if free else None
+    def _call(self, *arguments: Any) -> list[Any]:
+        if not (needed := needing_grad(arguments)):
+            return list(self.run_forward(arguments)[: self.count])
+        covered = set(needed) <= set(self.parts.needed)
+        step = self if covered else _step(self._program, self._options, needed)
+        return list(step.record(arguments))
 
+    def _define_forward(self, signature: str) -> Any:
+        # Functionalization takes an operator that writes only if its results are no list.
+        program, run = self.forward.program, self.forward.run
+        returns = ", ".join(["Tensor"] * len(program.outputs))
+        single = len(program.outputs) == 1
+        return _define(
+            f"{signature} -> ({returns})",
+            lambda *args: run(args)[0] if single else run(args) or None,
+            lambda *args: _fake(program, args)[0] if single else _fake(program, args) or None,
+        )
 
-class _Differentiable(torch.autograd.Function):
-    """Runs only while AOTAutograd traces, which leaves the two kernels' operators in its graphs."""
+    def _define_backward(self, name: str) -> Any:
+        def function(used: list[int]) -> Any:
+            return self.gradients(tuple(used), None).function
 
-    @staticmethod
-    def forward(ctx: Any, *given: Any) -> tuple[Any, ...]:
-        *args, step = given
-        outputs, parts = step.forward(args), step.parts
-        ctx.save_for_backward(*[(*args, *outputs)[i] for i in parts.saved])
-        ctx.set_materialize_grads(False)
-        constant = [y for i, y in enumerate(outputs) if i not in parts.differentiable]
-        ctx.mark_non_differentiable(*constant)
-        ctx.step, ctx.scalars = step, [args[i] for i in parts.scalars]
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
-        used = [i for i in ctx.step.parts.differentiable if given[i] is not None]
-        bits, grads = sum(1 << i for i in used), [given[i] for i in used]
-        step, function = ctx.step.gradients(bits)
-        saved = list(ctx.saved_tensors)
-        values = [*saved, *ctx.scalars, *grads]
-        values += ctx.step.backward(bits, saved, ctx.scalars, grads) if function else []
-        return (*[None if i is None else values[i] for i in step.gradients], None)
+        return _define(
+            name + _BACKWARD,
+            lambda used, saved, scalars, grads: function(used).run(saved + scalars + grads),
+            lambda used, saved, scalars, grads: list(_fake(function(used).program, saved + grads)),
+        )
 
 
-def _kernel(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """`Library.impl` costs a third of `custom_op`'s host time a call."""
+def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     # Without the tag, Inductor puts a transposing copy on each side when it changes layouts.
-    name = _LIBRARY.define(schema, tags=(torch.Tag.flexible_layout,))
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"normc::{name}", fake, lib=_LIBRARY)
-    operator = getattr(torch.ops.normc, name).default
+    operator = define(schema, run, tags=(torch.Tag.flexible_layout,))
+    torch.library.register_fake(operator.name(), fake, lib=LIBRARY)
     inductor.register(operator, run)
     return operator
 

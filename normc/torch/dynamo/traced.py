@@ -14,6 +14,7 @@ from normc.api.constants import is_constant
 from normc.api.jit import FUNCTIONS
 from normc.api.tracing import flatten, unflatten
 from normc.errors import BadValue
+from normc.torch.autograd import needing_grad
 from normc.torch.dynamo import fakes, guards
 from normc.torch.dynamo.nodes import specialize
 from normc.torch.dynamo.operators import operator_for
@@ -71,8 +72,7 @@ def call(handle: str, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = tree_map(specialize, (args, kwargs))
     program, rebuild, arguments, *_ = fakes.trace(function, args, kwargs)
     options = replace(function.options, target=function.options.target or tensors[0].device.type)
-    wanted = [i for i, x in enumerate(arguments) if getattr(x, "requires_grad", False)]
-    outputs = operator_for(program, options, wanted * torch.is_grad_enabled())(*arguments)
+    outputs = operator_for(program, options, needing_grad(arguments))(*arguments)
     name = _latest[handle] = "_" + f"{handle}{rebuild([...] * len(outputs))}".encode().hex()
     if not hasattr(_Rebuilds, name):
         setattr(_Rebuilds, name, rebuild)

@@ -1,28 +1,40 @@
-"""A call of a compiled function as one operator, which torch's modes can see, cache and replay."""
+"""normc's operators in torch's dispatcher, where modes and tracers can see, cache and replay them.
+
+`normc::call` runs any compiled function of this process. Graphs that torch.compile stores on disk
+outlive the process, so `dynamo.operators` defines operators that are named after their programs.
+"""
 
 from __future__ import annotations
 
 import uuid
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from normc.api.function import Function
 from normc.api.operands import read
 from normc.errors import BadValue
 from normc.torch.copies import to_tensor
 
-if TYPE_CHECKING:
-    from normc.api.function import Function
+LIBRARY = torch.library.Library("normc", "FRAGMENT")
 
 # A handle is random, so that a graph which another process saved finds no function by accident.
 _HANDLES: weakref.WeakKeyDictionary[Function, str] = weakref.WeakKeyDictionary()
 _FUNCTIONS: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
 
 
-def run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
+def define(schema: str, kernel: Callable[..., Any], tags: Sequence[torch.Tag] = ()) -> Any:
+    """An operator that autograd passes over. This costs a third of `custom_op`'s time a call."""
+    name = LIBRARY.define(schema, tags=tags)
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return getattr(torch.ops.normc, name).default
+
+
+def call(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """As `function.run`, but through the dispatcher."""
     program = function.program
     written = [state for state, _ in program.updates]
@@ -45,7 +57,7 @@ def run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
             inputs.append(to_tensor(x, node.name, like.device))
     handle = _HANDLES.setdefault(function, uuid.uuid4().hex)
     _FUNCTIONS[handle] = function
-    return tuple(torch.ops.normc.call.default(handle, inputs, states, scalars))
+    return tuple(_CALL(handle, inputs, states, scalars))
 
 
 def _kernel(
@@ -67,9 +79,6 @@ def _kernel(
     return list(function.record(arguments) if recorded else function.run(arguments))
 
 
-_LIBRARY = torch.library.Library("normc", "FRAGMENT")
-_LIBRARY.define(
-    "call(str function, Tensor[] inputs, Tensor(a!)[] states, float[] scalars) -> Tensor[]"
+_CALL = define(
+    "call(str function, Tensor[] inputs, Tensor(a!)[] states, float[] scalars) -> Tensor[]", _kernel
 )
-_LIBRARY.impl("call", _kernel, "CompositeExplicitAutograd")
-_LIBRARY.impl("call", torch.library.fallthrough_kernel, "Autograd")
