@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from normc.codegen import parts
+from normc.codegen import parts, rows
 from normc.codegen.expressions import Scope, unrounded
 from normc.codegen.operands import Addresses
 from normc.codegen.signature import Signature, held_type, stored_type
-from normc.passes.task import Access, Store, Term, cone, extent
+from normc.passes.task import Store, Term, cone, extent
 from normc.schedules.geometry import Table, numbered, team_of
 from normc.schedules.kernel import Kernel
 from normc.schedules.work import Pass
@@ -25,8 +25,7 @@ class Body:
     ) -> None:
         self._kernel, self._signature, self._names = kernel, signature, signature.names
         work, vectors = kernel.work, kernel.vectors
-        for access in sorted((*work.task.loads, *(s.access for s in work.task.stores)), key=_slot):
-            signature.pointer(access.buffer)  # first, so that they keep the user's names
+        rows.name_operands(work, signature)
         self._addresses = addresses = Addresses(kernel, signature, guarded)
         self._per_row = "[j]" if work.mapping.vectors_across else ""  # indexes an accumulator
         self._scalars = Scope(signature, lambda term: self._load_scalar(term) + "[0]")
@@ -47,11 +46,10 @@ class Body:
             term.attr for term, operand in self._operands.items() if operand.preloaded
         )
         self._column_sums = {
-            store.term: parts.ColumnSum(
-                held_type(store.term.type), self._names.new("sums"), addresses.scalar(store.access)
+            term: parts.ColumnSum(
+                held_type(term.type), self._names.new("sums"), addresses.scalar(access)
             )
-            for store in work.task.stores
-            if work.is_column_sum(store.term)
+            for term, access in work.column_stores.items()
         }
         self.column_sums = list(self._column_sums.values())
         self.carried = [
@@ -147,8 +145,10 @@ class Body:
         edges = [f"store_one({address}, {{}});" for address in edges]
         earlier = {term for other in kernel.work.passes[:number] for term in other.terms}
         weights = earlier.intersection(kernel.vectors.weights, each.terms)
+        reduced = [member.name for member in aggregate.members] if aggregate else []
+        summed = [self._column_sums[term].name for term in each.column_sums]
         return parts.Pass(
-            purpose=self._purpose(each, aggregate),
+            purpose=rows.purpose(each, self._signature, reduced, summed),
             before=before,
             broadcasts=broadcasts,
             operands=[self._operands[term] for term in each.terms if term.op == "load"],
@@ -163,14 +163,6 @@ class Body:
             flush_period=kernel.template.flush_period(kernel.geometry, number),
             groups=self._groups(number + 1),
         )
-
-    def _purpose(self, each: Pass, aggregate: parts.Aggregate | None) -> str:
-        steps = {
-            "reduce {} along the row": [m.name for m in aggregate.members] if aggregate else [],
-            "add to {} over the rows": [self._column_sums[term].name for term in each.column_sums],
-            "write {}": [self._signature.pointer(store.access.buffer) for store in each.stores],
-        }
-        return "; ".join(text.format(", ".join(names)) for text, names in steps.items() if names)
 
     def _result(self, store: Store) -> parts.Result:
         name = self._names.new(f"{self._signature.pointer(store.access.buffer)}_values")
@@ -216,11 +208,11 @@ class Body:
 
     def _groups(self, passes: int) -> list[parts.GroupReduction]:
         """The group reductions that come after this many passes."""
-        every = self._kernel.work.group_reductions
+        work = self._kernel.work
+        every = work.group_reductions
         return [
             self._group(every[level], numbered("groups", list(every).index(level)))
-            for level in sorted(every)
-            if level[0] == passes
+            for level in work.groups_after(passes)
         ]
 
     def _group(self, terms: Sequence[Term], table: str) -> parts.GroupReduction:
@@ -236,25 +228,17 @@ class Body:
     def _grouping(self) -> tuple[str, int, int]:
         """A row's place in a table where each group is consecutive, their size, and their team."""
         work, g = self._kernel.work, self._kernel.geometry
-        group, axes = work.mapping.group, work.mapping.unit
-        order = sorted(axes, key=lambda axis: axis in group)
-        size, unit = int(extent(group)), int(extent(axes))  # type: ignore[arg-type]
-        inside = self._signature.offset(work.numbering(order), axes, f"slot % {unit}")
-        place = "slot" if tuple(order) == axes else f"slot / {unit} * {unit} + {inside}"
+        mapping = work.mapping
+        place = rows.renumbered(work, self._signature, "slot", mapping.unit, mapping.unit_by_group)
+        size = int(extent(mapping.group))  # type: ignore[arg-type]
         return place, size, team_of(g.threads * size // g.rows)
 
     def _row_stores(self) -> list[tuple[str, list[str]]]:
         """Stores of one value a row, by the conditions that leave each to one thread."""
-        kernel, work, mapping = self._kernel, self._kernel.work, self._kernel.work.mapping
+        work = self._kernel.work
         groups: dict[str, list[Store]] = {}
-        for store in work.task.stores:
-            axes = store.access.axes
-            if axes == mapping.domain or store.term in self._column_sums:
-                continue
-            absent = [axis for axis in (*mapping.outer, *mapping.rows) if axis not in axes]
-            repeat = self._addresses.of_row(work.numbering(absent))
-            tests = ["part == 0"] * (kernel.parts != 1 and work.part not in axes)
-            tests += [f"{repeat} == 0"] * (repeat != "0")
+        for store in work.row_stores:
+            tests = rows.owner_tests(work, self._signature, store.access, self._kernel.parts)
             groups.setdefault("".join(f" && {test}" for test in tests), []).append(store)
         loads = [term for term in work.task.terms if term.op == "load"]
         found = []
@@ -267,7 +251,3 @@ class Body:
                 lines.append(f"store_one({address}, {scope[unrounded(store)]});")
             found.append((condition, lines))
         return found
-
-
-def _slot(access: Access) -> float:
-    return float("inf") if access.buffer.slot is None else access.buffer.slot

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,7 +85,7 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
     return render(source, {**context, "parameters": declarations}), "".join(codes), arguments
 
 
-def _comment(kernel: Kernel, setting: Setting) -> list[str]:
+def _comment(kernel: Kernel, setting: Setting) -> str:
     g, blocks, shared = kernel.geometry, kernel.blocks, kernel.shared_bytes
     launch = f"{blocks if isinstance(blocks, int) else 'any number of'} blocks"
     launch = f"Launch {launch} of {g.threads} threads"
@@ -96,9 +95,7 @@ def _comment(kernel: Kernel, setting: Setting) -> list[str]:
         launch += f", with {shared} bytes of dynamic shared memory each"
     if kernel.gang:
         launch += ", after setting the counters to zero"
-    # A schedule has no spaces, so it stays on one line and can be pasted.
-    lines = [*setting.summary.splitlines(), str(kernel.schedule), f"{launch}."]
-    return [part for line in lines for part in textwrap.wrap(line, 97, break_long_words=False)]
+    return f"{setting.summary}\n{kernel.schedule}\n{launch}."
 
 
 def with_helpers(kernels: Sequence[str]) -> str:
@@ -107,11 +104,5 @@ def with_helpers(kernels: Sequence[str]) -> str:
     declarations, definitions = helpers.declared_ahead(source, helpers.needed(source, _HEADERS))
     ptx = "\n\n".join(helper.text for helper in definitions if helper.header == _HEADERS[0])
     rest = [helper.text for helper in definitions if helper.header != _HEADERS[0]]
-    sections = [
-        "// Declarations. The helpers are defined below the kernel.\n" + "\n".join(declarations),
-        source.strip(),
-        "// Helpers",
-        f"#ifndef NORMC_EMULATOR\n{ptx}\n#endif" if ptx else "",
-        *rest,
-    ]
-    return "\n\n".join(filter(None, sections)) + "\n"
+    guarded = [f"#ifndef NORMC_EMULATOR\n{ptx}\n#endif"] if ptx else []
+    return helpers.arranged(declarations, source, guarded + rest)

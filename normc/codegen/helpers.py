@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _CONDITIONAL = re.compile(r"^#if USES\((.*?)\)\n(.*?)^#endif\n?", re.M | re.S)
-_TYPE = re.compile(r"(template <.*?> )?(struct|using) ")
+_TYPE = re.compile(r"(template <.*?> )?(namespace|struct|using) ")
 _MEMBER = re.compile(r"::\w+\(")
 _DEFAULT = re.compile(r" = \w+(?=[,>)])")
 
@@ -69,6 +69,12 @@ def declared_ahead(source: str, helpers: Sequence[Helper]) -> tuple[list[str], l
         if helper.text:
             below.append(helper)
     return above[::-1], below[::-1]
+
+
+def arranged(declarations: Sequence[str], kernels: str, definitions: Sequence[str]) -> str:
+    """The text of a file, in which the kernels come as early as they can."""
+    above = "\n".join(["// Declarations. The helpers are defined below the kernel.", *declarations])
+    return "\n\n".join([above, kernels.strip(), "// Helpers", *definitions]) + "\n"
 
 
 def _definitions(text: str) -> Iterator[str]:

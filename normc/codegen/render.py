@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -18,6 +19,12 @@ def _lines(statements: Iterable[str]) -> str:
     return "".join(f"{statement}\n" for statement in statements)
 
 
+def _comment(text: str) -> str:
+    """Words are not broken, so a schedule, which has no spaces, can be pasted."""
+    paragraphs = (textwrap.wrap(line, 97, break_long_words=False) for line in text.splitlines())
+    return _lines(f"// {line}" for paragraph in paragraphs for line in paragraph)
+
+
 @functools.cache
 def _environment(folder: Path) -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -27,7 +34,7 @@ def _environment(folder: Path) -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters["lines"] = _lines
+    environment.filters.update(lines=_lines, comment=_comment)
     return environment
 
 

@@ -8,7 +8,7 @@ from normc.compiler.assembly import Assembly, Values, regions
 from normc.compiler.variant import Variant
 from normc.cpu.codegen import kernel_source, with_helpers
 from normc.cpu.runtime import Processor
-from normc.cpu.schedule import Chooser
+from normc.cpu.schedule import CpuChooser
 from normc.ir.dtypes import FLOAT64
 from normc.ir.program import Program
 from normc.passes.contraction import may_contract
@@ -33,7 +33,7 @@ def make_variant(
     # In a batch of 1 a sample's own number has no axis, and the width decides bits.
     doubles = any(t.axes or (batch_invariant and t.op in ("load", "cast")) for t in wide)
     width = processor.vector_bytes // (8 if doubles else 4)
-    chooser = Chooser(env, width, batch_invariant)
+    chooser = CpuChooser(env, width, batch_invariant)
     inputs = buffers[: len(program.arrays)]
     planned = list(planner.plan(tasks, inputs, lambda task, _: chooser.choose(task)))
     assembly = Assembly(program, env, buffers, planned)

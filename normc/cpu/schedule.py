@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from normc.ir.sizes import Dim, Expr, ceil_div, minimum, mul
-from normc.passes.task import Access, Axis, Task, extent
+from normc.cpu.kernel import CpuKernel, is_dense, longest_line
+from normc.ir.sizes import ceil_div
+from normc.passes.task import Axis, Task, extent
 from normc.schedules.invariance import order_of
-from normc.schedules.mapping import Axes, AxisMapping, mappings
+from normc.schedules.mapping import AxisMapping, mappings
 from normc.schedules.shape_env import ShapeEnv
 from normc.schedules.work import Pass, Work, assign_work
 
@@ -18,62 +19,21 @@ _ROW_TILE = 1 << 12  # stays in the L1 between passes
 _COLUMN_TILE = 1 << 16  # stays in the L2
 _PART = 1 << 16  # of a row that is split
 _LARGEST_JOB = 1 << 20  # past this nothing stays in a core's cache, so a split costs nothing
-_SHARE = 1 << 15  # the least that is worth a thread
 
 _MAX_TILE_ROWS = 1024  # their tables are on the stack
 _INVARIANT_TILE = 128  # stands in for a column's tile, where that must not decide bits
 _FEWEST_JOBS = 8
 # In vector operations.
-_MEMORY_COST, _LANE_COST, _LINE_COST, _TOTAL_COST, _LAUNCH_COST = 4, 4, 16, 40, 4000
+_MEMORY_COST, _LANE_COST, _LINE_COST, _REDUCTION_COST, _LAUNCH_COST = 4, 4, 16, 40, 4000
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """A job is one outer index, a `band` of rows and a `span` along them. It goes tile by tile."""
-
-    work: Work
-    width: int
-    tile: int
-    band: int
-    span: Dim
-    parts: Dim
-    chunk: int  # the values that a lane adds up before it settles them into its total
-    large: bool  # worth prefetches and unrolling
-    line: Axes  # pins the `line` of a row's sums, unless it is empty
-
-    @property
-    def template_name(self) -> str:
-        return "column" if self.work.mapping.vectors_across else "row"
-
-    @property
-    def shares(self) -> Expr:
-        """The most threads that it can keep busy."""
-        mapping = self.work.mapping
-        jobs = mul(extent(mapping.outer), ceil_div(extent(mapping.rows), self.band), self.parts)
-        return minimum(jobs, ceil_div(extent(mapping.domain), _SHARE))
-
-
-def accesses(walk: Pass) -> list[Access]:
-    return [t.attr for t in walk.terms if t.op == "load"] + [s.access for s in walk.stores]
-
-
-def line(walk: Pass, along: Axes) -> Axes:
-    """The innermost of `along`, as far out as every operand of a pass steps evenly."""
-    suffixes = (along[k:] for k in range(len(along) + 1))
-    return next(s for s in suffixes if all(len(a.runs(s)) <= 1 for a in accesses(walk)))
-
-
-def is_dense(access: Access, space: Sequence[Axis]) -> bool:
-    return access.runs(space) == [(extent(space), 1)]
-
-
-@dataclass(frozen=True)
-class Chooser:
+class CpuChooser:
     env: ShapeEnv
     width: int  # lanes in a vector
     batch_invariant: bool
 
-    def choose(self, task: Task) -> Kernel:
+    def choose(self, task: Task) -> CpuKernel:
         order = order_of(task, self.env) if self.batch_invariant and task.reduces else None
         ways = [(order.task, r) for r in order.mappings()] if order else mappings(task, self.env)
         assigned = ((staged, assign_work(staged, mapping)) for staged, mapping in ways)
@@ -86,12 +46,15 @@ class Chooser:
         bands = self.env.define("bands", ceil_div(extent(mapping.rows), band))
         work = assign_work(staged, mapping, bands if mapping.sums_rows else parts)
         # A column's chunk and the prefetched next one share the L1. The chunk decides bits.
-        across = _INVARIANT_TILE if self.batch_invariant else tile
-        chunk = min(max(_power_below(_ROW_TILE // 2 // across), 8), 32)
+        chunk = min(max(_power_below(_ROW_TILE // 2 // self._across(tile)), 8), 32)
         chunk = chunk if mapping.vectors_across else 32
         large = not self.env.at_most(extent(mapping.domain), _LARGEST_JOB)
         pinned = order.line() if order else ()
-        return Kernel(work, self.width, tile, band, span or length, parts, chunk, large, pinned)
+        return CpuKernel(work, self.width, tile, band, span or length, parts, chunk, large, pinned)
+
+    def _across(self, tile: int) -> int:
+        """A column's tile, for the choices that decide bits."""
+        return _INVARIANT_TILE if self.batch_invariant else tile
 
     def _count(self, axes: Iterable[Axis]) -> int:
         """Symbolic sizes are rounded up coarsely, so that few variants serve them all."""
@@ -117,20 +80,18 @@ class Chooser:
         band = math.ceil(band / tile) * tile
         if not mapping.split and work.task.reduces:
             return tile, band, 0
-        across = (
-            1 if not mapping.vectors_across else _INVARIANT_TILE if self.batch_invariant else tile
-        )
+        across = self._across(tile) if mapping.vectors_across else 1
         span = max(_power_below(_PART // across), 256)
         return tile, band, span if mapping.split or length > span else 0
 
-    def _row_cost(self, walk: Pass, mapping: AxisMapping, tile: int) -> float:
+    def _row_cost(self, each: Pass, mapping: AxisMapping, tile: int) -> float:
         """Of one pass along one row."""
         column = mapping.vectors_across
-        space = mapping.rows if column else line(walk, mapping.along)
+        space = mapping.rows if column else longest_line(each, mapping.along)
         run = tile if column else self._count(space)
-        moved = [a for a in accesses(walk) if column or not a.axes.isdisjoint(space)]
+        moved = [a for a in each.accesses if column or not a.axes.isdisjoint(space)]
         strided = sum(not (is_dense(a, space) or a.axes.isdisjoint(space)) for a in moved)
-        step = sum(column or not term.axes.isdisjoint(space) for term in walk.terms)
+        step = sum(column or not term.axes.isdisjoint(space) for term in each.terms)
         step += _MEMORY_COST * len(moved) + _LANE_COST * strided * min(run, self.width)
         runs, vectors = self._count(mapping.along) / run, math.ceil(run / self.width)
         return runs * (vectors * step + _LINE_COST * (not column))
@@ -142,13 +103,12 @@ class Chooser:
         parts, bands = math.ceil(length / (span or length)), math.ceil(rows / band)
         if mapping.split and parts == 1:
             return math.inf
-        cost = outer * rows * sum(self._row_cost(walk, mapping, tile) for walk in work.passes)
-        reductions = sum(len(walk.reductions) for walk in work.passes)
-        folds = sum(map(len, work.group_reductions.values())) * (
-            1 + width / self._count(mapping.group)
-        )
+        cost = outer * rows * sum(self._row_cost(each, mapping, tile) for each in work.passes)
+        reductions = sum(len(each.reductions) for each in work.passes)
+        in_groups: float = sum(map(len, work.group_reductions.values()))
+        in_groups *= 1 + width / self._count(mapping.group)
         reductions *= width if not mapping.vectors_across else 1
-        cost += outer * rows * parts * (reductions + folds) * _TOTAL_COST / width
+        cost += outer * rows * parts * (reductions + in_groups) * _REDUCTION_COST / width
         elements = outer * rows * length
         wanted = max(min(elements / _PART, _FEWEST_JOBS), elements / _LARGEST_JOB)
         cost *= max(wanted / (outer * bands * parts), 1)

@@ -49,6 +49,11 @@ class AxisMapping:
         grouped = [i for i, axis in enumerate(self.rows) if axis in self.group]
         return self.rows[grouped[0] :] if grouped else ()
 
+    @property
+    def unit_by_group(self) -> Axes:
+        """`unit` in the order that makes the rows of each group consecutive."""
+        return tuple(sorted(self.unit, key=lambda axis: axis in self.group))
+
 
 def memory_order(axes: Iterable[Axis], accesses: Sequence[Access]) -> Axes:
     """`axes` as the widest of `accesses` lays them out."""

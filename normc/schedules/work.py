@@ -40,6 +40,11 @@ class Pass:
     terms: tuple[Term, ...]  # what it evaluates for each element, operands first
     constants: tuple[Term, ...]  # what those use that is the same along a row
 
+    @property
+    def accesses(self) -> list[Access]:
+        loads = [term.attr for term in self.terms if term.op == "load"]
+        return loads + [store.access for store in self.stores]
+
 
 @dataclass(frozen=True)
 class Work:
@@ -120,6 +125,25 @@ class Work:
             if term.op in REDUCTIONS and term.attr == self.mapping.group:
                 found.setdefault(self.levels[term], []).append(term)
         return found
+
+    def groups_after(self, passes: int) -> list[Level]:
+        """The keys of the `group_reductions` that follow this many passes, in order."""
+        return sorted(level for level in self.group_reductions if level[0] == passes)
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.task.loads, *(store.access for store in self.task.stores)]
+
+    @property
+    def column_stores(self) -> dict[Term, Access]:
+        """Where each column sum goes."""
+        return {s.term: s.access for s in self.task.stores if self.is_column_sum(s.term)}
+
+    @property
+    def row_stores(self) -> list[Store]:
+        """Those of one value for a row, or for several rows. They follow the passes."""
+        small = [store for store in self.task.stores if store.access.axes != self.mapping.domain]
+        return [store for store in small if not self.is_column_sum(store.term)]
 
     @cached_property
     def inline_reductions(self) -> list[Term]:

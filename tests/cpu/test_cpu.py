@@ -16,7 +16,9 @@ import pytest
 import torch
 
 import normc as nc
+from normc.codegen import helpers
 from normc.compiler import targets
+from normc.cpu import codegen
 from normc.cpu import runtime as cpu
 from normc.ir.dtypes import DTYPES
 from normc.ir.ops import OPS
@@ -139,7 +141,7 @@ def test_a_large_sample_has_the_same_bits_alone_and_in_a_batch(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "roles"),
+    ("name", "shape", "kinds"),
     [
         ("layer", (512, 768), ["row"]),
         ("group", (16, 64, 32, 32), ["row"]),
@@ -148,10 +150,10 @@ def test_a_large_sample_has_the_same_bits_alone_and_in_a_batch(name):
         ("group-last", (1, 64, 256, 256), ["column0", "combine1", "map2"]),
     ],
 )
-def test_plans_follow_the_strides_and_split_only_to_find_work_for_threads(name, shape, roles):
+def test_plans_follow_the_strides_and_split_only_to_find_work_for_threads(name, shape, kinds):
     norm = NORMS[name]
     kernels = norm.jit("cpu").compiled(*norm.operands(shape, "cpu")).kernels
-    assert [kernel.name.rpartition("_")[2] for kernel in kernels] == roles
+    assert [kernel.name.rpartition("_")[2] for kernel in kernels] == kinds
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
@@ -166,12 +168,25 @@ def test_an_input_may_have_any_name_that_a_kernel_uses(layout):
         g.output(nc.where(x > 0, nc.group_norm(x, 2, weight), extra))
         return nc.compile(g, target="cpu")
 
-    kernel = compiled(["scalar"]).source.rpartition('extern "C"')[2]
+    kernel = compiled(["scalar"]).source.partition('extern "C"')[2].partition("// Helpers")[0]
     names = sorted(set(re.findall(r"\b[a-z]+\b", kernel)) - {"x", "w", "out"})
     x = randn(2, 6, 30, 30)
     x = support.channels_last(x) if layout == "channels_last" else x
     y = compiled(names)(x, torch.ones(6), *[1.0] * len(names))
     assert_matches(y, support.group_norm(x, 2).where(x > 0, len(names)))
+
+
+def test_the_kernel_comes_before_its_helpers_and_only_those_that_it_uses():
+    source = nc.jit(lambda x: nc.silu(nc.rms_norm(x)), target="cpu").compiled(randn(4, 9)).source
+    above, below = source.split("// Helpers")
+    assert 'extern "C"' in above and "V silu(V x);" in above and "V silu(V x) {" in below
+    assert "gelu" not in source and "Moments" not in source
+
+
+def test_every_helper_can_be_declared_ahead_of_a_kernel(instruction_set):
+    names = [helper.name for header in codegen._HEADERS for helper in helpers.defined(header)]
+    kernel = f"#if 0\n{' '.join(names)}\n#endif"
+    assert hostcc.build(codegen.with_helpers([kernel], cpu.processor().vector_bytes // 4), ["-w"])
 
 
 def test_a_gpu_schedule_changes_nothing():

@@ -182,6 +182,6 @@ template <class V> INLINE inline V gelu(V x) { return x * normal_cdf(x); }
 
 //: gelu_tanh
 template <class V> INLINE inline V gelu_tanh(V x) {
-  using T = decltype(+x[0]);
+  using T = Lane<V>;
   return x / (1 + exp(x * (T(-1.5957691216057308) - T(0.07135481627260025) * x * x)));
 }

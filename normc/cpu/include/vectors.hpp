@@ -1,9 +1,8 @@
 // Vectors of WIDTH lanes, in the extensions that GCC and Clang share: memory access and dtypes.
 // Assembly stands in where they have no spelling for an instruction, since immintrin.h alone takes
-// longer to compile than a kernel.
+// longer to compile than a kernel. WIDTH and INLINE are defined at the top of a kernel's file.
 
 //: Index
-#define INLINE __attribute__((always_inline))
 template <class T> struct VectorOf { typedef T Type __attribute__((vector_size(WIDTH * sizeof(T)))); };
 template <class T> using Vector = typename VectorOf<T>::Type;
 using Index = long long;
@@ -30,9 +29,12 @@ template <int... N> INLINE inline Bools lane_numbers() {
   else return lane_numbers<N..., sizeof...(N)>();
 }
 
+//: Lane
+template <class V> using Lane = decltype(+V{}[0]);
+
 //: cell
 // A table holds one value for each row of a tile.
-template <class V> INLINE inline auto& cell(V* table, int slot) { return ((decltype(+table[0][0])*)table)[slot]; }
+template <class V> INLINE inline Lane<V>& cell(V* table, int slot) { return ((Lane<V>*)table)[slot]; }
 
 //: Format
 // `Raw` is an element in memory.
@@ -42,6 +44,9 @@ template <class T> struct Format {
   INLINE static Vector<T> encode(Vector<T> x) { return x; }
 };
 template <class T> using Packed = Vector<typename Format<T>::Raw>;
+
+//: Decoded
+template <class T> using Decoded = decltype(Format<T>::decode(Packed<T>{}));
 
 //: Narrow
 // A float with fewer bits. Encoding rounds to nearest even, and takes finite sizes up to `limit`.
@@ -145,7 +150,7 @@ template <class T> INLINE inline Floats round_to(Floats x) { return Format<T>::d
 
 //: load
 // The first `count` lanes. The memory past them is not touched.
-template <class T> INLINE inline auto load(const T* from, int count) {
+template <class T> INLINE inline Decoded<T> load(const T* from, int count) {
   Packed<T> raw = {};
   if (__builtin_constant_p(count) && count == WIDTH) __builtin_memcpy(&raw, from, sizeof raw);
 #if __AVX512BW__
@@ -173,11 +178,11 @@ template <class T, class V> INLINE inline void store(T* to, int count, V x) {
 template <class T> INLINE inline void prefetch(const T* near, Index ahead) { __builtin_prefetch((void*)((Index)near + ahead * sizeof(T))); }
 
 //: broadcast
-template <class T> INLINE inline auto broadcast(const T* from) { return Format<T>::decode(splat(*(const typename Format<T>::Raw*)from)); }
+template <class T> INLINE inline Decoded<T> broadcast(const T* from) { return Format<T>::decode(splat(*(const typename Format<T>::Raw*)from)); }
 
 //: gather
 // Lane j is at from[place(j)].
-template <class T, class F> INLINE inline auto gather(const T* from, int count, F place) {
+template <class T, class F> INLINE inline Decoded<T> gather(const T* from, int count, F place) {
   alignas(Packed<T>) T lanes[WIDTH] = {};
   for (int j = 0; j < count; ++j) lanes[j] = from[place(j)];
   return load(lanes, WIDTH);

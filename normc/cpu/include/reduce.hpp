@@ -1,13 +1,14 @@
-// Reductions. Each lane of an accumulator takes a chunk of values with `add`, and `settle` then
-// moves them into its total. `across` combines the lanes. The order is fixed, and so are the bits.
+// Reductions. Each lane of an accumulator takes a chunk of values with `add`, and `flush` then
+// moves them into its result. `across` combines the lanes. The order is fixed, and so are the bits.
 
 //: padded
-template <class V> INLINE inline V padded(V x, int count, V rest = V{}) {
+template <class V> INLINE inline V padded(V x, int count, V rest) {
   return __builtin_constant_p(count) && count == WIDTH ? x : choose(lane_numbers() < count, x, rest);
 }
+template <class V> INLINE inline V padded(V x, int count) { return padded(x, count, V{}); }
 
 //: butterfly
-template <int DISTANCE = WIDTH / 2, class V, class F> INLINE inline V butterfly(V x, F combine) {
+template <int DISTANCE, class V, class F> INLINE inline V butterfly(V x, F combine) {
 #if __clang__
   V other;
   for (int j = 0; j < WIDTH; ++j) other[j] = x[j ^ DISTANCE];
@@ -19,7 +20,7 @@ template <int DISTANCE = WIDTH / 2, class V, class F> INLINE inline V butterfly(
 }
 
 //: lane_sum
-template <class V> INLINE inline V lane_sum(V x) { return butterfly(x, [](V a, V b) INLINE { return a + b; }); }
+template <class V> INLINE inline V lane_sum(V x) { return butterfly<WIDTH / 2>(x, [](V a, V b) INLINE { return a + b; }); }
 
 //: Chains
 // Two running sums that take turns, so that an addition need not wait for the one before.
@@ -35,7 +36,7 @@ template <class V> struct Sum {
   Chains<V> chunk;
   INLINE void seed(int, V) {}
   INLINE void add(int lanes, V x) { chunk.add(padded(x, lanes)); }
-  INLINE void settle(int) { value += chunk.take(); }
+  INLINE void flush(int) { value += chunk.take(); }
   INLINE void finish() {}
   INLINE void across() { value = lane_sum(value); }
 };
@@ -45,9 +46,9 @@ template <class V> struct Max {
   V value = V{} - infinity();
   INLINE void seed(int, V) {}
   INLINE void add(int lanes, V x) { value = max_nan(padded(x, lanes, value), value); }
-  INLINE void settle(int) {}
+  INLINE void flush(int) {}
   INLINE void finish() {}
-  INLINE void across() { value = butterfly(value, max_nan<V>); }
+  INLINE void across() { value = butterfly<WIDTH / 2>(value, max_nan<V>); }
 };
 
 //: Moments
@@ -55,7 +56,7 @@ template <class V> struct Max {
 // first value and moves after each chunk. `drift` is the sum of the differences that its rounding
 // leaves, and `m2` that of their squares.
 template <class V> struct Moments {
-  using T = decltype(+V{}[0]);
+  using T = Lane<V>;
   V count = {}, mean = {}, drift = {}, m2 = {};
   Chains<V> sums, squares;
   INLINE void seed(int lanes, V x) { mean = padded(x, lanes, splat(x[0])); }
@@ -65,7 +66,7 @@ template <class V> struct Moments {
     if (lanes < WIDTH) count -= padded(V{}, lanes, V{} + 1);
   }
   INLINE V gain(V shift) { return shift * (count * shift - 2 * drift); }  // of m2, if mean moves
-  INLINE void settle(int steps) {
+  INLINE void flush(int steps) {
     count += T(steps), drift += sums.take();
     const V moved = mean + drift * (1 / (count > 1 ? count : 1)), shift = moved - mean;
     m2 += squares.take() + gain(shift), drift -= count * shift, mean = moved;
@@ -87,29 +88,29 @@ template <class V> struct Merged : Moments<V> {
     this->count += padded(count, lanes), this->sums.add(padded(count * difference, lanes));
     this->squares.add(padded(m2 + count * difference * difference, lanes));
   }
-  INLINE void settle(int) { Moments<V>::settle(0); }
+  INLINE void flush(int) { Moments<V>::flush(0); }
 };
 
-//: fold
+//: reduce_group
 // Reduces the SIZE rows member(0), member(1), ... of the tables. `CONSECUTIVE` rows are moved as
 // whole vectors, for which a table has one to spare.
-template <class Total, int SIZE, bool CONSECUTIVE, class F, class... V> INLINE inline Total fold(F member, V*... tables) {
-  Total total;
+template <class Accumulator, int SIZE, bool CONSECUTIVE, class F, class... V> INLINE inline Accumulator reduce_group(F member, V*... tables) {
+  Accumulator result;
   for (int k = 0; k < SIZE; k += WIDTH) {
     const int count = min(WIDTH, SIZE - k);
     const auto read = [&](auto* table) INLINE {
       return CONSECUTIVE ? load(&cell(table, member(k)), WIDTH) : gather(&cell(table, 0), count, [&](int j) { return member(k + j); });
     };
-    if (k == 0) total.seed(count, read(tables)...);
-    total.add(count, read(tables)...);
+    if (k == 0) result.seed(count, read(tables)...);
+    result.add(count, read(tables)...);
   }
-  total.settle((SIZE + WIDTH - 1) / WIDTH), total.across(), total.finish();
-  return total;
+  result.flush((SIZE + WIDTH - 1) / WIDTH), result.across(), result.finish();
+  return result;
 }
 
-//: spread
-// Gives a fold's result to its rows. What spills over is overwritten by the folds that follow.
-template <int SIZE, bool CONSECUTIVE, class F, class V> INLINE inline void spread(F member, V* table, V result) {
+//: fill_group
+// Gives a group's result to its rows. What spills over is overwritten by the groups that follow.
+template <int SIZE, bool CONSECUTIVE, class F, class V> INLINE inline void fill_group(F member, V* table, V result) {
   for (int k = 0; k < SIZE; k += CONSECUTIVE ? WIDTH : 1)
     if (CONSECUTIVE) store(&cell(table, member(k)), WIDTH, result);
     else cell(table, member(k)) = result[0];
