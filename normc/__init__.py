@@ -39,10 +39,10 @@ __all__ = [
 # The core imports nothing above it. Its back ends, torch and the tools are handed to it here.
 
 
-def _torch_tensors() -> Any:
-    from normc.torch.tensors import TORCH
+def _tensors() -> Any:
+    from normc.torch import tensors
 
-    return TORCH
+    return tensors
 
 
 @functools.cache  # each call that needs gradients asks
@@ -71,5 +71,5 @@ def _timer() -> Any:
 
 
 TARGETS.update(cpu=CPU, emulator=EMULATOR)
-hooks.torch_tensors, hooks.autograd, hooks.dynamo = _torch_tensors, _autograd, _dynamo
+hooks.tensors, hooks.autograd, hooks.dynamo = _tensors, _autograd, _dynamo
 hooks.tuner, hooks.timer = _tuner, _timer

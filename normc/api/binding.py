@@ -56,8 +56,8 @@ def bind_out(program: Program, out: Any) -> Out:
         raise BadValue(
             f"out: got {len(arrays)} arrays, expected {len(program.outputs)}: one for each output"
         )
-    torch = operands.framework
-    if torch and torch.is_observed() and torch in map(operands.kind_of, arrays):
+    torch = operands.tensors
+    if torch and torch.is_observed() and torch.TORCH in map(operands.kind_of, arrays):
         raise BadValue(
             "out: got it under a tracer or a mode of torch's, which could not see the write; "
             "leave it out"

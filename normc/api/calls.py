@@ -1,4 +1,9 @@
-"""A call that is worked out for one signature of its arrays, and how it is run."""
+"""A call that is worked out for one signature of its arrays, and how it is run.
+
+A call on arrays of any library reads each as an `Operand`, finds or `prepare`s the `Call` for
+their layouts, and `execute`s it. With torch tensors the signature also gets a `Warm`, so that the
+next such call is only a `Scanner.scan`, a lookup and a launch.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +16,27 @@ from normc.api import binding, operands
 from normc.api.operands import Operand, read
 from normc.compiler.problem import Problem, from_strides, shape_of
 from normc.compiler.variant import WORKSPACE_ALIGNMENT
+from normc.errors import BadValue
 from normc.ir.program import Program
 from normc.runtime import interop
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, View, as_numpy, row_major
-from normc.runtime.launch import Runner
+from normc.runtime.launch import Picker, Runner, picker
 from normc.schedules.layouts import VECTOR_BYTES
 
 MAX_SIGNATURES = 4096
 MISSES_PER_GUARD = 16  # building a guard costs a few scans, and this spreads that thin
 
-Scan = tuple[object, list[int], list[float], bool]
-"""The key of a call's signature, its pointers, its floats, and whether autograd must see it."""
+Scan = tuple[object, list[int], bool]
+"""The key of a call's signature, its pointers, and whether autograd must see it."""
 
 Guard = Callable[[Sequence[Any]], "Scan | None"]
 """Scans the values of one signature quickly. Returns None for any others."""
 
-Warm = Callable[[Sequence[Any], list[int], list[float]], "tuple[Any, ...] | None"]
-"""Takes scanned values, their pointers and their floats. Returns None if arrays may overlap."""
+Warm = Callable[[Sequence[Any], list[int]], "tuple[Any, ...] | None"]
+"""Takes scanned values and their pointers. Returns None if arrays may overlap."""
 
 _Value = TypeVar("_Value")
+_keys = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class Call:
     run: Runner
     outputs: tuple[Blueprint, ...]
     workspace: int  # bytes
-    constants: list[float]  # the float slots that follow the caller's
+    floats_of: Picker  # takes the arguments, and gives the value of each of `Program.floats`
 
 
 def keep(table: dict[Any, _Value], key: object, value: _Value) -> _Value:
@@ -51,13 +58,14 @@ def keep(table: dict[Any, _Value], key: object, value: _Value) -> _Value:
 class Scanner:
     """Reads the signatures of one function's calls, by the guards of two recent ones if it can.
 
-    A key is a number, which is quick to look up. None is used twice, so threads need no lock.
+    A key is a number, which is quick to look up. No two scanners give out the same one, so a
+    `Function` can take the keys of another's, and threads need no lock.
     """
 
     def __init__(self, static: Container[type] = ()) -> None:
         self._static = static
         self._guards: tuple[Guard, ...] = ()
-        self._numbers: dict[object, int] = {}
+        self._keys: dict[object, int] = {}
         self._misses = itertools.count(1)
 
     def scan(self, values: Sequence[Any]) -> Scan | None:
@@ -65,14 +73,13 @@ class Scanner:
         for guard in self._guards:
             if scan := guard(values):
                 return scan
-        if not (scan := operands.framework and operands.framework.scan(values, self._static)):
+        if not (scan := operands.tensors and operands.tensors.scan(values, self._static)):
             return None
-        key, pointers, floats, grad = scan
-        miss = next(self._misses)
-        number = self._numbers.get(key) or keep(self._numbers, key, miss)
-        if miss % MISSES_PER_GUARD == 1 and _can_guard(pointers):
-            self._guards = (operands.framework.guard(values, number), *self._guards[:1])
-        return number, pointers, floats, grad
+        signature, pointers, recorded = scan
+        key = self._keys.get(signature) or keep(self._keys, signature, next(_keys))
+        if next(self._misses) % MISSES_PER_GUARD == 1 and _can_guard(pointers):
+            self._guards = (operands.tensors.guard(values, key), *self._guards[:1])
+        return key, pointers, recorded
 
 
 def _can_guard(pointers: Sequence[int]) -> bool:
@@ -101,7 +108,7 @@ def from_operands(
 
 
 def prepare(
-    program: Program, problem: Problem, run: Runner | None = None, workspace: int = 0
+    program: Program, problem: Problem, eps: Container[str], run: Runner | None, workspace: int
 ) -> Call:
     """The call that gives `problem` to `run`, or else to the interpreter."""
     blueprints = [
@@ -113,8 +120,36 @@ def prepare(
         run or _interpreter(program, views, problem.values),
         tuple(blueprints[len(program.arrays) :]),
         workspace,
-        [node.attr for node in program.floats if node.op == "float"],
+        _floats_of(program, eps),
     )
+
+
+def eps_inputs(program: Program) -> set[str]:
+    """The names of the scalar inputs that a norm adds to its variance."""
+    roots = (n for n in program.nodes if n.builtin and n.op in ("inverse_std", "rsqrt"))
+    shifts = (root.args[0].args[1] for root in roots if root.args[0].op == "add")
+    return {shift.name for shift in shifts if shift.op == "scalar"}
+
+
+def _floats_of(program: Program, eps: Container[str]) -> Picker:
+    scalars = {i: node.name for i, node in enumerate(program.inputs) if node.op == "scalar"}
+    checked = [(i, name) for i, name in scalars.items() if name in eps]
+    scalars_of, constants = picker([*scalars]), own_floats(program)
+
+    def floats_of(arguments: Sequence[Any]) -> Sequence[float]:
+        for i, name in checked:
+            if not arguments[i] >= 0:
+                raise BadValue(f"{name}: got {arguments[i]}, expected an eps that is 0 or more")
+        return [*scalars_of(arguments), *constants]
+
+    if not scalars:
+        return lambda arguments: constants
+    return floats_of if checked or constants else scalars_of
+
+
+def own_floats(program: Program) -> tuple[float, ...]:
+    """The floats that are fixed in the graph. Their slots follow those of the scalar inputs."""
+    return tuple(node.attr for node in program.floats if node.op == "float")
 
 
 def _interpreter(program: Program, views: Sequence[View], values: Mapping[str, int]) -> Runner:
@@ -136,7 +171,7 @@ def execute(
     call: Call,
     given: Mapping[int, Operand],
     first_output: int,
-    floats: list[float],
+    floats: Sequence[float],
     lead: Operand | None,
     device: int,
 ) -> list[Any]:
@@ -158,10 +193,10 @@ def execute(
         )
         pointers.append((buffers[-1].view.pointer + WORKSPACE_ALIGNMENT - 1) & -WORKSPACE_ALIGNMENT)
     if device == HOST:
-        call.run(pointers, floats + call.constants, 0)
+        call.run(pointers, floats, 0)
     else:
         with interop.ordered([buffer.view for buffer in buffers], device, stream):
-            call.run(pointers, floats + call.constants, stream)
+            call.run(pointers, floats, stream)
     return [
         result.array if slot in given else kind.result(result.array, like)
         for slot, result in enumerate(results, first_output)

@@ -8,7 +8,17 @@ from typing import Any
 
 from normc.api import binding, hooks, operands
 from normc.api.binding import Out
-from normc.api.calls import Call, Scan, Scanner, Warm, execute, from_operands, keep, prepare
+from normc.api.calls import (
+    Call,
+    Scan,
+    Scanner,
+    Warm,
+    eps_inputs,
+    execute,
+    from_operands,
+    keep,
+    prepare,
+)
 from normc.api.operands import Operand
 from normc.api.options import Options, check_options, check_program
 from normc.compiler.builder import Builder, Built
@@ -80,8 +90,13 @@ class Function:
     """
 
     def __init__(
-        self, program: Program, options: Options, sizes: Mapping[str, int] | None = None
+        self,
+        program: Program,
+        options: Options,
+        sizes: Mapping[str, int] | None = None,
+        eps: set[str] | None = None,
     ) -> None:
+        """`eps` names the inputs that must not be negative: by default, each norm's eps."""
         options = check_program(program, options)
         self.program = program
         self.options = replace(options, target=available(str(options.target)))
@@ -91,7 +106,9 @@ class Function:
         toolchain = self._target.toolchain
         self._builder = toolchain and Builder(program, toolchain, options.batch_invariant)
         self._updated = tuple(program.arrays.index(state) for state, _ in program.updates)
+        self._arity = len(program.inputs)
         self._single = len(program.outputs) == 1
+        self._eps = eps_inputs(program) if eps is None else eps
         self._calls: dict[Any, Call] = {}  # by the views of any arrays
         self._warm: dict[Any, Warm] = {}  # by the scan of torch tensors
         self._scan = Scanner().scan
@@ -100,16 +117,49 @@ class Function:
         ] = {}  # autograd's, by the gradients it needs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        results = None
-        if not kwargs and (scan := self._scan(args)):
-            key, pointers, floats, grad = scan
-            if not grad and (warm := self._warm.get(key)):
-                results = warm(args, pointers, floats)
-            elif grad and len(args) == len(self.program.inputs):
-                results = self.record(args)
-        if results is None:
-            results = self._call(*binding.bind_arguments(self.program, args, kwargs))
+        if kwargs or len(args) != self._arity or not (scan := self._scan(args)):
+            results = self.call(*binding.bind_arguments(self.program, args, kwargs))
+        else:
+            results = self.record(args) if scan[2] else self.run(args, scan)
         return results[0] if self._single else results
+
+    def call(self, arguments: Sequence[Any], out: Any = None) -> tuple[Any, ...]:
+        """The outputs for arguments in the order of `program.inputs`, with scalars as floats."""
+        given = binding.bind_out(self.program, out)
+        values = [*arguments, *[array for _, array in given.values()]]
+        scan = self._scan(values)
+        if not (scan[2] if scan else any(map(operands.needs_grad, values))):
+            return self.run(values, scan, given)
+        if given:
+            raise BadValue(
+                "out: got it in a call whose tensors require grad, which autograd cannot follow; "
+                "leave it out, or call under torch.no_grad()"
+            )
+        return self.record(arguments)
+
+    def record(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """As `run`, but where autograd and torch's tracers see it."""
+        return hooks.autograd()(self, arguments)
+
+    def run(
+        self, values: Sequence[Any], scan: Scan | None = None, out: Out | None = None
+    ) -> tuple[Any, ...]:
+        """The outputs, unseen by autograd. Every call ends here.
+
+        `values` holds the arguments, as for `call`, and then the arrays of `out`. A caller that
+        has scanned their tensors passes the `scan` on.
+        """
+        key = None
+        if scan := scan or self._scan(values):
+            key, pointers, _ = scan
+            if out:  # it matters which outputs are given, and which of them are inputs too
+                key = (key, tuple(out), *map(pointers.index, pointers))
+            if (warm := self._warm.get(key)) and (results := warm(values, pointers)) is not None:
+                return results
+        results, call, given = self._run_operands(values[: self._arity], out or {})
+        if key and call and given:
+            keep(self._warm, key, operands.tensors.warm(self.program, call, given))
+        return results
 
     @property
     def target(self) -> str:
@@ -174,50 +224,15 @@ class Function:
         forward = [n.name for n in program.inputs] == [n.name for n in self.program.inputs]
         if isinstance(options.schedule, tuple) and not forward:  # it lists the forward regions
             options = replace(options, schedule=Schedule())
-        return Function(program, options)
+        return Function(program, options, eps=self._eps if forward else set())
 
-    def _call(self, arguments: Sequence[Any], out: Any = None) -> tuple[Any, ...]:
-        """As `run`, but with `out=`, and through autograd if a tensor requires grad."""
-        given = binding.bind_out(self.program, out)
-        values = [*arguments, *[array for _, array in given.values()]]
-        scan = self._scan(values)
-        if not (scan[3] if scan else any(map(operands.needs_grad, values))):
-            return self._launch(values, given, scan)
-        if given:
-            raise BadValue(
-                "out: got it in a call whose tensors require grad, which autograd cannot follow; "
-                "leave it out, or call under torch.no_grad()"
-            )
-        return self.record(arguments)
-
-    def record(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        return hooks.autograd()(self, arguments)
-
-    def run(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        """The outputs for arguments in the order of `program.inputs`, unseen by autograd."""
-        scan = self._scan(arguments)
-        warm = scan and self._warm.get(scan[0])
-        results = warm(arguments, scan[1], scan[2]) if scan and warm else None
-        return self._launch(arguments, {}, scan) if results is None else results
-
-    def _launch(self, values: Sequence[Any], out: Out, scan: Scan | None) -> tuple[Any, ...]:
-        """`values` holds the arguments and then the arrays of `out`; `scan` is theirs."""
-        if scan and (warm := self._warm.get(_key(scan, out))):
-            results = warm(values, scan[1], scan[2])
-            if results is not None:
-                return results
-        results, call, given = self._run_views(values[: len(self.program.inputs)], out)
-        if call and given and (scan := scan or self._scan(values)):
-            keep(self._warm, _key(scan, out), operands.framework.warm(self.program, call, given))
-        return results
-
-    def _run_views(
+    def _run_operands(
         self, arguments: Sequence[Any], out: Out
     ) -> tuple[tuple[Any, ...], Call | None, dict[int, Operand]]:
         """Run on arrays of any kind. The `Call` is returned if it used the operands in place."""
         program, first_output = self.program, len(self.program.arrays)
         pairs = zip(program.inputs, arguments, strict=True)
-        floats = [as_float(x, node.name) for node, x in pairs if node.op == "scalar"]
+        arguments = [as_float(x, node.name) if node.op == "scalar" else x for node, x in pairs]
         given, device = self._read(arguments, out)
         lead = operands.leader(given)
         aliases = operands.check_writes(given, self._updated, first_output)
@@ -230,7 +245,7 @@ class Function:
         if not (call := self._calls.get(key)):
             problem = from_operands(program, used, aliases, lead, device)
             call = keep(self._calls, key, self._bind(problem))
-        results = execute(call, used, first_output, floats, lead, device)
+        results = execute(call, used, first_output, call.floats_of(arguments), lead, device)
 
         for slot in (*self._updated, *out):
             _, array, kind, view = given[slot]
@@ -261,11 +276,13 @@ class Function:
 
     def _bind(self, problem: Problem) -> Call:
         if not self._target.toolchain:
-            return prepare(self.program, problem)
+            return prepare(self.program, problem, self._eps, None, 0)
         variant, binaries, device = self._variant(problem)
         backend = self._target.toolchain.backend(device, problem.ordinal)
         run = backend.bind(variant.launches(binaries, problem.values))
-        return prepare(self.program, problem, run, evaluate(variant.workspace, problem.values))
+        return prepare(
+            self.program, problem, self._eps, run, evaluate(variant.workspace, problem.values)
+        )
 
     def _variant(self, problem: Problem) -> Built:
         """The one place where a function gets its kernels."""
@@ -279,13 +296,13 @@ class Function:
         problem = self._example or from_hints(self.program, self._sizes)
         return self._variant(problem), problem
 
-    def _fixing(self, program: Program) -> Function:
+    def fixing(self, program: Program) -> Function:
         """A function for `program`, which fixes this one's last floats. It shares the kernels."""
         function = Function(program, self.options)
         function._builder = self._builder
         return function
 
-    def _showing(self, arguments: Sequence[Any]) -> Function:
+    def showing(self, arguments: Sequence[Any]) -> Function:
         """This function, sharing its kernels, but describing the variant for these arguments."""
         pairs = zip(self.program.inputs, arguments, strict=True)
         arrays = [operands.read(x, node.name) for node, x in pairs if node.op == "input"]
@@ -299,9 +316,3 @@ class Function:
         if self._builder:
             function._shown()
         return function
-
-
-def _key(scan: Scan, out: Out) -> object:
-    """With `out=`, a signature also says which outputs are given and which pointers are equal."""
-    key, pointers, _, _ = scan
-    return (key, tuple(out), *map(pointers.index, pointers)) if out else key

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from normc.compiler.builder import Tuner
-from normc.runtime.arrays import Kind
 
-torch_tensors: Callable[[], Kind]
+tensors: Callable[[], Any]
+"""A module with `TORCH`, the `Kind` of torch's tensors; `is_observed`; and `scan`, `guard` and
+`warm`, the steps of a warm call."""
 
 autograd: Callable[[], Callable[..., tuple[Any, ...]]]
 """Takes a `Function` and its arguments, and runs it where autograd and tracers see it."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, overload
 
 from normc.api import hooks, tracing, watching
 from normc.api.binding import bind_sizes
-from normc.api.calls import Scan, Scanner, Warm, keep
+from normc.api.calls import Scan, Scanner, eps_inputs, keep, own_floats
 from normc.api.function import Function
 from normc.api.options import Options, check_options
 from normc.api.tracing import (
@@ -33,6 +33,7 @@ from normc.ir.graph import Value
 from normc.ir.program import Program
 from normc.runtime import forking
 from normc.runtime.arrays import HOST
+from normc.runtime.launch import picker
 from normc.schedules.schedule import Schedule
 
 MAX_STATES = 8  # the traces that are kept for one signature, such as for training and for eval
@@ -118,13 +119,13 @@ class _History:
 class _Traced(NamedTuple):
     program: Program
     function: Function  # of the program's inputs and then `floats`
-    floats: list[float]
+    floats: tuple[float, ...]
     rebuild: Rebuild
-    dynamic: tuple[int, ...]  # the leaves that are the program's inputs
+    inputs_of: Any  # picks the program's inputs from the leaves
     holds: Any  # takes the leaves, and says if the trace is still right; None if nothing can say
 
     def arguments(self, leaves: Sequence[Any]) -> list[Any]:
-        return tracing.arguments(self.program, [leaves[i] for i in self.dynamic])
+        return tracing.arguments(self.program, self.inputs_of(leaves))
 
 
 class _Method(watching.Method):
@@ -168,59 +169,59 @@ class Jit(watching.Wrapper):
         self._dims: dict[Any, list[int | str]] = {}  # what each signature was last traced with
         self._functions: dict[Any, Function] = {}  # by target and the structure of a program
         self._traces: dict[Any, tuple[_Traced, ...]] = {}  # by signature, with or without symbols
-        self._warm: dict[Any, tuple[tuple[_Traced, Warm | None], ...]] = {}  # by tensors' scan
+        self._scanned: dict[Any, tuple[_Traced, ...]] = {}  # by form, containers and scan
         self.dynamo_guards: list[object] = []  # torch.compile's, which live as long as the function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _has_torch() and _is_dynamo_compiling():
             return hooks.dynamo()(self.handle, *args, **kwargs)
         out = kwargs.pop("out", None) if kwargs and self.takes_out else None
-        form = self._forms.get((len(args), *kwargs)) or self.form(args, kwargs)
-        if form.has_defaults and not form.is_current():
+        form = self._forms.get((len(args), *kwargs) if kwargs else len(args))
+        if not form or (form.has_defaults and not form.is_current()):
             form = self.form(args, kwargs)
         values = args if form.is_direct else form.arrange(args, kwargs)
-        leaves: Any = values
-        tree = None
+
+        tree, leaves = None, values
         scanner = self._scan_with_objects if self._objects else self._scan
         if not (scan := scanner(leaves)):
-            tree, leaves = flatten(values)
-            scan = scanner(leaves)
+            tree, found = flatten(values)
+            scan = scanner(leaves := tuple(found))
+
         key = scan and (form, tree, scan[0])
-        for traced, warm in self._warm.get(key, ()):
-            _, function, floats, rebuild, dynamic, holds = traced
-            if not (scan and holds(leaves)):
-                continue
-            if scan[3] and out is None:
-                return rebuild(function.record([leaves[i] for i in dynamic] + floats))
-            if warm and out is None:
-                # Only running statistics make a warm call look at the arguments themselves.
-                states = [leaves[i] for i in dynamic] if function._updated else ()
-                if (results := warm(states, scan[1], scan[2] + floats)) is not None:
-                    return rebuild(results)
-            break
+        for traced in self._scanned.get(key, ()):
+            if traced.holds(leaves):
+                break
         else:
-            if graphs := [leaf._graph for leaf in leaves if isinstance(leaf, Value)]:
-                if out is not None:
-                    raise BadValue("out: got it in a call on traced values, which have no memory")
-                graphs[0]._batch_invariant |= self.options.batch_invariant
-                return self.function(*args, **kwargs)
-            traced, warm = self._specialize(form, values), None
-        arguments = traced.arguments(leaves) + traced.floats
-        results = traced.function._call(arguments, out if out is None else flatten(out)[1])
-        if scan and not warm and traced.holds:
-            if out is None and (own := traced.function._scan(arguments)):
-                warm = traced.function._warm.get(own[0])
-            others = [known for known in self._warm.get(key, ()) if known[0] is not traced]
-            keep(self._warm, key, ((traced, warm), *others)[:MAX_STATES])
-        return traced.rebuild(results)
+            if any(isinstance(leaf, Value) for leaf in leaves):
+                return self._inline(args, kwargs, leaves, out)
+            traced = self._specialize(form, values)
+            if scan:
+                _remember(self._scanned, key, traced)
+
+        _, function, floats, rebuild, inputs_of, _ = traced
+        if scan and out is None:
+            arguments = inputs_of(leaves) + floats
+            return rebuild(function.record(arguments) if scan[2] else function.run(arguments, scan))
+        out = out if out is None else flatten(out)[1]
+        return rebuild(function.call([*traced.arguments(leaves), *floats], out))
+
+    def _inline(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], leaves: Sequence[Any], out: Any
+    ) -> Any:
+        """A call on traced values adds to their graph."""
+        if out is not None:
+            raise BadValue("out: got it in a call on traced values, which have no memory")
+        graph = next(leaf._graph for leaf in leaves if isinstance(leaf, Value))
+        graph._batch_invariant |= self.options.batch_invariant
+        return self.function(*args, **kwargs)
 
     def compiled(self, /, *args: Any, **kwargs: Any) -> Function:
         """The function that these arguments would run now. It takes their arrays and floats."""
         form = self.form(args, kwargs)
         values = form.arrange(args, kwargs)
         traced = self._specialize(form, values)
-        function = traced.function._fixing(traced.program) if traced.floats else traced.function
-        return function._showing(traced.arguments(flatten(values)[1]))
+        function = traced.function.fixing(traced.program) if traced.floats else traced.function
+        return function.showing(traced.arguments(flatten(values)[1]))
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -240,7 +241,7 @@ class Jit(watching.Wrapper):
         return self
 
     def form(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Form:
-        key = (len(args), *kwargs)
+        key = (len(args), *kwargs) if kwargs else len(args)
         if (form := self._forms.get(key)) and form.is_current():
             return form
         return keep(self._forms, key, Form(self.function, len(args), list(kwargs)))
@@ -267,7 +268,7 @@ class Jit(watching.Wrapper):
                 (self._objects if is_object(leaf) else self._static).add(leaf.cls)
         with self._lock:
             traced = self._generalize(form, call, leaves, given)
-            self._remember(key, traced)
+            _remember(self._traces, key, traced)
             return traced
 
     def _find(self, key: object, given: Sequence[Any]) -> _Traced | None:
@@ -275,11 +276,6 @@ class Jit(watching.Wrapper):
             if traced.holds(given):
                 return traced
         return None
-
-    def _remember(self, key: object, traced: _Traced) -> None:
-        if traced.holds:
-            others = [known for known in self._traces.get(key, ()) if known is not traced]
-            keep(self._traces, key, (traced, *others)[:MAX_STATES])
 
     def _generalize(
         self, form: Form, call: _Call, leaves: Sequence[Leaf], given: Sequence[Any]
@@ -333,14 +329,22 @@ class Jit(watching.Wrapper):
         key = (target, tracing.structure(program))
         if not (function := self._functions.get(key)):
             options = replace(self.options, target=target)
-            function = Function(tracing.with_floats_as_inputs(program), options)
+            # A constant eps has been checked in the trace, and calls need not check it again.
+            general = tracing.with_floats_as_inputs(program)
+            function = Function(general, options, eps=eps_inputs(program))
             keep(self._functions, key, function)
         # A body that has changed what it reads must run in each call.
         holds = state.holds if state.holds and state.holds(given) else None
-        floats = tracing.own_floats(program)
-        traced = _Traced(program, function, floats, rebuild, _dynamic(leaves), holds)
-        self._remember(_signature(call, leaves), traced)
+        inputs_of = picker([i for i, leaf in enumerate(leaves) if type(leaf) is not Static])
+        traced = _Traced(program, function, own_floats(program), rebuild, inputs_of, holds)
+        _remember(self._traces, _signature(call, leaves), traced)
         return traced
+
+
+def _remember(table: dict[Any, tuple[_Traced, ...]], key: object, traced: _Traced) -> None:
+    if traced.holds:
+        others = [known for known in table.get(key, ()) if known is not traced]
+        keep(table, key, (traced, *others)[:MAX_STATES])
 
 
 def _signature(call: _Call, leaves: Sequence[Leaf]) -> object:
@@ -354,10 +358,6 @@ def _accepts(program: Program, shapes: Sequence[tuple[int, ...]]) -> bool:
     except BadValue:
         return False
     return True
-
-
-def _dynamic(leaves: Sequence[Leaf]) -> tuple[int, ...]:
-    return tuple(i for i, leaf in enumerate(leaves) if not isinstance(leaf, Static))
 
 
 def _reshaped(leaves: Sequence[Leaf], dims: Sequence[int | str]) -> tuple[Leaf, ...]:

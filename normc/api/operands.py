@@ -14,7 +14,7 @@ from normc.runtime.arrays import HOST, NUMPY, Kind, View, as_numpy
 from normc.runtime.device_array import DeviceArray, upload
 from normc.runtime.overlap import identical, overlap, overlaps_itself
 
-framework: Any = None  # the kind of torch's tensors, once one has been seen
+tensors: Any = None  # `hooks.tensors()`, once a torch tensor has been seen
 
 
 class Operand(NamedTuple):
@@ -26,10 +26,10 @@ class Operand(NamedTuple):
 
 def kind_of(value: object) -> Kind | None:
     """The library of an array, or None for anything else."""
-    global framework
+    global tensors
     if _is(value, "torch", "Tensor"):
-        framework = framework or hooks.torch_tensors()
-        return framework
+        tensors = tensors or hooks.tensors()
+        return tensors.TORCH
     if _is(value, "numpy", "ndarray") or _is(value, "numpy", "generic"):
         return NUMPY
     if value is None or isinstance(value, int | float | str | type):

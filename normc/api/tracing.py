@@ -6,6 +6,7 @@ import inspect
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from normc.api.constants import is_constant, is_constant_type
@@ -223,15 +224,15 @@ def trace(
     constants = [None if output else result for result, output in zip(results, traced, strict=True)]
 
     def rebuild(outputs: Sequence[Any]) -> Any:
-        if shape is None and traced[0]:
-            return outputs[0]
-        if plain_tuple:
-            return tuple(outputs)
         rest = iter(outputs)
         pairs = zip(constants, traced, strict=True)
         return unflatten(shape, (next(rest) if output else value for value, output in pairs))
 
-    plain_tuple = shape and shape[0] is tuple and not any(shape[2]) and all(traced)
+    # The two common results cost a warm call no Python frame.
+    if all(traced) and shape is None:
+        return finish(graph), itemgetter(0)
+    if all(traced) and shape[0] is tuple and not any(shape[2]):
+        return finish(graph), tuple
     return finish(graph), rebuild
 
 
@@ -246,12 +247,8 @@ def structure(program: Program) -> object:
     return fingerprint(program), tuple(out.order for out in program.outputs), program.checks
 
 
-def own_floats(program: Program) -> list[float]:
-    return [node.attr for node in program.floats if node.op == "float"]
-
-
 def with_floats_as_inputs(program: Program) -> Program:
-    """The program that takes `own_floats` after its inputs. Each float keeps its slot."""
+    """The program that takes its `own_floats` after its inputs. Each float keeps its slot."""
     new: dict[Node, Node] = {node: node for node in program.inputs}
     inputs = {node.name: node for node in program.inputs}
     for node in program.nodes:

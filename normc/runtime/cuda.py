@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from normc.errors import BackendError
 from normc.runtime import driver, nvrtc
-from normc.runtime.launch import Binary, Code, Launch, Pointer, Runner, Scalar
+from normc.runtime.launch import Binary, Code, Launch, Picker, Pointer, Runner, Scalar, picker
 
 _MUCH_SHARED = 32 * 1024  # with more than this a block, shared memory limits how many are resident
 _COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
@@ -43,12 +44,13 @@ class _Frame:
         floats = [(arg, kind) for arg, kind in given if isinstance(arg, Scalar)]
         floats.sort(key=lambda pair: pair[1])  # doubles first, so that nothing is padded
         changing = [*((arg, "P") for arg in pointers), *floats]
-        self.pointers = [(arg.slot, arg.offset) for arg in pointers]
-        self.floats = [arg.slot for arg, _ in floats]
-        self.pack = struct.Struct("".join(kind for _, kind in changing)).pack_into
+        self.pointers_of = _addresses(pointers)
+        self.floats_of = picker([arg.slot for arg, _ in floats])
 
         # The arguments that change come first and side by side, so that one pack writes them all.
         self.memory = (ctypes.c_uint64 * len(given))()
+        layout = struct.Struct("".join(kind for _, kind in changing))
+        self.pack = partial(layout.pack_into, self.memory, 0)
         offsets, end = {}, 0
         for arg, kind in changing:
             offsets[arg, kind], end = end, end + struct.calcsize(kind)
@@ -72,6 +74,14 @@ class _Frame:
                 None,
             )
             self.steps.append((launch, config, arguments))
+
+
+def _addresses(args: Sequence[Pointer]) -> Picker:
+    """What gives these arguments from a call's pointers. Only a workspace's have offsets."""
+    places = [(arg.slot, arg.offset) for arg in args]
+    if any(arg.offset for arg in args):
+        return lambda pointers: [pointers[slot] + offset for slot, offset in places]
+    return picker([arg.slot for arg in args])
 
 
 def _arguments(launch: Launch) -> list[tuple[Any, str]]:
@@ -119,12 +129,7 @@ class Cuda:
                 frame = idle.pop()
             except IndexError:  # other threads are launching
                 frame = _Frame(launches, kernels)
-            frame.pack(
-                frame.memory,
-                0,
-                *[pointers[slot] + offset for slot, offset in frame.pointers],
-                *[floats[slot] for slot in frame.floats],
-            )
+            frame.pack(*frame.pointers_of(pointers), *frame.floats_of(floats))
             usual = not get_context(frame.context_reference) and frame.context.value == primary
             if switch := not usual and not gpu.is_current():
                 driver.call("cuCtxPushCurrent", gpu.context)

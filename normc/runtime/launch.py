@@ -7,7 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from operator import itemgetter
+from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,16 @@ class Backend(Protocol):
 
     def bind(self, launches: Sequence[Launch]) -> Runner:
         """Work out everything that does not change from call to call."""
+
+
+Picker = Callable[[Sequence[Any]], Sequence[Any]]
+
+
+def picker(places: Sequence[int]) -> Picker:
+    """`itemgetter`, which for fewer than two places would give no sequence."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1 or None) if places else slice(0))
 
 
 def build_all(build: Callable[[Code], Binary], codes: Sequence[Code]) -> tuple[Binary, ...]:

@@ -18,10 +18,11 @@ from normc.errors import BadValue
 from normc.ir.layout import memory_order
 from normc.ir.program import Output
 from normc.passes.partition import partition
+from normc.runtime.launch import Picker, picker
 from normc.torch import library
 from normc.torch.copies import to_tensor
 from normc.torch.modes import is_observed
-from normc.torch.tensors import PLAIN, Picker, picker, refuse_jit_trace
+from normc.torch.tensors import PLAIN, refuse_jit_trace
 
 Orders: TypeAlias = tuple[tuple[int, ...] | None, ...] | None
 """The memory order of each needed gradient, with None for contiguous, or () if all of them are.

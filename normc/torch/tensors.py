@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import lru_cache
-from operator import itemgetter
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,10 +16,9 @@ from normc.compiler.variant import WORKSPACE_ALIGNMENT
 from normc.errors import BadType, BadValue
 from normc.ir.program import Program
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, Kind, View
+from normc.runtime.launch import picker
 from normc.runtime.overlap import near
 from normc.torch.modes import dispatch_modes, function_modes, is_jit_tracing, is_observed
-
-Picker = Callable[[Sequence[Any]], Sequence[Any]]
 
 PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _is_grad_enabled = torch.is_grad_enabled
@@ -85,18 +84,6 @@ class Torch(Kind):
     def written(self, array: Any) -> None:
         torch._C._increment_version((array,))
 
-    def is_observed(self) -> bool:
-        return is_observed()
-
-    def scan(self, values: Sequence[Any], static: Container[type]) -> Scan | None:
-        return scan(values, static)
-
-    def guard(self, example: Sequence[Any], key: object) -> Guard:
-        return guard(example, key)
-
-    def warm(self, program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
-        return warm(program, call, given)
-
 
 TORCH = Torch()
 
@@ -120,7 +107,7 @@ def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 def _fits(tensor: torch.Tensor, extent: int) -> bool:
     """A view outlives a `resize_` of its storage, which is how FSDP frees its parameters."""
     end = (tensor.storage_offset() + extent) * tensor.itemsize
-    return not extent or end <= tensor.untyped_storage().nbytes()
+    return not extent or end <= len(tensor.untyped_storage())
 
 
 def refuse_jit_trace(what: str) -> None:
@@ -136,7 +123,7 @@ def scan(arguments: Sequence[Any], static: Container[type]) -> Scan | None:
     if is_jit_tracing():  # sizes are tensors there
         return None
     key: list[Any] = []
-    pointers, floats, grad = [], [], False
+    pointers, grad = [], False
     try:
         for x in arguments:
             cls = type(x)
@@ -149,7 +136,6 @@ def scan(arguments: Sequence[Any], static: Container[type]) -> Scan | None:
                 key += (shape, strides, x.dtype, x.device, alignment, x.is_neg())
                 grad = grad or x.requires_grad
             elif cls is float:
-                floats.append(x)
                 key.append(None)
             elif cls in static:
                 key += (cls, x)
@@ -165,58 +151,70 @@ def scan(arguments: Sequence[Any], static: Container[type]) -> Scan | None:
     if forward_ad._current_level >= 0:
         return None
     recorded = (grad and _is_grad_enabled()) or (bool(pointers) and is_observed())
-    return tuple(key), pointers, floats, recorded
+    return tuple(key), pointers, recorded
+
+
+_GUARD = """
+def guard(values):
+    try:
+        [{values}] = values
+        if (
+            not ((dispatch_modes() or function_modes()) and is_observed())
+            and forward_ad._current_level < 0
+            and check({tensors})
+            and {conditions}
+        ):
+            return key, [{pointers}], grad and is_grad_enabled()
+    except (ValueError, RuntimeError):  # another number of values, or a tensor with no memory
+        pass
+"""
+_GUARD_SCOPE: dict[str, Any] = {
+    "dispatch_modes": dispatch_modes,
+    "function_modes": function_modes,
+    "is_observed": is_observed,
+    "forward_ad": forward_ad,
+    "is_grad_enabled": _is_grad_enabled,
+}
 
 
 def guard(example: Sequence[Any], key: object) -> Guard:
-    """`scan` for what has the signature of `example`, whose tensors are aligned. It keeps none."""
+    """`scan` for what has the signature of `example`, whose tensors are aligned. It keeps none.
+
+    It is written out as source with no loop, which halves its time.
+    """
     if not _TensorGuards or is_observed():
         return lambda values: None
-    types = [*map(type, example)]
-    tensors_of = picker([i for i, cls in enumerate(types) if cls in PLAIN])
-    floats_of = picker([i for i, cls in enumerate(types) if cls is float])
-    rest_of = picker([i for i, cls in enumerate(types) if cls not in (*PLAIN, float)])
-    count, mixed, rest = len(types), not PLAIN.issuperset(types), {tuple(rest_of(example))}
-    grad = any(x.requires_grad for x in tensors_of(example))
-    extents = [(_extent(x.shape, x.stride()), x.itemsize) for x in tensors_of(example)]
+    tensors = {i: x for i, x in enumerate(example) if type(x) in PLAIN}
     # It compares type, dispatch keys (so layout, the negative bit and torch's C++ tracers), dtype,
     # device, requires_grad, sizes and strides in C++. It also refuses a tensor that is given twice.
-    check = _TensorGuards(
-        *tensors_of(example), dynamic_dims_sizes=None, dynamic_dims_strides=None
-    ).check
-
-    def match(values: Sequence[Any]) -> Scan | None:
-        if len(values) != count:
-            return None
-        tensors = tensors_of(values) if mixed else values
-        if not check(*tensors) or forward_ad._current_level >= 0:
-            return None
-        if mixed and ([*map(type, values)] != types or tuple(rest_of(values)) not in rest):
-            return None
-        pointers = []
-        try:
-            for x, (extent, itemsize) in zip(tensors, extents):  # noqa: B905 (a keyword is slow)
-                pointer = x.data_ptr()
-                if pointer & 15 or not pointer:
-                    return None
-                if (x.storage_offset() + extent) * itemsize > x.untyped_storage().nbytes():
-                    return None
-                pointers.append(pointer)
-        except RuntimeError:
-            return None
-        if (dispatch_modes() or function_modes()) and is_observed():
-            return None
-        recorded = grad and _is_grad_enabled()
-        return key, pointers, [*floats_of(values)] if mixed else [], recorded
-
-    return match
+    same = _TensorGuards(*tensors.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    grad = any(x.requires_grad for x in tensors.values())
+    scope = {**_GUARD_SCOPE, "check": same.check, "key": key, "grad": grad}
+    conditions = []
+    for i, x in enumerate(example):
+        if i in tensors:
+            scope[f"span{i}"] = _extent(x.shape, x.stride()) * x.itemsize
+            end = f"x{i}.storage_offset() * {x.itemsize} + span{i}"
+            conditions.append(f"(pointer{i} := x{i}.data_ptr()) and not pointer{i} % 16")
+            conditions.append(f"{end} <= len(x{i}.untyped_storage())")  # as `_fits`
+        elif type(x) is float:
+            conditions.append(f"type(x{i}) is float")
+        else:
+            scope[f"class{i}"], scope[f"constant{i}"] = type(x), x
+            conditions.append(f"type(x{i}) is class{i} and x{i} == constant{i}")
+    source = _GUARD.format(
+        values=", ".join(f"x{i}" for i in range(len(example))),
+        tensors=", ".join(f"x{i}" for i in tensors),
+        conditions=" and ".join(conditions) or "True",
+        pointers=", ".join(f"pointer{i}" for i in tensors),
+    )
+    exec(_compiled(source), scope)
+    return scope.pop("guard")
 
 
-def picker(places: Sequence[int]) -> Picker:
-    """`itemgetter`, which for fewer than two places would give no sequence."""
-    if len(places) > 1:
-        return itemgetter(*places)
-    return itemgetter(slice(places[0], places[0] + 1 or None) if places else slice(0))
+@lru_cache(maxsize=1024)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<normc's guard>", "exec")
 
 
 def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
@@ -249,17 +247,14 @@ def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
         (places.get(slot), shape, strides, getattr(torch, dtype))
         for slot, (shape, strides, dtype, _) in enumerate(call.outputs, first_output)
     ]
-    run, constants, workspace = call.run, call.constants, call.workspace
+    run, floats_of, workspace = call.run, call.floats_of, call.workspace
     written_of, increment_version = picker(written), torch._C._increment_version
     device = next(iter(given.values())).array.device
-    ordinal, workspace_shape, empty = (
-        device.index,
-        (workspace + WORKSPACE_ALIGNMENT,),
-        _allocator(device),
-    )
+    ordinal, empty = device.index, _allocator(device)
+    workspace_shape = (workspace + WORKSPACE_ALIGNMENT,)
     current_stream = torch._C._cuda_getCurrentRawStream if device.type == "cuda" else None
 
-    def launch(values: Sequence[Any], pointers: list[int], floats: list[float]) -> Any:
+    def launch(values: Sequence[Any], pointers: list[int]) -> Any:
         for a, b, close in hazards:
             if pointers[a] - pointers[b] in close:
                 return None
@@ -274,7 +269,7 @@ def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
             # Freeing it on return is safe: torch reuses memory only on the stream it came from.
             memory = empty(workspace_shape, (1,), torch.uint8)
             pointers.append((memory.data_ptr() + WORKSPACE_ALIGNMENT - 1) & -WORKSPACE_ALIGNMENT)
-        run(pointers, floats + constants, current_stream(ordinal) if current_stream else 0)
+        run(pointers, floats_of(values), current_stream(ordinal) if current_stream else 0)
         if written:
             increment_version(written_of(values))
         return tuple(outputs)

@@ -188,3 +188,22 @@ def test_a_guard_keeps_no_tensor_alive(make):
     del x
     gc.collect()
     assert fn and reference() is None
+
+
+@pytest.mark.parametrize("eps", [-1e-5, float("nan")])
+@pytest.mark.parametrize("route", ["jit", "compiled", "autograd", "numpy"])
+def test_an_eps_below_zero_is_refused_when_it_is_an_argument(route, eps):
+    x = torch.ones(2, 8, requires_grad=route == "autograd")
+    x = x.numpy() if route == "numpy" else x
+    fn = nc.jit(lambda x, tiny, scale: nc.rms_norm(x, eps=tiny) * scale, target="numpy")
+    fn = fn.compiled(x, 1.0, 1.0) if route == "compiled" else fn
+    for _ in ("cold", "warm"):
+        with pytest.raises(nc.NormcError, match=r"tiny: got (-1e-05|nan), expected an eps"):
+            fn(x, eps, 1.0)
+        assert (warmed(fn, x, 0.0, -2.0)(x, 0.0, -2.0) == -2).all()
+
+
+def test_the_floats_of_arithmetic_that_only_looks_like_a_norm_may_be_negative(make):
+    x = make(8).abs() + 2
+    fn = nc.jit(lambda x, shift: nc.rsqrt(x + shift))
+    torch.testing.assert_close(fn(x, -1.0), (x - 1).rsqrt())

@@ -19,6 +19,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 
 from normc.api import tracing
+from normc.api.calls import own_floats
 from normc.api.constants import is_constant, is_constant_type
 from normc.api.jit import FUNCTIONS, Jit
 from normc.api.tracing import Rebuild, Static, flatten, name_of, unflatten
@@ -149,4 +150,4 @@ class _Guard:
 
 def _outcome(program: Program, rebuild: Rebuild) -> str:
     results = rebuild([...] * len(program.outputs))
-    return repr((tracing.structure(program), tracing.own_floats(program), results))
+    return repr((tracing.structure(program), own_floats(program), results))
