@@ -22,8 +22,8 @@ if fn.target != "cuda":
     except nc.NormcError as error:
         print(f"No CUDA to show: {error}\n")
 if "__global__" in shown.source:
-    kernel = shown.source[shown.source.index('extern "C"') :]
-    print(f"== The CUDA, without the helper functions that precede it\n{kernel}")
+    kernel = shown.source[shown.source.index('extern "C"') :].partition("// Helpers")[0]
+    print(f"== The CUDA, without its helper functions\n{kernel}")
 print(f"== What fused, for the target {shown.target}\n{shown.explain()}\n")
 
 random = np.random.default_rng(0)

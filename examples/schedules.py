@@ -1,4 +1,4 @@
-"""The walk of docs/schedules.md: one RMS norm under three schedules, timed if there is a GPU.
+"""The example of docs/schedules.md: one RMS norm under three schedules, timed if there is a GPU.
 
 With --cuda it prints each one's source too.
 """
