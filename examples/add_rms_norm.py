@@ -8,8 +8,8 @@ import normc as nc
 
 @nc.jit
 def add_rms_norm(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> tuple:
-    h = x + residual
-    return nc.rms_norm(h, weight), h
+    h = (x + residual).named("h")  # the names show in explain() and in the generated source
+    return nc.rms_norm(h, weight).named("y"), h
 
 
 torch.manual_seed(0)

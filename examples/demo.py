@@ -10,7 +10,7 @@ graph = nc.Graph()
 x = graph.input("x", (ROWS, WIDTH), "float16")
 residual = graph.input("residual", (ROWS, WIDTH), "float16")
 weight = graph.input("weight", (WIDTH,), "float32")
-graph.output(nc.silu(nc.rms_norm(x + residual, weight)))
+graph.output(nc.silu(nc.rms_norm((x + residual).named("h"), weight)).named("y"))
 print(f"== The graph: silu(rms_norm(x + residual, weight))\n{graph}\n")
 
 fn = nc.compile(graph)

@@ -9,7 +9,7 @@ graph = nc.Graph()
 x = graph.input("x", (8192, 1024), "bfloat16")
 weight = graph.input("weight", (1024,), "bfloat16")
 bias = graph.input("bias", (1024,), "bfloat16")
-graph.output(nc.layer_norm(x, weight, bias))
+graph.output(nc.layer_norm(x, weight, bias).named("y"))
 
 try:
     fn = nc.compile(graph, target="cuda")
