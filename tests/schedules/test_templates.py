@@ -72,4 +72,4 @@ def test_its_limit_reaches_the_user(blocked):
 
 def test_a_template_that_is_not_in_the_list_is_refused():
     with pytest.raises(ValueError, match="expected one of 'row', 'column', 'persistent'"):
-        nc.Schedule().template("blocked")
+        nc.Schedule().template("unlisted")
