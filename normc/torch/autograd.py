@@ -36,12 +36,12 @@ _is_contiguous = torch.Tensor.is_contiguous
 
 def call(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """The outputs of `function`, seen by autograd and any tracer. Scalars are given as floats."""
-    refuse_jit_trace(function.program.name)
-    if not (needed := needing_grad(arguments)):
-        return _run(function, arguments)
-    if not (step := function.autograd_cache.get(needed)):
-        step = function.autograd_cache.setdefault(needed, Step(function, needed))
-    return step.record(arguments)
+    if is_observed():
+        refuse_jit_trace(function.program.name)
+        if not needing_grad(arguments):
+            return library.call(function, arguments)
+    apply = Normc.apply if torch._C._are_functorch_transforms_active() else _apply
+    return apply(*arguments, function)[: len(function.program.outputs)]
 
 
 def needing_grad(arguments: Sequence[Any]) -> tuple[int, ...]:
@@ -51,15 +51,13 @@ def needing_grad(arguments: Sequence[Any]) -> tuple[int, ...]:
     return tuple([i for i, x in enumerate(arguments) if getattr(x, "requires_grad", False)])
 
 
-def _run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    return library.call(function, arguments) if is_observed() else function.run(arguments)
+class Backward(NamedTuple):
+    """How the inputs' gradients follow from those of the outputs `used`."""
 
-
-class Gradients(NamedTuple):
-    """How the inputs' gradients follow from those of some outputs."""
-
+    used: tuple[int, ...]
     function: Function | None  # of the saved tensors, the scalars and those gradients
-    pick: Picker  # the node's gradients, from the function's arguments, its outputs and then None
+    grads_of: Picker  # those gradients, from all the outputs'
+    results_of: Picker  # the node's results, from the function's arguments, its outputs and None
 
 
 class Step:
@@ -75,28 +73,19 @@ class Step:
                 )
         self.parts = parts = partition(program, needed)
         self.forward = function.derive(parts.forward)
-        self.count = len(program.outputs)  # forward's other outputs are only there to be saved
         # The outputs that pass on no gradient.
         self.constant = sorted({*range(len(parts.forward.outputs))} - {*parts.differentiable})
         self.saved, self.scalars, self.needed = map(picker, (parts.saved, parts.scalars, needed))
-        self._gradients: dict[object, Gradients] = {}
+        self.backwards: dict[object, Backward] = {}  # by orders and the gradients' types
 
-    def record(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        """The function's outputs, as the results of a node in autograd's graph."""
-        apply = Normc.apply if torch._C._are_functorch_transforms_active() else _apply
-        return apply(*arguments, self)[: self.count]
-
-    def gradients(self, used: tuple[int, ...], orders: Orders) -> Gradients:
-        """The backward for when only the outputs `used` have gradients."""
-        if found := self._gradients.get((used, orders)):
-            return found
-        backward = self.parts.backward(used, orders)
-        program = backward.program
+    def derive_backward(self, used: tuple[int, ...], orders: Orders) -> Backward:
+        derived = self.parts.backward(used, orders)
+        program = derived.program
         if orders is None:
             program = replace(program, outputs=tuple(Output(out.node) for out in program.outputs))
         function = self.forward.derive(program) if program.outputs else None
-        places = [-1 if i is None else i for i in (*backward.gradients, None)]
-        return self._gradients.setdefault((used, orders), Gradients(function, picker(places)))
+        places = [-1 if i is None else i for i in (*derived.gradients, None)]
+        return Backward(used, function, picker(used), picker(places))
 
     # A subclass that runs programs in another way replaces these three.
 
@@ -108,21 +97,28 @@ class Step:
         return tuple([None if x.is_contiguous() else _order(x.shape, x.stride()) for x in inputs])
 
     def run_forward(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        return _run(self.forward, arguments)
+        if is_observed():
+            return library.call(self.forward, arguments)
+        return self.forward.run(arguments)
 
     def run_backward(
         self, function: Function, used: tuple[int, ...], arguments: Sequence[Any]
     ) -> tuple[Any, ...]:
         """A backward is a function like any other, which is all that second derivatives need."""
-        return call(function, arguments)
+        if is_observed() or needing_grad(arguments):
+            return call(function, arguments)
+        return function.run(arguments)
 
 
 class Normc(torch.autograd.Function):
-    """Takes a function's arguments and then its step. Its name shows in `grad_fn`."""
+    """Takes a function's arguments, and then a step or the function. It names `grad_fn`."""
 
     @staticmethod
     def forward(ctx: Any, *given: Any) -> tuple[Any, ...]:
         arguments, step = given[:-1], given[-1]
+        if isinstance(step, Function):  # autograd knows the needs, which are slow to find here
+            needs = ctx.needs_input_grad
+            step = step.autograd_cache.get(needs) or _new_step(step, needs)
         outputs = step.run_forward(arguments)
         saved = step.saved(arguments + outputs)
         if not PLAIN.issuperset(map(type, saved)):
@@ -137,16 +133,24 @@ class Normc(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         step, orders, scalars = ctx.state
-        used = tuple([i for i in step.parts.differentiable if grads[i] is not None])
-        function, pick = step.gradients(used, orders)
-        values = (*ctx.saved_tensors, *scalars, *[grads[i] for i in used])
+        key = (orders, *map(type, grads))  # an unused output's gradient is None
+        if not (backward := step.backwards.get(key)):
+            used = tuple(i for i in step.parts.differentiable if grads[i] is not None)
+            backward = step.backwards[key] = step.derive_backward(used, orders)
+        used, function, grads_of, results_of = backward
+        values = ctx.saved_tensors + scalars + grads_of(grads)
         if function is not None:
             values += step.run_backward(function, used, values)
-        return pick((*values, None))
+        return results_of((*values, None))
 
 
 # `Function.apply` is a Python wrapper that only torch.func needs, and costs microseconds a call.
 _apply = super(torch.autograd.Function, Normc).apply  # type: ignore[misc]
+
+
+def _new_step(function: Function, needs: tuple[bool, ...]) -> Step:
+    needed = tuple(i for i, need in enumerate(needs) if need)
+    return function.autograd_cache.setdefault(needs, Step(function, needed))
 
 
 def _as_tensors(saved: Sequence[Any], arguments: Sequence[Any]) -> list[torch.Tensor]:

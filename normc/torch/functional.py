@@ -83,18 +83,11 @@ def finished(y: Value, activation: str | None, slope: Any, layout: str | None) -
     return y.with_layout(layout) if layout else y
 
 
-def has_subclass(tensors: Sequence[Any]) -> bool:
-    """Whether one of them may give torch's ops a meaning of its own."""
-    for x in tensors:  # noqa: SIM110 (a generator would cost each call more than the test does)
-        if type(x) not in _PLAIN and isinstance(x, (Tensor, Proxy)):
-            return True
-    return False
-
-
 def _left_to_torch(*tensors: Any) -> bool:
     """Whether only torch's own op can give this call the meaning that it has in torch."""
-    if has_subclass(tensors):
-        return True
+    for x in tensors:  # a subclass may give torch's ops a meaning of its own
+        if type(x) not in _PLAIN and isinstance(x, (Tensor, Proxy)):
+            return True
     if is_dynamo_compiling():  # more questions would leave nodes in its graph
         return False
     return tensors[0].is_nested or tensors[0].is_meta or needs_torch_ops()
@@ -117,13 +110,13 @@ def check_batch_eps(eps: float, training: bool) -> None:
 
 
 def _widens(name: str, x: Tensor) -> bool:
-    autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
-    return autocast and _WIDENED[name] and x.dtype is not torch.float64
+    autocast = _WIDENED[name] and x.is_cuda and torch.is_autocast_enabled("cuda")
+    return autocast and x.dtype is not torch.float64
 
 
 def _rank(what: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
     rank = len(normalized_shape)
-    if not rank or x.shape[-rank:] != tuple(normalized_shape):
+    if not rank or tuple(x.shape)[-rank:] != tuple(normalized_shape):
         raise BadValue(
             f"{what}: got an input of shape {tuple(x.shape)}, expected one that ends in "
             f"normalized_shape, {tuple(normalized_shape)}"

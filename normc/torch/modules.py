@@ -20,6 +20,7 @@ from torch.nn.utils import parametrize
 from normc.errors import BadType, BadValue
 from normc.torch import compatibility, functional, synchronized
 from normc.torch.functional import Activation
+from normc.torch.tensors import PLAIN
 
 Model = TypeVar("Model", bound=nn.Module)
 Class = TypeVar("Class", bound=type[nn.Module])
@@ -138,8 +139,9 @@ class LayerNorm(_Activated, nn.LayerNorm):
     """`torch.nn.LayerNorm`, with an optional `activation`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        given = (input, self.normalized_shape, self.weight, self.bias, self.eps)
-        return functional.layer_norm(*given, activation=self._fused())
+        return functional.layer_norm(
+            input, self.normalized_shape, self.weight, self.bias, self.eps, activation=self._fused()
+        )
 
 
 @register(nn.RMSNorm)
@@ -147,8 +149,9 @@ class RMSNorm(_Activated, nn.RMSNorm):
     """`torch.nn.RMSNorm`, with an optional `activation`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        given = (x, self.normalized_shape, self.weight, self.eps)
-        return functional.rms_norm(*given, activation=self._fused())
+        return functional.rms_norm(
+            x, self.normalized_shape, self.weight, self.eps, activation=self._fused()
+        )
 
 
 @register(nn.GroupNorm)
@@ -156,8 +159,9 @@ class GroupNorm(_Activated, nn.GroupNorm):
     """`torch.nn.GroupNorm`, with an optional `activation`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        given = (input, self.num_groups, self.weight, self.bias, self.eps)
-        return functional.group_norm(*given, activation=self._fused())
+        return functional.group_norm(
+            input, self.num_groups, self.weight, self.bias, self.eps, activation=self._fused()
+        )
 
 
 class _Instance(_Activated, _InstanceNorm):
@@ -255,7 +259,7 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
         functional.check_batch_eps(self.eps, training=True)
         given = (input, self.weight, self.bias, *state, momentum, self.eps, group)
         y = synchronized.BatchNorm.apply(*given, *functional.parse_activation(self._fused()))
-        return y.as_subclass(type(input)) if functional.has_subclass([input]) else y
+        return y if type(input) in PLAIN else y.as_subclass(type(input))
 
 
 def _synchronized_class(name: str, norm: nn.Module, sync: Any) -> type[nn.Module]:

@@ -7,6 +7,7 @@ traced again, so all that it can call is registered together, before the caches 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ from normc.ir import sizes
 from normc.ir.layout import memory_order, output_strides
 from normc.ir.program import Program
 from normc.runtime import forking
-from normc.torch.autograd import Orders, Step, needing_grad
+from normc.torch.autograd import Normc, Orders, Step, needing_grad
 from normc.torch.dynamo import inductor
 from normc.torch.dynamo.nodes import hint
 from normc.torch.library import LIBRARY, define
@@ -66,7 +67,11 @@ class _Operators(Step):
     def __init__(self, program: Program, options: Options, needed: tuple[int, ...]) -> None:
         super().__init__(Function(program, options), needed)
         self._program, self._options = program, options
-        backward = self.gradients(self.parts.differentiable, None).function
+        # The backward operator is called from compiled graphs, with no node to find its function.
+        self._backward_for = functools.cache(
+            lambda *used: self.derive_backward(used, None).function
+        )
+        backward = self._backward_for(*self.parts.differentiable)
         derived = [_describe(f.program) for f in (self.forward, backward) if f]
         name = f"{program.name}_{_digest(_describe(program), options, needed, derived, _BACKWARD)}"
         written = [state for state, _ in program.updates]
@@ -98,10 +103,12 @@ class _Operators(Step):
 
     def _call(self, *arguments: Any) -> list[Any]:
         if not (needed := needing_grad(arguments)):
-            return list(self.run_forward(arguments)[: self.count])
-        covered = set(needed) <= set(self.parts.needed)
-        step = self if covered else _step(self._program, self._options, needed)
-        return list(step.record(arguments))
+            results = self.run_forward(arguments)
+        else:
+            covered = set(needed) <= set(self.parts.needed)
+            step = self if covered else _step(self._program, self._options, needed)
+            results = Normc.apply(*arguments, step)
+        return list(results[: len(self._program.outputs)])
 
     def _define_forward(self, signature: str) -> Any:
         # Functionalization takes an operator that writes only if its results are no list.
@@ -115,13 +122,11 @@ class _Operators(Step):
         )
 
     def _define_backward(self, name: str) -> Any:
-        def function(used: list[int]) -> Any:
-            return self.gradients(tuple(used), None).function
-
+        function: Any = self._backward_for
         return _define(
             name + _BACKWARD,
-            lambda used, saved, scalars, grads: function(used).run(saved + scalars + grads),
-            lambda used, saved, scalars, grads: list(_fake(function(used).program, saved + grads)),
+            lambda used, saved, scalars, grads: function(*used).run(saved + scalars + grads),
+            lambda used, saved, scalars, grads: list(_fake(function(*used).program, saved + grads)),
         )
 
 
