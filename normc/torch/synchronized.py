@@ -1,4 +1,8 @@
-"""Batch norm over several processes: the split plan, with a collective after its partial sums."""
+"""Batch norm over several processes: the split plan, with a collective after its partial sums.
+
+No program can hold a collective, so the backward is written out, in a node of autograd of its own.
+Dynamo traces that node, and with it the all-reduces, into its graph.
+"""
 
 from __future__ import annotations
 

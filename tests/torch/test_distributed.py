@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import normc.torch as nt
 from normc.torch.dynamo import inductor
 from tests.support import randn
-from tests.torch.twins import randomized
+from tests.torch.twins import assert_twins, randomized
 
 
 class Block(nn.Module):
@@ -52,6 +52,12 @@ def synchronized(rank, sizes, device):
     for mine, theirs in zip(ours.parameters(), whole.parameters(), strict=True):
         distributed.all_reduce(mine.grad)
         torch.testing.assert_close(mine.grad, theirs.grad)
+
+
+def one_graph(rank):
+    norm, x = nt.SyncBatchNorm(4, activation="silu").double(), sample(3, rank).requires_grad_()
+    twin = torch.compile(copy.deepcopy(norm), backend="aot_eager", fullgraph=True)
+    assert_twins(twin, norm, x)
 
 
 def refusals(rank):
@@ -109,6 +115,7 @@ def process(rank, folder, device):
     data_parallel(
         rank, lambda m: DistributedDataParallel(by_torch.convert_sync_batchnorm(m)), activated
     )
+    one_graph(rank)
     refusals(rank)
     distributed.destroy_process_group()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,7 +59,7 @@ def canonicalize(graph: Graph) -> None:
         if op_of(node) in nodes.CONVOLUTIONS:
             _split_bias(node)
         elif found := _match_norm(node):
-            _replace(node, hand_written_norm, *found, example(node).dtype)
+            nodes.supersede(node, hand_written_norm, *found, example(node).dtype)
             _erase_if_dead(node)
 
 
@@ -141,7 +140,7 @@ def _split_bias(conv: Node) -> None:
     bias = argument(conv, 2, "bias")
     if nodes.is_plain(bias) and nodes.is_plain(conv):
         rank = example(argument(conv, 1, "weight")).ndim - 2
-        _replace(conv, conv_bias, conv, bias, rank)
+        nodes.supersede(conv, conv_bias, conv, bias, rank)
         _set_bias(conv, None)
 
 
@@ -150,14 +149,6 @@ def _set_bias(conv: Any, bias: Any) -> None:
         conv.update_arg(2, bias)
     else:
         conv.update_kwarg("bias", bias)
-
-
-def _replace(old: Node, function: Callable[..., Any], *args: Any) -> Node:
-    with old.graph.inserting_after(old):
-        new = old.graph.call_function(function, args)
-    new.meta = {key: value for key, value in old.meta.items() if key != "normc_pure"}
-    old.replace_all_uses_with(new, lambda user: user is not new)
-    return new
 
 
 def _erase_if_dead(node: Node) -> None:

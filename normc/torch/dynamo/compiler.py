@@ -46,7 +46,36 @@ def compile_graph(
 
 
 def _rewrite(graph: Graph, options: Options, nested: bool) -> list[Norm]:
+    """Put an operator in the place of each norm's region. Returns what became of the norms."""
     canonical.canonicalize(graph)
+    calls, found = _collapse_regions(graph, options)
+    canonical.restore_biases(graph)
+
+    programs = {call: _program(call, region) for call, region in calls.items()}
+    reordered: set[Node] = set()
+    for call, program in programs.items():
+        natural = output_orders(program, [example(node) for node in call.args])
+        results = zip(call.users, natural, strict=True)
+        reordered |= {node for node, order in results if not strides.is_eager_order(node, order)}
+    _protect_saved(graph, calls, nested)
+    orders = strides.restore_where_seen(graph, reordered)
+    if not nested:
+        canonical.gather_counters(graph)
+
+    for call, program in programs.items():
+        pairs = zip(call.users, program.outputs, strict=True)
+        outputs = tuple(replace(out, order=orders.get(node, out.order)) for node, out in pairs)
+        tensors = [example(node) for node in call.args]
+        training = any(value.requires_grad for value in example(call))
+        needed = [i for i, x in enumerate(tensors) if training and x.requires_grad]
+        placed = replace(options, target=options.target or tensors[0].device.type)
+        call.target = operator_for(replace(program, outputs=outputs), placed, needed)
+    graph.lint()
+    return found
+
+
+def _collapse_regions(graph: Graph, options: Options) -> tuple[dict[Node, Region], list[Norm]]:
+    """The node that holds each region's place, and the entries for the report."""
     found: list[Norm] = []
     calls: dict[Node, Region] = {}
     for node in list(graph.nodes):
@@ -61,29 +90,9 @@ def _rewrite(graph: Graph, options: Options, nested: bool) -> list[Norm]:
             else:
                 found += _taken(region)
                 calls[regions.collapse(region)] = region
-        elif _is_foreign_norm(node):
+        elif not kind_of_norm(node) and _is_foreign_norm(node):
             found.append(_left(node, "normc has no rule for this op"))
-    canonical.restore_biases(graph)
-
-    programs, reordered = {call: _program(call, region) for call, region in calls.items()}, set()
-    for call, program in programs.items():
-        natural = output_orders(program, [example(node) for node in call.args])
-        results = zip(call.users, natural, strict=True)
-        reordered |= {node for node, order in results if not strides.is_eager_order(node, order)}
-    _protect_saved(graph, calls, nested)
-    orders = strides.restore_where_seen(graph, reordered)
-    if not nested:
-        canonical.gather_counters(graph)
-    for call, program in programs.items():
-        pairs = zip(call.users, program.outputs, strict=True)
-        outputs = tuple(replace(out, order=orders.get(node, out.order)) for node, out in pairs)
-        tensors = [example(node) for node in call.args]
-        training = any(value.requires_grad for value in example(call))
-        needed = [i for i, x in enumerate(tensors) if training and x.requires_grad]
-        placed = replace(options, target=options.target or tensors[0].device.type)
-        call.target = operator_for(replace(program, outputs=outputs), placed, needed)
-    graph.lint()
-    return found
+    return calls, found
 
 
 def _taken(region: Region) -> list[Norm]:
@@ -98,7 +107,7 @@ def _left(node: Node, reason: str) -> Norm:
 
 def _is_foreign_norm(node: Node) -> bool:
     """Whether a node that has no rule is a norm, such as `F.normalize` or an ATen operator."""
-    calls = node.op == "call_function" and node.target is not traced.call and not kind_of_norm(node)
+    calls = node.op == "call_function" and node.target is not traced.call
     return calls and bool(_FOREIGN.search(_kind(node)))
 
 
@@ -157,19 +166,11 @@ def _protect_saved(graph: Graph, calls: Mapping[Node, Region], nested: bool) -> 
         if node in calls and any(value.requires_grad for value in example(node)):
             for result in list(node.users):
                 if nodes.storages(result) & later:
-                    users = list(result.users)
-                    with graph.inserting_after(result):
-                        clone = _clone(result)
-                    for user in users:
-                        user.replace_input_with(result, clone)
+                    nodes.supersede(result, torch.clone, result)
             for source in node.all_input_nodes:
                 if nodes.storages(source) & (later - nodes.writes(node)):
                     with graph.inserting_before(node):
-                        node.replace_input_with(source, _clone(source))
+                        clone = graph.call_function(torch.clone, (source,))
+                    clone.meta["example_value"] = example(source)
+                    node.replace_input_with(source, clone)
         later |= nodes.writes(node)
-
-
-def _clone(node: Node) -> Node:
-    clone = node.graph.call_function(torch.clone, (node,))
-    clone.meta["example_value"] = example(node)
-    return clone

@@ -123,6 +123,19 @@ def writes(node: Node) -> set[StorageWeakRef]:
     return storages(node.kwargs.get("out"))
 
 
+def result_meta(node: Node) -> dict[str, Any]:
+    """The metadata for another node that gives the same value."""
+    return {key: value for key, value in node.meta.items() if key != "normc_pure"}
+
+
+def supersede(old: Node, function: Callable[..., Any], *args: Any) -> None:
+    """Have the users of `old` read `function(*args)`, which may itself read `old`."""
+    with old.graph.inserting_after(old):
+        new = old.graph.call_function(function, args)
+    new.meta = result_meta(old)
+    old.replace_all_uses_with(new, lambda user: user is not new)
+
+
 def hint(size: int | torch.SymInt) -> int:
     """A size's value in the call being compiled, read without adding a guard."""
     if isinstance(size, int):

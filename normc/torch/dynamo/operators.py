@@ -67,7 +67,7 @@ class _Operators(Step):
     def __init__(self, program: Program, options: Options, needed: tuple[int, ...]) -> None:
         super().__init__(Function(program, options), needed)
         self._program, self._options = program, options
-        # The backward operator is called from compiled graphs, with no node to find its function.
+        # A compiled graph has no node of autograd: it tells backward which outputs were used.
         self._backward_for = functools.cache(
             lambda *used: self.derive_backward(used, None).function
         )

@@ -131,7 +131,7 @@ def collapse(region: Region) -> Node:
         }
         for i, output in enumerate(region.outputs):
             result = graph.call_function(operator.getitem, (call, i))
-            result.meta = {key: value for key, value in output.meta.items() if key != "normc_pure"}
+            result.meta = nodes.result_meta(output)
             output.replace_all_uses_with(result, lambda user: user not in region.inner)
     for node in sorted(region.inner, reverse=True):
         graph.erase_node(node)
