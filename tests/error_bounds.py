@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from normc.ir import interpreter, sizes
+from normc.ir import interpreter
 from normc.ir.dtypes import BOOL, FLOAT32, FLOAT64
 from normc.ir.ops import OPS
-from normc.ir.program import REDUCTIONS
+from normc.ir.structural import REDUCTIONS, STRUCTURAL
 
 # Half a unit in the last place. float64's also covers the error of the centre itself.
 ROUNDOFF = {FLOAT32: 2.0**-24, FLOAT64: 2.0**-51}
@@ -77,7 +77,7 @@ def _rounded(ball, dtype, exact=True):
 def _evaluate(node, args, values):
     op, held = node.op, node.dtype.held
     if op == "cast":
-        return _through(lambda x: interpreter._round(x, node.dtype), args)
+        return _through(node.dtype.round, args)
     if op in ("eq", "ne"):
         equal = _equal(node, *args)
         return equal if op == "eq" else _ball(1 - equal.centre, equal.radius)
@@ -88,11 +88,10 @@ def _evaluate(node, args, values):
     elif op in OPS:
         ball = _through(lambda *xs: OPS[op].numpy(np, *xs), args, OPS[op].conditions)
     else:
-        shape = tuple(sizes.evaluate(d, values) for d in node.shape)
         wide = replace(node, dtype=FLOAT64)
         if not args:
-            return _ball(interpreter._evaluate(wide, [], shape, values), 0)
-        return _ball(*(interpreter._evaluate(wide, [part], shape, values) for part in args[0]))
+            return _ball(interpreter.evaluate(wide, [], values), 0)
+        return _ball(*(interpreter.evaluate(wide, [part], values) for part in args[0]))
     if held is BOOL:
         return ball
     if op in EXACT or op in RELATIVE:
@@ -127,7 +126,7 @@ def _equal(node, a, b):
 
 def _reduced(op, x, axes, roundoff):
     def over(op, array):
-        return interpreter._reduce(op, array, axes)
+        return STRUCTURAL[op].reduce(array, axes)
 
     centre = over(op, x.centre)
     if op == "max":

@@ -11,7 +11,6 @@ import normc as nc
 from normc.ir import sizes
 from normc.ir.dtypes import BOOL, DType
 from normc.ir.graph import finish
-from normc.ir.interpreter import _round
 from normc.ir.layout import dense_strides
 from normc.schedules.schedule import scheduled
 from tests.error_bounds import bounds
@@ -244,7 +243,10 @@ class Builder:
             options["running_var"] = self.parameter([shape[channel]], "variance")
             options["momentum"] = rng.choice((0.1, 0.5))
         norm = nc.batch_norm if kind == "batch" else nc.instance_norm
-        return norm(x, weight, bias, eps=eps, channel_axis=channel, **options)
+        y = norm(x, weight, bias, eps=eps, channel_axis=channel, **options)
+        if options.get("momentum") == 0.5:  # read a statistic after its update
+            y = y * options["running_var"].reshape(shape[channel], *[1] * (x.ndim - 1 - channel))
+        return y
 
     def norm_by_hand(self, x, axes, eps):
         h = x.astype("float32") if self.chance(0.5) and x.dtype != "float64" else x
@@ -376,7 +378,7 @@ class Case:
         data = data * rng.choice((0.5, 1, 2)) + rng.choice((0, 0, 1))
         data = np.abs(data) + 0.25 if node.name.startswith("variance") else data
         data = data > 0 if node.dtype is BOOL else data
-        buffer.view(buffer.memory)[...] = _round(np.asarray(data), node.dtype)
+        buffer.view(buffer.memory)[...] = node.dtype.round(np.asarray(data))
         return buffer
 
     def arrays(self):

@@ -11,8 +11,9 @@ from normc.api import hooks
 from normc.compiler.builder import Built
 from normc.compiler.problem import Problem, shape_of
 from normc.compiler.variant import Step, Variant
-from normc.ir.program import LEAVES, VIEWS, Node, Program, printed
+from normc.ir.program import LEAVES, Node, Program, printed
 from normc.ir.sizes import evaluate
+from normc.ir.structural import VIEWS
 from normc.runtime.launch import Binary
 
 Values = Mapping[str, int]

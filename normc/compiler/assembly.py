@@ -12,8 +12,9 @@ from normc.codegen.names import plain
 from normc.codegen.signature import Argument
 from normc.compiler.variant import WORKSPACE_ALIGNMENT, Address, Step, Variant
 from normc.ir import sizes
-from normc.ir.program import LEAVES, Node, Program, read_values, underlying
+from normc.ir.program import LEAVES, Node, Program
 from normc.ir.sizes import Expr, add, maximum, mul, round_up
+from normc.ir.views import read_values, underlying
 from normc.passes.fusion import fuse
 from normc.passes.lower import lower
 from normc.passes.simplify import hoist

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from normc.ir.program import Node
@@ -20,18 +20,9 @@ class Alias:
     seen: int = 0  # how many of `writes` the value has taken into account
     slices: Slices = field(default_factory=dict)
 
-    def view(self) -> Alias:
-        return replace(self)
-
-    def sliced(self, view: Node) -> Alias:
-        """The claim of `view`, a slice of this value."""
-        axes: Sequence[tuple[int, int]] = view.attr
-        taken = {
-            axis: range(start, start + step * count, step)
-            for axis, ((start, step), count) in enumerate(zip(axes, view.shape, strict=True))
-            if isinstance(count, int)
-        }
-        return replace(self, slices={**self.slices, view.args[0]: taken})
+    def view(self, array: Node, taken: Mapping[int, range]) -> Alias:
+        """The claim of a view of this value, `array`, that takes these positions of it."""
+        return replace(self, slices={**self.slices, array: taken} if taken else self.slices)
 
     def write(self) -> None:
         self.writes.append(self.slices)

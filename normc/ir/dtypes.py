@@ -34,6 +34,19 @@ class DType:
 
         return numpy.dtype(getattr(ml_dtypes, self.name))
 
+    def round(self, x: Any) -> Any:
+        """A NumPy array in this dtype, as a cast gives it."""
+        import numpy
+
+        if self is BOOL:
+            return x != 0
+        x = x.astype(self.held.numpy)
+        if self is INT8:
+            x = numpy.clip(numpy.nan_to_num(x), -128, 127)
+        elif self.largest:  # an infinity becomes NaN in a dtype that has none
+            x = numpy.where(numpy.isinf(x), x, numpy.clip(x, -self.largest, self.largest))
+        return x.astype(self.numpy)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (self.name,)  # a copy stays the same object, so that `is` works
 

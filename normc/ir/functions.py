@@ -9,7 +9,7 @@ from typing import ParamSpec, TypeAlias
 
 from normc.errors import BadType, BadValue
 from normc.ir import shapes, sizes
-from normc.ir.dtypes import ARITHMETIC, BOOL, FLOAT32
+from normc.ir.dtypes import BOOL
 from normc.ir.graph import Graph, Value
 from normc.ir.symbolic import as_bool
 
@@ -108,16 +108,14 @@ def gelu(x: Value, approximate: str = "none") -> Value:
     return _apply("gelu" if approximate == "none" else "gelu_tanh", x)
 
 
-def reduce(op: str, x: Value, axes: Axes | None, keepdims: bool, name: str = "") -> Value:
+def _reduce(op: str, x: Value, axes: Axes | None, keepdims: bool) -> Value:
     graph = graph_of(op, x)
     shape = x._node.shape
-    over = range(x.ndim) if axes is None else sorted(shapes.axes_of(axes, x.ndim, f"{op}: axes"))
+    over = range(x.ndim) if axes is None else shapes.axes_of(axes, x.ndim, f"{op}: axes")
     if op == "max":
         message = f"max: got an empty axis in {sizes.show(shape)}, expected at least one value"
         graph._require(sizes.product(shape[i] for i in over), range(1), message)
-    dtype = x._node.dtype if x._node.dtype in ARITHMETIC and not x._node.weak else FLOAT32
-    kept = tuple(1 if i in over else d for i, d in enumerate(shape))
-    result = x._derive(op, kept, tuple(over), dtype, name)
+    result = x._reduce(op, over)
     if as_bool(keepdims, f"{op}: keepdims"):
         return result
     return result.reshape([d for i, d in enumerate(shape) if i not in over])
@@ -126,22 +124,22 @@ def reduce(op: str, x: Value, axes: Axes | None, keepdims: bool, name: str = "")
 @checks_keywords
 def sum(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
     """The sum over `axes`, or over all of them."""
-    return reduce("sum", x, axes, keepdims)
+    return _reduce("sum", x, axes, keepdims)
 
 
 @checks_keywords
 def mean(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
     """The mean over `axes`, or over all of them."""
-    return reduce("mean", x, axes, keepdims)
+    return _reduce("mean", x, axes, keepdims)
 
 
 @checks_keywords
 def var(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
     """The variance that norms use: the squared deviations over their count, not one less."""
-    return reduce("var", x, axes, keepdims)
+    return _reduce("var", x, axes, keepdims)
 
 
 @checks_keywords
 def max(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
     """The largest value over `axes`, or over all of them; NaN if any is."""
-    return reduce("max", x, axes, keepdims)
+    return _reduce("max", x, axes, keepdims)

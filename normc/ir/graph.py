@@ -5,62 +5,27 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
-from normc.errors import BadType, BadValue, NoAttribute
+from normc.errors import BadType, BadValue
 from normc.ir import operators, shapes
 from normc.ir.aliasing import Alias
 from normc.ir.dtypes import ARITHMETIC, BOOL, FLOAT32, FLOAT64, DType, as_dtype, promote
-from normc.ir.operators import arithmetic, augmented, comparison, logic, refused
+from normc.ir.operators import arithmetic, augmented, comparison, logic
 from normc.ir.ops import OPS, Exact
-from normc.ir.program import (
-    INVERTIBLE,
-    VIEWS,
-    Check,
-    Node,
-    Output,
-    Program,
-    is_exact,
-    live,
-    round_results,
-    verify,
-)
+from normc.ir.program import Check, Node, Output, Program, live
+from normc.ir.refusals import Refusals
 from normc.ir.sizes import MAX_ELEMENTS, Dim, Shape, Size, show
+from normc.ir.structural import INVERTIBLE, STRUCTURAL
 from normc.ir.symbolic import Symbolic, as_dim, as_float, public
+from normc.ir.verify import verify
+from normc.ir.views import is_exact, round_results
 
 MAX_NODES = 20_000
 MAX_RANK = 16
-
-# For each ufunc that NumPy's operators call, the method of the operand on the right.
-_REFLECTED = {
-    "add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv",
-    "floor_divide": "rfloordiv", "remainder": "rmod", "power": "rpow", "matmul": "rmatmul",
-    "bitwise_and": "rand", "bitwise_or": "ror", "bitwise_xor": "rxor", "equal": "eq",
-    "not_equal": "ne", "less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal": "le",
-}  # fmt: skip
-# What to write for a method or function of NumPy's or torch's.
-_SPELLINGS = {
-    name: spelling
-    for names, spelling in {
-        "T mT t transpose swapaxes movedim": "x.permute(...)",
-        "view flatten unflatten squeeze unsqueeze": "x.reshape(...)",
-        "to type float half bfloat16 double": "x.astype(dtype)",
-        "contiguous": 'x.with_layout("contiguous")',
-        "size": "x.shape",
-        "dim": "x.ndim",
-        "pow power": "x ** y",
-        "clamp": "normc.clip(x, min, max)",
-        "amax": "normc.max(x, axes)",
-        "absolute": "normc.abs(x)",
-        "std": "normc.sqrt(normc.var(x, axes))",
-    }.items()
-    for name in names.split()
-}
 
 
 class Graph:
@@ -157,24 +122,41 @@ class Graph:
             )
         return self._add(Node(op, (), (), FLOAT64, number, name, weak=True))
 
-    def _apply(self, name: str, *operands: object) -> Value:
-        op = OPS[name]
-        args = tuple(
-            # A Python bool is a number, except where a condition is wanted.
-            (self._apply("ne", x, 0) if flag and type(x) is bool else self._operand(x, name))._node
-            for x, flag in zip_longest(operands, [True] * op.conditions)
-        )
-        for node in args[: op.conditions]:
-            if node.dtype is not BOOL:
-                raise BadType(f"{name}: got a condition of dtype {node.dtype}, expected bool")
-        shape = shapes.broadcast([a.shape for a in args], name)
-        weak = not op.boolean and all(a.weak for a in args)
-        dtype = BOOL if op.boolean else FLOAT64 if weak else _promoted(args[op.conditions :], name)
-        return self._add(Node(name, args, shape, dtype, weak=weak))
+    def _apply(self, op: str, *operands: object, name: str = "") -> Value:
+        """An elementwise op."""
+        record, args = OPS[op], []
+        for i, operand in enumerate(operands):
+            is_condition = i < record.conditions
+            if is_condition and type(operand) is bool:  # anywhere else it is a number
+                operand = self._apply("ne", operand, 0)
+            node = self._operand(operand, op)._node
+            if is_condition and node.dtype is not BOOL:
+                raise BadType(f"{op}: got a condition of dtype {node.dtype}, expected bool")
+            args.append(node)
+        shape = shapes.broadcast([a.shape for a in args], op)
+        if record.boolean:
+            return self._add(Node(op, tuple(args), shape, BOOL, name=name))
+        weak = all(a.weak for a in args)
+        dtype = FLOAT64 if weak else _promoted(args[record.conditions :], op)
+        return self._add(Node(op, tuple(args), shape, dtype, name=name, weak=weak))
 
     def _zeros(self, shape: Shape, dtype: DType) -> Value:
         zero = self._operand(0, "zeros")._retype(dtype.held)
-        return zero._derive("reshape", (1,) * len(shape))._derive("broadcast", shape)
+        return zero._reshape((1,) * len(shape))._broadcast(shape)
+
+    def _state(self, value: Value) -> Node | None:
+        """The input that `value` is, before or after updates. None for anything else."""
+        node = value._node
+        if node.op == "detach":
+            return next((s for s, new in self._updates.items() if new is node.args[0]), None)
+        return node if node.op == "input" else None
+
+    def _update(self, state: Value, new: Value) -> None:
+        """Store `new` into the input `state`. As in torch, later reads see it, with no gradient."""
+        array = self._state(state)
+        assert array is not None
+        self._updates[array] = new._node
+        state._overwrite(new._derive("detach"))
 
     def _require(self, size: Dim, refused: range, message: str) -> None:
         """Refuse these values of `size`: now if it is a number, else at each call."""
@@ -235,13 +217,7 @@ def _promoted(args: Sequence[Node], what: str) -> DType:
     return arrays or promote(a.dtype for a in strong) or FLOAT32
 
 
-def _instead(name: str) -> str:
-    public = sys.modules["normc"].__all__  # importing it from here would make a cycle
-    own = f"normc.{name}(x, ...)" if name in public else "normc's functions and operators"
-    return f"use {_SPELLINGS.get(name, own)}"
-
-
-class Value:
+class Value(Refusals):
     """An array or a scalar that will exist when the graph runs."""
 
     def __init__(self, graph: Graph, node: Node) -> None:
@@ -253,7 +229,7 @@ class Value:
     def _node(self) -> Node:
         if self._alias.writes and self._alias.stale:
             raise BadValue(
-                f"{self!r} shares its memory with a value that `+=` or the like has changed since, "
+                f"{self!r} shares its memory with a value that `+=` or a norm has changed since, "
                 "and normc cannot pass the change on: write `x = x + y`, and take views afterwards"
             )
         return self._latest
@@ -273,53 +249,6 @@ class Value:
     def __repr__(self) -> str:
         return f"Value{self._latest}"
 
-    def __bool__(self) -> NoReturn:
-        raise BadType("a traced value has no truth value: use normc.where(condition, a, b)")
-
-    def __float__(self) -> NoReturn:
-        raise BadType("a traced value is not a Python number: use normc's functions on it")
-
-    __int__ = __float__
-
-    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise BadType("a traced value has no elements yet: use normc's functions, not NumPy's")
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: object) -> Any:
-        name, left = ufunc.__name__, inputs[0]
-        if method != "__call__" or kwargs or name not in _REFLECTED or isinstance(left, Value):
-            advice = _instead(name if method == "__call__" else "")
-            raise BadType(f"numpy.{name}: got a traced value, which is no array: {advice}")
-        # This is `numpy_scalar * value`. A comparison hands over its scalar as an array.
-        number = left[()] if getattr(left, "shape", None) == () else left
-        return getattr(self, f"__{_REFLECTED[name]}__")(number)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, *args: object, **kwargs: object) -> NoReturn:
-        name = function.__name__
-        raise BadType(f"torch's {name}: got a traced value, which is no tensor: {_instead(name)}")
-
-    if not TYPE_CHECKING:  # or a type checker would accept every misspelling
-
-        def __getattr__(self, name: str) -> NoReturn:
-            raise NoAttribute(f"a traced value has no attribute {name!r}: {_instead(name)}")
-
-    __matmul__ = __rmatmul__ = refused(
-        "normc has no matrix product: do `@` outside, and pass its result in"
-    )
-    __setitem__ = __delitem__ = refused(
-        "a traced value cannot be written to: use normc.where(condition, a, b)"
-    )
-    __contains__ = refused("`in` needs a traced value's elements: use normc.max(x == y) > 0")
-    __reversed__ = refused("reversed() takes no traced value: use x[::-1]")
-    __round__ = refused("round() takes no traced value: use normc.round(x)")
-    __floor__ = __ceil__ = __trunc__ = refused(
-        "the math module takes no traced value: use x // 1 to round down, or -(-x // 1) to round up"
-    )
-    __divmod__ = __rdivmod__ = refused("divmod() takes no traced value: use x // y and x % y")
-    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = refused(
-        "a traced value has no bits to shift: multiply or divide it by 2.0 ** n"
-    )
-
     def __len__(self) -> int:
         if not self.ndim:
             raise BadType("a value of shape () has no axes to iterate over, and no len()")
@@ -328,8 +257,8 @@ class Value:
     def __iter__(self) -> Any:
         return (self[i] for i in range(len(self)))
 
-    def _apply(self, op: str, *others: object) -> Value:
-        return self._graph._apply(op, self, *others)
+    def _apply(self, op: str, *others: object, name: str = "") -> Value:
+        return self._graph._apply(op, self, *others, name=name)
 
     def _derive(
         self,
@@ -339,19 +268,32 @@ class Value:
         dtype: DType | None = None,
         name: str = "",
     ) -> Value:
-        """A node with this one operand, and by default its shape and dtype."""
-        node = self._node
-        if shape == node.shape and op in ("reshape", "broadcast"):
-            return self
+        """A structural node with this one operand, and by default its shape and dtype."""
+        record, node = STRUCTURAL[op], self._node
         shape = node.shape if shape is None else shape
         dtype = dtype or (FLOAT32 if node.weak else node.dtype)
-        operand = self.astype(dtype)._node if node.weak and op not in ("cast", "retype") else node
+        operand = self.astype(dtype)._node if node.weak and not record.converts else node
         result = self._graph._add(Node(op, (operand,), shape, dtype, attr, name))
-        if not node.weak and (op in VIEWS or (op == "cast" and dtype is node.dtype)):
-            result._alias = (
-                self._alias.sliced(result._node) if op == "slice" else self._alias.view()
-            )
+        if not node.weak and record.aliases(result._node):
+            result._alias = self._alias.view(node, record.positions(result._node))
         return result
+
+    def _reshape(self, shape: Shape) -> Value:
+        return self if shape == self._node.shape else self._derive("reshape", shape)
+
+    def _broadcast(self, shape: Shape) -> Value:
+        return self if shape == self._node.shape else self._derive("broadcast", shape)
+
+    def _reduce(self, op: str, axes: Iterable[int], name: str = "") -> Value:
+        """A reduction that keeps `axes`, with size 1."""
+        node, over = self._node, tuple(sorted(axes))
+        dtype = node.dtype if node.dtype in ARITHMETIC and not node.weak else FLOAT32
+        return self._derive(op, shapes.reduced(node.shape, over), over, dtype, name)
+
+    def _overwrite(self, value: Value) -> None:
+        """Take on `value` in place, so that every name for this object sees it."""
+        self._latest = value._node
+        self._alias.write()
 
     def astype(self, dtype: object) -> Value:
         """Round to `dtype`. Finite values saturate in int8 and the float8 types."""
@@ -368,7 +310,7 @@ class Value:
         return self._graph._zeros(self._node.shape, self._node.dtype)
 
     def reshape(self, *shape: Any) -> Value:
-        return self._derive("reshape", shapes.reshaped(self._node.shape, _unpack(shape)))
+        return self._reshape(shapes.reshaped(self._node.shape, _unpack(shape)))
 
     def permute(self, *axes: Any) -> Value:
         order = shapes.axes_of(_unpack(axes), self.ndim, "permute")
@@ -383,7 +325,7 @@ class Value:
                 message = f"index: got {start}, expected one below the size {size}"
                 self._graph._require(size, range(start + 1), message)
         whole = counts == self._node.shape and all(r == (0, 1) for r in ranges)
-        return (self if whole else self._derive("slice", counts, ranges))._derive("reshape", final)
+        return (self if whole else self._derive("slice", counts, ranges))._reshape(final)
 
     def with_layout(self, layout: str) -> Value:
         """Fix the memory order that this value has as an output."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from normc.ir import sizes
 from normc.ir.program import Node, Program
-from normc.ir.shapes import reshape_groups
+from normc.ir.structural import STRUCTURAL
 
 
 class _Lead(NamedTuple):
@@ -50,10 +50,8 @@ def output_strides(
         # Of two paths from one input, the one that was not reduced knows more.
         arg = max(node.args, key=lambda a: (leads[a].rank, math.prod(shape_of(a))))
         steps = leads[arg].strides
-        if node.op == "permute":
-            steps = tuple(steps[i] for i in node.attr)
-        elif node.op == "reshape":
-            steps = _reshaped(steps, shape_of(arg), shape_of(node))
+        if op := STRUCTURAL.get(node.op):
+            steps = tuple(op.strides(node, steps, shape_of(arg), shape_of(node)))
         leads[node] = _Lead(leads[arg].rank, (0,) * (len(node.shape) - len(steps)) + steps)
 
     result = []
@@ -63,15 +61,3 @@ def output_strides(
             order = memory_order(shape, (named[order] if order else leads[output.node]).strides)
         result.append(dense_strides(shape, order))
     return result
-
-
-def _reshaped(strides: Sequence[int], old: list[int], new: list[int]) -> tuple[int, ...]:
-    if math.prod(old) != math.prod(new):  # an empty array, whose order does not matter
-        return (0,) * len(new)
-    result = [0] * len(new)
-    for before, after in reshape_groups(old, new):
-        wide = [d for d in before if old[d] > 1] or before
-        step = min((strides[d] for d in wide), default=0)
-        for dim in reversed(after):
-            result[dim], step = step, step * new[dim]
-    return tuple(result)

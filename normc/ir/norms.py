@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from normc.errors import BadType, BadValue
 from normc.ir import shapes, sizes
 from normc.ir.dtypes import ARITHMETIC
-from normc.ir.functions import Axes, Operand, checks_keywords, graph_of, reduce, where
+from normc.ir.functions import Axes, Operand, checks_keywords, graph_of, where
 from normc.ir.graph import Value
 from normc.ir.program import Node
 from normc.ir.sizes import Dim, Size, show
@@ -67,9 +67,9 @@ def group_norm(
             f"group_norm: got groups={count}, expected a positive count that divides "
             f"x's {shape[axis]} channels"
         )
-    grouped = x._derive("reshape", (*shape[:axis], count, each, *shape[axis + 1 :]))
+    grouped = x._reshape((*shape[:axis], count, each, *shape[axis + 1 :]))
     over = [i for i in range(grouped.ndim) if i not in (0, axis)]
-    xhat = _standardize(grouped, over, eps)[0]._derive("reshape", shape)
+    xhat = _standardize(grouped, over, eps)[0]._reshape(shape)
     return _affine(x, xhat, weight, bias, [axis], "group_norm")
 
 
@@ -131,10 +131,9 @@ def _tracked(
             f"{what}: got {given} running statistics with training={training}, expected both "
             "running_mean and running_var, or in training neither"
         )
-    # A statistic that an earlier norm has updated is read as updated.
     states = [graph._operand(s, f"{what}: running statistics") for s in running if s is not None]
     latest = [
-        _parameter(x, Value(graph, graph._updates.get(s._node, s._node)), [axis], f"{what}: {name}")
+        _parameter(x, s, [axis], f"{what}: {name}")
         for s, name in zip(states, ("running_mean", "running_var"), strict=False)
     ]
     if not training:
@@ -148,14 +147,15 @@ def _tracked(
     graph._require(count, range(1, 2), message + " when training")
     xhat, mean, var = _standardize(x, over, eps)
     if states:
-        if states[0]._node is states[1]._node or any(s._node.op != "input" for s in states):
+        arrays = {graph._state(state) for state in states}
+        if len(arrays) < 2 or None in arrays:
             raise BadValue(f"{what}: running_mean and running_var must be two inputs of the graph")
         rate = _number(x, momentum, "momentum")._retype(var._node.dtype)
         n = graph._operand(count, what)._retype(var._node.dtype)
         seen = sizes.product(d for i, d in enumerate(shape) if i != axis)
         for state, old, batch in zip(states, latest, (mean, var * (n / (n - 1))), strict=True):
             with graph._builtin():
-                batch = reduce("mean", batch, 0, True) if per_sample else batch
+                batch = batch._reduce("mean", [0]) if per_sample else batch
                 _update(state, old, old * (1 - rate) + batch * rate, seen)
     return _affine(x, xhat, weight, bias, [axis], what)
 
@@ -165,7 +165,7 @@ def _update(state: Value, old: Value, new: Value, seen: Dim) -> None:
     if isinstance(seen, Size):
         new = where(state._graph._operand(seen, "batch") > 0, new, old)
     stored = (old if seen == 0 else new).astype(state._node.dtype)
-    state._graph._updates[state._node] = stored._derive("reshape", state._node.shape)._node
+    state._graph._update(state, stored._reshape(state._node.shape))
 
 
 def _standardize(
@@ -174,12 +174,12 @@ def _standardize(
     """The normalized value, the mean (or mean square) and the variance, all in full precision."""
     x = x._retype(x._node.dtype.held)
     with x._graph._builtin():
-        mean = reduce(
-            "mean", x if center else x._apply("square"), axes, True, "mean" if center else "ms"
-        )
-        var = reduce("var", x, axes, True, "var") if center else mean
+        if center:
+            mean, var = x._reduce("mean", axes, "mean"), x._reduce("var", axes, "var")
+        else:
+            mean = var = x._apply("square")._reduce("mean", axes, "ms")
         shift = _eps(x, eps)
-        rstd = (var + shift)._derive("inverse_std", name="rstd")
+        rstd = (var + shift)._apply("inverse_std", name="rstd")
         if not shift._node.weak:  # `normalize` would not give an array eps its gradient
             return (x - mean if center else x) * rstd, mean, var
         args = (x._node, rstd._node, mean._node)[: 2 + bool(center)]
@@ -209,7 +209,7 @@ def _parameter(x: Value, given: object, axes: Sequence[int], what: str) -> Value
     if list(axes) != sorted(axes):
         value = value.permute([axes.index(i) for i in sorted(axes)])
     rest = range(min(axes), x.ndim)
-    return value._derive("reshape", tuple(x._node.shape[i] if i in axes else 1 for i in rest))
+    return value._reshape(tuple(x._node.shape[i] if i in axes else 1 for i in rest))
 
 
 def _data(x: Value, what: str, name: str = ": x") -> Value:

@@ -8,17 +8,17 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, TypeVar
 
 from normc.errors import BadType, BadValue
 from normc.ir import shapes
 from normc.ir.dtypes import ARITHMETIC, BOOL, INT8
-from normc.ir.program import Node, is_exact
+from normc.ir.program import Node
 from normc.ir.sizes import Size, show
 from normc.ir.symbolic import Symbolic
+from normc.ir.views import is_exact
 
-if TYPE_CHECKING:
-    from normc.ir.graph import Value
+V = TypeVar("V", bound=Any)  # `graph.Value`, which takes these methods
 
 _SYMBOLS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
@@ -65,8 +65,8 @@ def require_bools(name: str, *operands: object) -> None:
         )
 
 
-def arithmetic(name: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
-    def method(self: Value, other: Any) -> Value:
+def arithmetic(name: str, reflected: bool = False) -> Callable[[V, Any], V]:
+    def method(self: V, other: Any) -> V:
         operands = (other, self) if reflected else (self, other)
         if name == "mul" and all(map(_is_bool, operands)):
             return self & other
@@ -77,16 +77,16 @@ def arithmetic(name: str, reflected: bool = False) -> Callable[[Value, Any], Val
     return method
 
 
-def logic(name: str) -> Callable[[Value, Any], Value]:
-    def method(self: Value, other: Any) -> Value:
+def logic(name: str) -> Callable[[V, Any], V]:
+    def method(self: V, other: Any) -> V:
         require_bools(name, self, other)
         return self._apply("ne" if name == "xor" else name, other)
 
     return method
 
 
-def comparison(name: str) -> Callable[[Value, Any], Value]:
-    def method(self: Value, other: Any) -> Any:
+def comparison(name: str) -> Callable[[V, Any], V]:
+    def method(self: V, other: Any) -> Any:
         if other is None:
             return NotImplemented
         a, b = self, self._graph._operand(other, name)
@@ -98,7 +98,7 @@ def comparison(name: str) -> Callable[[Value, Any], Value]:
     return method
 
 
-def _rounded_beside(x: Value, other: Value) -> Value:
+def _rounded_beside(x: V, other: V) -> V:
     """As in torch, a single number is rounded to the dtype of the array it is compared with."""
     node, array = x._node, other._node
     yields = node.weak or (node.dtype in ARITHMETIC and array.shape and not node.shape)
@@ -110,11 +110,11 @@ def _rounded_beside(x: Value, other: Value) -> Value:
     return x if small or node.dtype is array.dtype else x.astype(array.dtype)
 
 
-def augmented(name: str) -> Callable[[Value, Any], Value]:
+def augmented(name: str) -> Callable[[V, Any], V]:
     """`x += y` gives the object `x` a new node, which every name for that object then sees."""
     symbol, compute = _SYMBOLS[name], getattr(operator, f"__{name}__")
 
-    def method(self: Value, other: Any) -> Value:
+    def method(self: V, other: Any) -> V:
         old, advice = self._node, f"write `x = x {symbol} y`"
         if old.weak:  # a Python float, which is immutable
             return compute(self, other)
@@ -131,15 +131,7 @@ def augmented(name: str) -> Callable[[Value, Any], Value]:
             got = f"got a result of dtype {new.dtype}, expected {old.dtype}"
             raise BadType(f"`{symbol}=`: {got}: {advice}")
         new = new._retype(old.dtype)
-        self._latest = (new._derive("layout", attr=old.attr) if old.op == "layout" else new)._node
-        self._alias.write()
+        self._overwrite(new._derive("layout", attr=old.attr) if old.op == "layout" else new)
         return self
-
-    return method
-
-
-def refused(message: str) -> Callable[..., NoReturn]:
-    def method(self: Value, *operands: object) -> NoReturn:
-        raise BadType(message)
 
     return method

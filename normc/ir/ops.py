@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
-if TYPE_CHECKING:
-    from normc.ir.graph import Value
+Traced: TypeAlias = Any  # a `graph.Value`, which is built on this table
 
 
 class Exact(float):
@@ -26,7 +25,7 @@ class Op:
     name: str
     numpy: Callable[..., Any]
     c: str
-    gradients: tuple[Callable[..., Value] | None, ...]
+    gradients: tuple[Callable[..., Traced] | None, ...]
     boolean: bool = False  # the result is a bool
     conditions: int = 0  # this many leading operands are bools
 
@@ -35,7 +34,7 @@ OPS: dict[str, Op] = {}
 
 
 def _op(
-    name: str, numpy: Callable[..., Any], c: str, *grads: Callable[..., Value] | None, **flags: Any
+    name: str, numpy: Callable[..., Any], c: str, *grads: Callable[..., Traced] | None, **flags: Any
 ) -> None:
     OPS[name] = Op(name, numpy, c, grads, **flags)
 
@@ -52,19 +51,19 @@ def _softplus(np: Any, x: Any) -> Any:
     return np.where(x > 20, x, np.log1p(np.exp(x)))
 
 
-def _where(condition: Value, yes: Any, no: Any) -> Value:
+def _where(condition: Traced, yes: Any, no: Any) -> Traced:
     return condition._apply("where", yes, no)
 
 
-def _flat(g: Value, *_: Value) -> Value:
+def _flat(g: Traced, *_: Traced) -> Traced:
     return g._zeros_like()
 
 
-def _extreme_gradient(g: Value, loses: Value, ties: Value) -> Value:
+def _extreme_gradient(g: Traced, loses: Traced, ties: Traced) -> Traced:
     return _where(loses, 0, _where(ties, g * Exact(0.5), g))
 
 
-def _silu_gradient(g: Value, y: Value, x: Value) -> Value:
+def _silu_gradient(g: Traced, y: Traced, x: Traced) -> Traced:
     s = x._apply("sigmoid")
     y = x * s
     with g._graph._builtin():  # not the user's difference, so it need not prevent contraction
@@ -72,11 +71,11 @@ def _silu_gradient(g: Value, y: Value, x: Value) -> Value:
     return g * (s + s * rest)
 
 
-def _gelu_gradient(g: Value, y: Value, x: Value) -> Value:
+def _gelu_gradient(g: Traced, y: Traced, x: Traced) -> Traced:
     return g * (x._apply("normal_cdf") + x * _normal_density(x))
 
 
-def _normal_density(x: Value) -> Value:
+def _normal_density(x: Traced) -> Traced:
     return (x * x * Exact(-0.5))._apply("exp") * Exact(1 / math.sqrt(2 * math.pi))
 
 
@@ -85,17 +84,17 @@ _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 
 
-def _gelu_tanh_gradient(g: Value, y: Value, x: Value) -> Value:
+def _gelu_tanh_gradient(g: Traced, y: Traced, x: Traced) -> Traced:
     s = (x * (x * x * Exact(_CUBIC) + Exact(_LINEAR)))._apply("sigmoid")
     return g * (s + x * s * (1 - s) * (x * x * Exact(3 * _CUBIC) + Exact(_LINEAR)))
 
 
-def _softplus_gradient(g: Value, y: Value, x: Value) -> Value:
+def _softplus_gradient(g: Traced, y: Traced, x: Traced) -> Traced:
     e = x._apply("at_most", 20)._apply("exp")  # sigmoid(x) would reach zero long before this does
     return g * _where(x > 20, 1, e / (1 + e))
 
 
-def _mish_gradient(g: Value, y: Value, x: Value) -> Value:
+def _mish_gradient(g: Traced, y: Traced, x: Traced) -> Traced:
     t = x._apply("softplus")._apply("tanh")
     return g * (t + x * (1 - t * t) * x._apply("sigmoid"))
 

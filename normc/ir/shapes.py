@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -26,6 +27,19 @@ def broadcast(shapes: Sequence[Shape], what: str) -> Shape:
             raise mismatch(f"{what}: got the shapes {got}, expected ones that broadcast", *wide)
         result.append(wide.pop() if wide else 1)
     return tuple(result[::-1])
+
+
+def broadcast_to(shapes: Sequence[Shape], common: Shape) -> bool:
+    """Whether each of `shapes` broadcasts to `common`."""
+    return all(
+        len(shape) <= len(common)
+        and all(dim in (1, wide) for dim, wide in zip(shape[::-1], common[::-1], strict=False))
+        for shape in shapes
+    )
+
+
+def reduced(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(1 if i in axes else dim for i, dim in enumerate(shape))
 
 
 def axes_of(axes: object, rank: int, what: str) -> tuple[int, ...]:
@@ -62,7 +76,22 @@ def reshaped(shape: Shape, wanted: Sequence[object]) -> Shape:
     return tuple(dims)
 
 
-def reshape_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[range, range]]:
+def reshaped_strides(
+    strides: Sequence[int], old: Sequence[int], new: Sequence[int]
+) -> tuple[int, ...]:
+    """Strides that keep the memory order as far as a reshape from `old` to `new` can."""
+    if math.prod(old) != math.prod(new):  # an empty array, whose order does not matter
+        return (0,) * len(new)
+    result = [0] * len(new)
+    for before, after in _reshape_groups(old, new):
+        wide = [d for d in before if old[d] > 1] or before
+        step = min((strides[d] for d in wide), default=0)
+        for dim in reversed(after):
+            result[dim], step = step, step * new[dim]
+    return tuple(result)
+
+
+def _reshape_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[range, range]]:
     """Pair up the shortest runs of dimensions that have equal products. Sizes are positive."""
     i = j = 0
     while i < len(old) or j < len(new):

@@ -1,18 +1,18 @@
-"""Reverse-mode differentiation, from tables of rules that build ordinary IR."""
+"""Reverse-mode differentiation, from each op's rules, which build ordinary IR."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from normc.errors import BadType, BadValue
-from normc.ir import sizes
 from normc.ir.dtypes import ARITHMETIC, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT64, DType
-from normc.ir.functions import reduce, where
+from normc.ir.functions import where
 from normc.ir.graph import Graph, Value, finish, reopen
 from normc.ir.ops import OPS, Exact
 from normc.ir.program import Node, Program
-from normc.ir.sizes import Dim, Shape
+from normc.ir.sizes import Shape
+from normc.ir.structural import REDUCTIONS, STRUCTURAL
 
 # The largest float32 that rounds to a finite value of each dtype whose casts saturate.
 _LAST_FINITE = {FLOAT8_E4M3: 464, FLOAT8_E5M2: 61440 - 2**-8}
@@ -76,7 +76,8 @@ def varying(program: Program, wrt: Iterable[Node]) -> set[Node]:
     """The nodes from which a gradient can flow to one of `wrt`."""
     nodes = set(wrt)
     for node in program.nodes:
-        if node.dtype.is_float and not nodes.isdisjoint(node.args):
+        stops = node.op in STRUCTURAL and not STRUCTURAL[node.op].is_differentiable
+        if node.dtype.is_float and not stops and not nodes.isdisjoint(node.args):
             nodes.add(node)
     return nodes
 
@@ -89,7 +90,9 @@ def pullback(
     Returns the unrounded gradients of those of `wrt` that these outputs depend on.
     """
     wanted = varying(program, wrt)
-    means = {(n.args[0], n.attr): n for n in program.nodes if n.op == "mean"}
+    reductions: dict[object, Node] = {
+        (n.op, n.args, n.attr): n for n in program.nodes if n.op in REDUCTIONS
+    }
     gradients: dict[Node, Value] = {}
 
     def add(node: Node, g: Value) -> None:
@@ -105,8 +108,10 @@ def pullback(
         add(node, given._retype(node.dtype.held))
     for node in reversed(program.nodes):
         if node.args and node in gradients and node in wanted:
-            operands = _operands(graph, node, means)
-            rules = OPS[node.op].gradients if node.op in OPS else (RULES[node.op],)
+            operands = _operands(graph, node, reductions)
+            rules = (
+                OPS[node.op].gradients if node.op in OPS else STRUCTURAL[node.op].gradients(node)
+            )
             for arg, rule in zip(node.args, rules, strict=False):
                 if rule and arg in wanted:
                     with graph._builtin(node.builtin):
@@ -114,7 +119,7 @@ def pullback(
     return {node: gradients[node] for node in wrt if node in gradients}
 
 
-def _operands(graph: Graph, node: Node, means: Mapping[tuple[Node, object], Node]) -> list[Value]:
+def _operands(graph: Graph, node: Node, reductions: Mapping[object, Node]) -> list[Value]:
     """What the node's rules are given: its operands, in the precision that it read them in."""
 
     def read(arg: Node, dtype: DType) -> Value:
@@ -124,54 +129,14 @@ def _operands(graph: Graph, node: Node, means: Mapping[tuple[Node, object], Node
         return Value(graph, arg) if ready else Value(graph, arg)._retype(dtype)
 
     operands = list(map(read, node.args, node.operand_types()))
-    if node.op == "var":  # the program's own mean, if it has one, is a statistic that can be saved
-        known = means.get((node.args[0], node.attr))
-        operands.append(Value(graph, known) if known else _mean(operands[0], node.attr))
+    if node.op in STRUCTURAL and (op := STRUCTURAL[node.op].companion):
+        # The program's own, if it has one, is a statistic that can be saved.
+        known = reductions.get((op, node.args, node.attr))
+        operands.append(Value(graph, known) if known else operands[0]._reduce(op, node.attr))
     return operands
 
 
 def _unbroadcast(g: Value, shape: Shape) -> Value:
     padded = (1,) * (g.ndim - len(shape)) + shape
     axes = [i for i, size in enumerate(g._node.shape) if size != padded[i]]
-    return (reduce("sum", g, axes, True) if axes else g)._derive("reshape", shape)
-
-
-def _mean(x: Value, axes: Sequence[int]) -> Value:
-    return reduce("mean", x, axes, True)
-
-
-def _count(y: Value, x: Value) -> Dim:
-    return sizes.product(x._node.shape[i] for i in y._node.attr)
-
-
-def _max_gradient(g: Value, y: Value, x: Value) -> Value:
-    # Not `x == y`: autograd would save y and recompute x, and a last bit's difference between
-    # two kernels would leave no winner.
-    winners = (x == x._derive("max", y._node.shape, y._node.attr))._retype(g._node.dtype)
-    return g / reduce("sum", winners, y._node.attr, True) * winners
-
-
-def _normalize_gradient(
-    g: Value, xhat: Value, x: Value, rstd: Value, mean: Value | None = None
-) -> Value:
-    centered = g if mean is None else g - _mean(g, xhat._node.attr)
-    return rstd * (centered - xhat * _mean(g * xhat, xhat._node.attr))
-
-
-def _permute_gradient(g: Value, y: Value, x: Value) -> Value:
-    return g.permute([y._node.attr.index(i) for i in range(x.ndim)])
-
-
-# The gradient of a structural node's first operand, from the same arguments as in `OPS`.
-RULES: dict[str, Callable[..., Value]] = {
-    **dict.fromkeys(("cast", "retype", "layout", "broadcast"), lambda g, y, x: g),
-    "reshape": lambda g, y, x: g._derive("reshape", x._node.shape),
-    "permute": _permute_gradient,
-    "slice": lambda g, y, x: g._derive("pad", x._node.shape, y._node.attr),
-    "pad": lambda g, y, x: g._derive("slice", x._node.shape, y._node.attr),
-    "sum": lambda g, y, x: g._derive("broadcast", x._node.shape),
-    "mean": lambda g, y, x: (g / _count(y, x))._derive("broadcast", x._node.shape),
-    "var": lambda g, y, x, mean: g / _count(y, x) * 2 * (x - mean),
-    "max": _max_gradient,
-    "normalize": _normalize_gradient,
-}
+    return (g._reduce("sum", axes) if axes else g)._reshape(shape)

@@ -6,7 +6,8 @@ A contracted product is not rounded, so it does not cancel against a rounded cop
 
 from __future__ import annotations
 
-from normc.ir.program import VIEWS, Node, Program
+from normc.ir.program import Node, Program
+from normc.ir.structural import VIEWS
 
 _PRODUCTS = ("mul", "square", "normalize", "silu", "gelu", "gelu_tanh", "mish")
 # Ops whose result can have the very magnitude of an operand.

@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 from normc.ir import sizes
 from normc.ir.dtypes import FLOAT32
 from normc.ir.graph import Graph, Value, reopen
-from normc.ir.program import INVERTIBLE, REDUCTIONS, Node, Output, Program, live, verify
+from normc.ir.program import Node, Output, Program, live
+from normc.ir.structural import INVERTIBLE, REDUCTIONS, STRUCTURAL
+from normc.ir.verify import verify
 from normc.passes.autodiff import (
-    RULES,
     gradient_name,
     pullback,
     round_gradient,
@@ -108,7 +109,8 @@ class Partition:
             taken.add(name)
             array = graph._declare(Node("input", (), node.shape, node.dtype, name=name))
             while node is not value:  # an invertible view's gradient rule is its inverse
-                array = RULES[node.op](array, Value(graph, node), Value(graph, node.args[0]))
+                inverse = STRUCTURAL[node.op].gradient
+                array = inverse(array, Value(graph, node), Value(graph, node.args[0]))
                 node = node.args[0]
             yield array._retype(value.dtype)._node
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import cache
 
 from normc.ir import sizes
+from normc.ir.builder import BUILTIN
 from normc.ir.dtypes import FLOAT8_E4M3, FLOAT32
 from normc.ir.sizes import Size
 from normc.passes.task import (
-    BUILTIN,
     FINITE,
     REDUCTIONS,
     Access,

@@ -27,13 +27,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from normc.ir import sizes
-from normc.ir.dtypes import DType
+from normc.ir.dtypes import BOOL, DType
+from normc.ir.ops import OPS
 from normc.ir.program import Node
 from normc.ir.sizes import Dim
 
 REDUCTIONS = ("sum", "max", "moments", "merge")
 FIELDS = ("count", "mean", "m2")
-BUILTIN, FINITE = "builtin", "finite"
+FINITE = "finite"
 
 
 @dataclass(frozen=True, order=True)
@@ -193,8 +194,9 @@ class Pool:
 
 
 def apply(op: str, *args: Term, attr: Any = None, name: str = "") -> Term:
-    """A term of the type of its last operand."""
-    return args[0].pool.make(op, args, args[-1].type, attr, name)
+    """A term of the type of its last operand, unless it is a comparison."""
+    type = BOOL if op in OPS and OPS[op].boolean else args[-1].type
+    return args[0].pool.make(op, args, type, attr, name)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ import pytest
 
 from normc.ir.graph import finish
 from normc.ir.ops import OPS
-from normc.ir.program import LEAVES, REDUCTIONS, VIEWS
+from normc.ir.program import LEAVES
+from normc.ir.structural import STRUCTURAL
 from tests.random_graphs import Case, check
 
 
@@ -33,7 +34,7 @@ def test_a_seed_always_draws_the_same_case():
 def test_random_graphs_use_every_kind_of_node():
     graphs = (Case(seed, scale=0.1, mode="vjp").graph for seed in range(400))
     seen = {node.op for graph in graphs for node in finish(graph).nodes}
-    assert seen == {*OPS, *LEAVES, *REDUCTIONS, *VIEWS, "cast", "retype", "normalize", "pad"}
+    assert seen == {*OPS, *LEAVES, *STRUCTURAL}
 
 
 def test_the_bounds_would_catch_an_error_of_two_percent():

@@ -8,7 +8,8 @@ import pytest
 import normc as nc
 from normc.ir.dtypes import FLOAT16, FLOAT32
 from normc.ir.graph import MAX_NODES, finish
-from normc.ir.program import Node, Output, Program, verify
+from normc.ir.program import Node, Output, Program
+from normc.ir.verify import verify
 
 
 def add_norm():

@@ -6,7 +6,7 @@ import torch
 import normc as nc
 from normc.ir.dtypes import FLOAT32, FLOAT64
 from normc.ir.graph import MAX_NODES, finish
-from normc.ir.program import REDUCTIONS
+from normc.ir.structural import REDUCTIONS
 from normc.passes.partition import partition
 from tests.ir.expressions import trace
 from tests.random_graphs import Case
@@ -108,7 +108,7 @@ def test_identical_gradients_are_stored_once_if_their_layouts_agree():
 
 def test_an_overwritten_statistic_is_saved_as_a_copy():
     def function(x, mean, var):
-        return nc.batch_norm(x, running_mean=mean, running_var=var) * var
+        return x * var + nc.batch_norm(x, running_mean=mean, running_var=var)
 
     parts = split(function, X, W, W, needed=[0])
     assert [i for i in parts.saved if i < 3] == [0]

@@ -182,7 +182,7 @@ class Translation:
 
     @property
     def updated(self) -> list[Node]:
-        return [n for n in self.inputs if self.values[n]._node in self.graph._updates]
+        return [n for n in self.inputs if self.graph._state(self.values[n]) in self.graph._updates]
 
     def _check(self, node: Node) -> None:
         for tensor in (node, *operands(node)):

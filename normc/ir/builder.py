@@ -1,0 +1,81 @@
+"""What a structural op may ask for when it is lowered. `passes.lower` provides it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from normc.ir.dtypes import DType
+from normc.ir.program import Node
+from normc.ir.sizes import Dim, Shape
+
+# An op gets these from the builder and hands them back, without looking inside.
+Lowered: TypeAlias = Any  # a lowered node: a term, and the axes of each of its dimensions
+Term: TypeAlias = Any  # one element's value: a `passes.task.Term`
+
+BUILTIN = "builtin"  # the `attr` of an elementwise term whose node is `builtin`
+
+
+class Memory(NamedTuple):
+    """Where an array lies. A dimension that does not step evenly has several runs."""
+
+    buffer: Any
+    runs: Sequence[Sequence[tuple[Dim, Dim]]]  # each dimension's (size, stride), outermost first
+    offset: tuple[Dim, ...] = ()  # to be added up
+
+
+class Reduced(NamedTuple):
+    """The operand of a reduction."""
+
+    x: Term
+    axes: frozenset[Any]  # those of the reduced axes that x varies over
+    count: Term  # of the elements along `axes`
+    repeats: Dim  # of each of them along the other reduced axes, over which x is broadcast
+    ops: Collection[str]  # all the program's reductions of x over the same axes
+
+
+class Builder(Protocol):
+    def operand(self, node: Node) -> Lowered:
+        """The node's first operand."""
+
+    def attempt(self, node: Node, use: Callable[[Lowered], Lowered | None], reason: str) -> Lowered:
+        """`use` of the node's value, or of a copy in memory if that gives None."""
+
+    def constant(self, number: float | Dim, node: Node) -> Lowered:
+        """`number` in every element of the node's shape."""
+
+    def elementwise(self, node: Node, rule: Callable[..., Term]) -> Lowered:
+        """`rule` of the terms of the node's operands, which are broadcast together."""
+
+    def reduction(self, node: Node, rule: Callable[[Reduced], Term]) -> Lowered:
+        """`rule` of the node's operand over the dimensions `node.attr`."""
+
+    def rearranged(self, value: Lowered, order: Iterable[int], shape: Shape) -> Lowered:
+        """The value's dimensions in `order`, with those of size 1 broadcast to `shape`."""
+
+    def regrouped(self, value: Lowered, shape: Shape) -> Lowered | None:
+        """The value with its axes dealt out to `shape`, if they can be."""
+
+    def share_axes(self, a: Lowered, b: Lowered, dimension: int) -> None:
+        """Have one loop run over this dimension of both, if it can."""
+
+    def memory(self, value: Lowered) -> Memory | None:
+        """Where the value lies, unless it is computed."""
+
+    def temporary(self, node: Node, reason: str) -> Memory:
+        """New contiguous memory for the node's value. `explain` shows the reason."""
+
+    def load(self, memory: Memory) -> Lowered:
+        """The array in `memory`, with axes of its own."""
+
+    def store(self, value: Lowered, memory: Memory) -> None:
+        """Write to memory that has one run for each dimension."""
+
+    def apply(self, op: str, *args: Term, attr: Any = None, name: str = "") -> Term:
+        """An elementwise op or a reduction of a Task."""
+
+    def number(self, number: float | Dim, like: Term) -> Term:
+        """A constant of the type of `like`."""
+
+    def converted(self, term: Term, dtype: DType) -> Term:
+        """`term` rounded to `dtype`."""

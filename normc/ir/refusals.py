@@ -1,0 +1,103 @@
+"""What a traced value says when it is used as an array, a tensor or a Python number."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from normc.errors import BadType, NoAttribute
+
+# For each ufunc that NumPy's operators call, the method of the operand on the right.
+_REFLECTED = {
+    "add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv",
+    "floor_divide": "rfloordiv", "remainder": "rmod", "power": "rpow", "matmul": "rmatmul",
+    "bitwise_and": "rand", "bitwise_or": "ror", "bitwise_xor": "rxor", "equal": "eq",
+    "not_equal": "ne", "less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal": "le",
+}  # fmt: skip
+# What to write for a method or function of NumPy's or torch's.
+_SPELLINGS = {
+    name: spelling
+    for names, spelling in {
+        "T mT t transpose swapaxes movedim": "x.permute(...)",
+        "view flatten unflatten squeeze unsqueeze": "x.reshape(...)",
+        "to type float half bfloat16 double": "x.astype(dtype)",
+        "contiguous": 'x.with_layout("contiguous")',
+        "size": "x.shape",
+        "dim": "x.ndim",
+        "pow power": "x ** y",
+        "clamp": "normc.clip(x, min, max)",
+        "amax": "normc.max(x, axes)",
+        "absolute": "normc.abs(x)",
+        "std": "normc.sqrt(normc.var(x, axes))",
+    }.items()
+    for name in names.split()
+}
+# Those that are functions of normc's by the same name.
+FUNCTIONS = """
+abs batch_norm clip elu erf exp gelu group_norm instance_norm layer_norm leaky_relu log max maximum
+mean minimum mish normalize relu rms_norm round rsqrt sigmoid silu softplus sqrt square sum tanh var
+where
+""".split()  # noqa: SIM905
+
+
+def _instead(name: str) -> str:
+    own = f"normc.{name}(x, ...)" if name in FUNCTIONS else "normc's functions and operators"
+    return f"use {_SPELLINGS.get(name, own)}"
+
+
+def _refused(message: str) -> Callable[..., NoReturn]:
+    def method(self: object, *operands: object) -> NoReturn:
+        raise BadType(message)
+
+    return method
+
+
+class Refusals:
+    """The base of `Value`. Each error says what to write instead."""
+
+    def __bool__(self) -> NoReturn:
+        raise BadType("a traced value has no truth value: use normc.where(condition, a, b)")
+
+    def __float__(self) -> NoReturn:
+        raise BadType("a traced value is not a Python number: use normc's functions on it")
+
+    __int__ = __float__
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise BadType("a traced value has no elements yet: use normc's functions, not NumPy's")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: object) -> Any:
+        name, left = ufunc.__name__, inputs[0]
+        if method != "__call__" or kwargs or name not in _REFLECTED or isinstance(left, Refusals):
+            advice = _instead(name if method == "__call__" else "")
+            raise BadType(f"numpy.{name}: got a traced value, which is no array: {advice}")
+        # This is `numpy_scalar * value`. A comparison hands over its scalar as an array.
+        number = left[()] if getattr(left, "shape", None) == () else left
+        return getattr(self, f"__{_REFLECTED[name]}__")(number)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *args: object, **kwargs: object) -> NoReturn:
+        name = function.__name__
+        raise BadType(f"torch's {name}: got a traced value, which is no tensor: {_instead(name)}")
+
+    if not TYPE_CHECKING:  # or a type checker would accept every misspelling
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise NoAttribute(f"a traced value has no attribute {name!r}: {_instead(name)}")
+
+    __matmul__ = __rmatmul__ = _refused(
+        "normc has no matrix product: do `@` outside, and pass its result in"
+    )
+    __setitem__ = __delitem__ = _refused(
+        "a traced value cannot be written to: use normc.where(condition, a, b)"
+    )
+    __contains__ = _refused("`in` needs a traced value's elements: use normc.max(x == y) > 0")
+    __reversed__ = _refused("reversed() takes no traced value: use x[::-1]")
+    __round__ = _refused("round() takes no traced value: use normc.round(x)")
+    __floor__ = __ceil__ = __trunc__ = _refused(
+        "the math module takes no traced value: use x // 1 to round down, or -(-x // 1) to round up"
+    )
+    __divmod__ = __rdivmod__ = _refused("divmod() takes no traced value: use x // y and x % y")
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refused(
+        "a traced value has no bits to shift: multiply or divide it by 2.0 ** n"
+    )
