@@ -51,7 +51,7 @@ class Coverage:
         def cover(values: Values) -> None:
             if all(values.values()) and not any(known.accepts(values) for known in classes):
                 told = {name: n for name, n in values.items() if name not in unknown}
-                variant = self._plan(program, self.layouts, told, self.device, schedule)
+                variant = self._plan(program, self.layouts, told, schedule)
                 classes[_guarded(variant, program, ())] = _largest(program, values)
 
         for values in given:
@@ -67,15 +67,16 @@ class Coverage:
         rest = (_guarded(v, program, ()) for v in (*widened, self._any_size()))
         return list(dict.fromkeys((*self._empty(), *classes, *rest)))
 
-    def _plan(self, *problem: Any) -> Variant:
-        return self.make_variant(*problem, self.options.batch_invariant)
-
-    def _general(self, program: Program, layouts: Sequence[Layout], schedule: Schedules) -> Variant:
-        return self._plan(program, tuple(layouts), None, self.device, schedule)
+    def _plan(
+        self, program: Program, layouts: Sequence[Layout], values: Values | None, wanted: Schedules
+    ) -> Variant:
+        """Without `values`, the variant takes any sizes that are at least 1."""
+        invariant = self.options.batch_invariant
+        return self.make_variant(program, tuple(layouts), values, self.device, wanted, invariant)
 
     def _any_size(self) -> Variant:
         try:
-            return self._general(self.program, self.layouts, self.options.schedule)
+            return self._plan(self.program, self.layouts, None, self.options.schedule)
         except BadValue as error:
             reason = "An export takes any size, so its schedule must too, unless sizes are static"
             raise BadValue(f"{error}. {reason}") from None
@@ -96,7 +97,7 @@ class Coverage:
         for zeros in itertools.islice(itertools.chain.from_iterable(sets), _MOST_EMPTY):
             if not any(_zeroed(c.size, zeros) == 0 and 0 in c.refused for c in program.checks):
                 layouts = [replace(x, strides=_zeroed(x.strides, zeros)) for x in self.layouts]
-                variant = self._general(_without(program, zeros), layouts, schedule)
+                variant = self._plan(_without(program, zeros), layouts, None, schedule)
                 yield _guarded(variant, program, zeros)
 
 

@@ -18,6 +18,7 @@ from normc.ir.sizes import Apply, Expr, Size
 from normc.runtime.launch import Scalar
 from normc.schedules.shape_env import Guard
 
+_ENDINGS = (".h", ".c", ".cubins")
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("normc.aot"),
     undefined=jinja2.StrictUndefined,
@@ -90,9 +91,8 @@ def render(bundle: Bundle) -> dict[str, bytes]:
             return f"{{.pointer = {address(arg)}}}"
         if isinstance(arg, Scalar):
             node = program.floats[arg.slot]
-            return (
-                f"{{.real = {f'args->{fields[node]}' if node in fields else _double(node.attr)}}}"
-            )
+            value = f"args->{fields[node]}" if node in fields else _double(node.attr)
+            return f"{{.real = {value}}}"
         return f"{{.{'real' if kind in 'fd' else 'integer'} = {expr(arg)}}}"
 
     def byte_count(node: Node) -> str:
@@ -114,9 +114,5 @@ def render(bundle: Bundle) -> dict[str, bytes]:
     }
     helpers = (numerator, expr, test, address, argument, byte_count)
     context |= {helper.__name__: helper for helper in helpers} | {"words": _words}
-    return {
-        bundle.name + ending: _TEMPLATES.get_template(f"launcher{ending}.j2")
-        .render(context)
-        .encode()
-        for ending in (".h", ".c", ".cubins")
-    }
+    templates = {end: _TEMPLATES.get_template(f"launcher{end}.j2") for end in _ENDINGS}
+    return {bundle.name + end: each.render(context).encode() for end, each in templates.items()}

@@ -35,7 +35,7 @@ def _cuda_variant(
 class Toolchain:
     """The argument of the first two is the arrays' device, or None to build without running.
 
-    The limits are a GPU's `Device` or the CPU's `Processor`, and go to the other two.
+    The limits are a GPU's `Device` or the CPU's `InstructionSet`, and go to the other two.
     """
 
     limits: Callable[[int | None], Any]

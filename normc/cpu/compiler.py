@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from normc.compiler.assembly import Assembly, Values, regions
 from normc.compiler.variant import Variant
 from normc.cpu.codegen import kernel_source, with_helpers
-from normc.cpu.runtime import Processor
+from normc.cpu.runtime import InstructionSet
 from normc.cpu.schedule import CpuChooser
 from normc.ir.dtypes import FLOAT64
 from normc.ir.program import Program
@@ -22,7 +22,7 @@ def make_variant(
     program: Program,
     layouts: Sequence[Layout],
     values: Values,
-    processor: Processor,
+    instructions: InstructionSet,
     schedule: object,
     batch_invariant: bool,
 ) -> Variant:
@@ -32,7 +32,7 @@ def make_variant(
     wide = [term for task in tasks for term in task.terms if term.type is FLOAT64]
     # In a batch of 1 a sample's own number has no axis, and the width decides bits.
     doubles = any(t.axes or (batch_invariant and t.op in ("load", "cast")) for t in wide)
-    width = processor.vector_bytes // (8 if doubles else 4)
+    width = instructions.vector_bytes // (8 if doubles else 4)
     chooser = CpuChooser(env, width, batch_invariant)
     inputs = buffers[: len(program.arrays)]
     planned = list(planner.plan(tasks, inputs, lambda task, _: chooser.choose(task)))

@@ -36,10 +36,11 @@ extern "C" void normc_entry(const Word* words, Index share, Index shares) {{
 }}
 """
 _TYPES = {"P": "void*", "q": "Index", "f": "float", "d": "double"}
+_CONSTANT, _POINTER, _SCALAR = range(3)  # the kinds of argument
 
 
 @dataclass(frozen=True)
-class Processor:
+class InstructionSet:
     chip: str
     vector_bytes: int
     features: tuple[str, ...] = ()  # as the compiler's -m options name them
@@ -48,10 +49,10 @@ class Processor:
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _X86 = (
-    Processor("avx512-bf16", 64, (*_AVX512, "avx512bf16")),
-    Processor("avx512", 64, _AVX512),
-    Processor("avx2", 32, _AVX2),
-    Processor("sse2", 16),
+    InstructionSet("avx512-bf16", 64, (*_AVX512, "avx512bf16")),
+    InstructionSet("avx512", 64, _AVX512),
+    InstructionSet("avx2", 32, _AVX2),
+    InstructionSet("sse2", 16),
 )
 _PF_FORKNOEXEC = 0x40  # Linux's flag of a process that has forked and has not run exec since
 
@@ -78,10 +79,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-def processor() -> Processor:
+def instruction_set() -> InstructionSet:
     """The best instruction set that both this machine and the compiler have."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
-        return Processor(platform.machine(), 16)
+        return InstructionSet(platform.machine(), 16)
     macros = hostcc.native_macros()
     return next(p for p in _X86 if all(f"__{name.upper()}__" in macros for name in p.features))
 
@@ -89,8 +90,8 @@ def processor() -> Processor:
 class Cpu:
     """The back end. A launch's `blocks` are the most shares that its work is worth cutting into."""
 
-    def __init__(self, processor: Processor) -> None:
-        self._features = [f"-m{name}" for name in processor.features]
+    def __init__(self, instructions: InstructionSet) -> None:
+        self._features = [f"-m{name}" for name in instructions.features]
 
     def build(self, code: Code) -> Binary:
         entry = _ENTRY.format(
@@ -105,16 +106,18 @@ class Cpu:
         return Binary(code, hostcc.build(code.source + entry, flags))
 
     def bind(self, launches: Sequence[Launch]) -> Runner:
-        """Lays out the plan and the call as cpu.cpp reads them."""
+        """Lays out the plan and the call as pool.cpp reads them."""
         numbers = [len(launches)]
         for launch in launches:
             entry = ctypes.cast(hostcc.load(launch.binary.image).normc_entry, ctypes.c_void_p)
             numbers += [entry.value or 0, launch.blocks, len(launch.args)]
             for arg in launch.args:
                 if isinstance(arg, Pointer):
-                    numbers += [1, arg.slot, arg.offset]
+                    numbers += [_POINTER, arg.slot, arg.offset]
+                elif isinstance(arg, Scalar):
+                    numbers += [_SCALAR, arg.slot, 0]
                 else:
-                    numbers += [2, arg.slot, 0] if isinstance(arg, Scalar) else [0, 0, int(arg)]
+                    numbers += [_CONSTANT, 0, int(arg)]
         plan, launcher = struct.pack(f"{len(numbers)}q", *numbers), _launcher()
         parallel = any(launch.blocks > 1 for launch in launches)
 

@@ -20,8 +20,8 @@ def _plan(program: Program, *request: Any) -> Variant:
 
 CPU = Target(
     toolchain=Toolchain(
-        limits=lambda _: runtime.processor(),
-        backend=lambda processor, _: runtime.Cpu(processor),
+        limits=lambda _: runtime.instruction_set(),
+        backend=lambda instructions, _: runtime.Cpu(instructions),
         make_variant=partial(planned, _plan),
     )
 )

@@ -29,8 +29,8 @@ _MAX_SHARED = 227 * 1024  # sm_90's limit
 
 _ENTRY = """
 extern "C" __attribute__((visibility("default")))
-void normc_entry(const normc_emulator::Machine* normc_machine, const normc_emulator::Word* words) {{
-  normc_emulator::machine = normc_machine;
+void normc_entry(const normc_emulator::Runtime* normc_runtime, const normc_emulator::Word* words) {{
+  normc_emulator::runtime = normc_runtime;
   ::{name}({arguments});
 }}
 """

@@ -1,5 +1,5 @@
 // The emulator's scheduler: runs a launch's threads as fibers. Built once, after emulator.h.
-// One launch runs at a time, which emulator.py sees to.
+// One launch runs at a time, which backend.py sees to.
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -74,7 +74,7 @@ struct Fiber {
 };
 
 Launch launch;
-void (*kernel)(const Machine*, const Word*);
+void (*kernel)(const Runtime*, const Word*);
 const Word* arguments;
 Block* blocks;  // those that run together
 Fiber *fibers, *current;
@@ -83,7 +83,7 @@ size_t stack_count;
 Context scheduler;
 unsigned random_state;
 char error[400];
-extern Machine state;
+extern Runtime state;
 
 // Stops the launch. Called on a fiber, it does not return.
 void fail(const char* format, ...) {
@@ -119,7 +119,7 @@ unsigned arrive(Barrier& barrier, int site) {
 }
 
 // Yields even as the last to arrive, so that the chosen order decides who goes on first.
-void meet(Barrier& barrier, int site, const char* place) {
+void arrive_and_wait(Barrier& barrier, int site, const char* place) {
   current->counter = &barrier.phase, current->waits_at = place;
   current->target = arrive(barrier, site);
   normc_switch(&current->context, &scheduler);
@@ -129,23 +129,23 @@ void sync_block(int line) {
   Barrier& barrier = current->block->barrier;
   if (barrier.arrived && barrier.site != line)
     fail("mismatched barriers: __syncthreads at lines %d and %d", barrier.site, line);
-  meet(barrier, line, "__syncthreads");
+  arrive_and_wait(barrier, line, "__syncthreads");
 }
 
 Warp& own_warp() { return current->block->warps[current->thread / 32]; }
 
-void meet_warp(bool shuffles) {
+void sync_lanes(bool shuffles) {
   Barrier& barrier = own_warp().barrier;
   if (barrier.arrived && barrier.site != shuffles)
     fail("mismatched barriers: a shuffle and __syncwarp");
-  meet(barrier, shuffles, shuffles ? "a shuffle" : "__syncwarp");
+  arrive_and_wait(barrier, shuffles, shuffles ? "a shuffle" : "__syncwarp");
 }
 
 unsigned shuffle(unsigned value, int lane) {
   unsigned phase = own_warp().barrier.phase + 1;
   auto* lanes = own_warp().lanes[phase % 2];  // a lane may be one shuffle ahead of its readers
   lanes[current->thread % 32] = {value, phase};
-  meet_warp(true);
+  sync_lanes(true);
   return lanes[lane & 31].phase == phase ? lanes[lane & 31].value : ~0u;  // that lane has exited
 }
 
@@ -191,8 +191,8 @@ void wait_copies(int pending) {
   if (copy < end) memmove(current->copies, copy, (end - copy) * sizeof(Copy));
 }
 
-Machine state = {
-    {}, {}, {}, {}, nullptr, sync_block, [] { meet_warp(false); }, shuffle,
+Runtime state = {
+    {}, {}, {}, {}, nullptr, sync_block, [] { sync_lanes(false); }, shuffle,
     cluster_arrive, cluster_wait, cluster_peer,
     wait_until, copy_async, [] { ++current->copy_groups; }, wait_copies, fail};
 

@@ -9,7 +9,7 @@ struct Index { unsigned x; };
 union Word { long long integer; double real; };  // one kernel argument
 
 // What a kernel sees of the scheduler: the running thread, and the calls that may suspend it.
-struct Machine {
+struct Runtime {
   Index thread, block, threads, blocks;
   unsigned char* shared;
   void (*sync_block)(int line);
@@ -25,7 +25,7 @@ struct Machine {
   void (*fail)(const char* format, ...);
 };
 
-static const Machine* machine;
+static const Runtime* runtime;
 
 template <class T> constexpr char code_of(T*) { return 'P'; }
 template <class T> constexpr char code_of(T) {
@@ -71,23 +71,22 @@ inline unsigned bfloat_bits(float x) {
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __cluster_dims__(...)
 #define __align__(n) __attribute__((aligned(n)))
 #define memcpy __builtin_memcpy
 
-#define NORMC_MACHINE (*::normc_emulator::machine)
-#define threadIdx NORMC_MACHINE.thread
-#define blockIdx NORMC_MACHINE.block
-#define blockDim NORMC_MACHINE.threads
-#define gridDim NORMC_MACHINE.blocks
-#define __syncthreads() NORMC_MACHINE.sync_block(__LINE__)
+#define NORMC_RUNTIME (*::normc_emulator::runtime)
+#define threadIdx NORMC_RUNTIME.thread
+#define blockIdx NORMC_RUNTIME.block
+#define blockDim NORMC_RUNTIME.threads
+#define gridDim NORMC_RUNTIME.blocks
+#define __syncthreads() NORMC_RUNTIME.sync_block(__LINE__)
 
-inline void __syncwarp() { NORMC_MACHINE.sync_warp(); }
+inline void __syncwarp() { NORMC_RUNTIME.sync_warp(); }
 inline unsigned __shfl_sync(unsigned, unsigned v, int lane) {
-  return NORMC_MACHINE.shuffle(v, lane);
+  return NORMC_RUNTIME.shuffle(v, lane);
 }
 inline unsigned __shfl_xor_sync(unsigned, unsigned v, int lane_mask) {
-  return NORMC_MACHINE.shuffle(v, threadIdx.x ^ lane_mask);
+  return NORMC_RUNTIME.shuffle(v, threadIdx.x ^ lane_mask);
 }
 inline bool __any_sync(unsigned mask, bool any) {
   for (int distance = 1; distance < 32; distance *= 2) any |= __shfl_xor_sync(mask, any, distance);
@@ -102,12 +101,6 @@ inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline unsigned __funnelshift_r(unsigned lo, unsigned hi, unsigned shift) {
   return ((unsigned long long)hi << 32 | lo) >> (shift & 31);
-}
-inline unsigned __byte_perm(unsigned lo, unsigned hi, unsigned selector) {
-  unsigned long long bytes = (unsigned long long)hi << 32 | lo;
-  unsigned result = 0;
-  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
-  return result;
 }
 
 #define NORMC_MIN_MAX(T) \
@@ -130,7 +123,6 @@ NORMC_UNARY(trunc) NORMC_UNARY(floor) NORMC_BINARY(pow) NORMC_BINARY(fmin) NORMC
 NORMC_BINARY(copysign) NORMC_BINARY(fmod) NORMC_MATH(fma, NORMC_XYZ, x, y, z)
 static inline double rsqrt(double x) { return 1 / __builtin_sqrt(x); }
 static inline float rsqrt(float x) { return 1 / __builtin_sqrt(x); }
-static inline float rsqrtf(float x) { return rsqrt(x); }
 template <class T> bool isnan(T x) { return x != x; }
 template <class T> bool isinf(T x) { return __builtin_isinf(x); }
 
@@ -154,28 +146,28 @@ inline void sleep_cycles(int) {}
 inline void prefetch(const void*) {}
 inline unsigned opaque(unsigned word) { return word; }
 template <int BYTES> void load_in_order(unsigned* words, const void* global) {
-  if ((unsigned long long)global % BYTES) NORMC_MACHINE.fail("misaligned load of %d bytes", BYTES);
+  if ((unsigned long long)global % BYTES) NORMC_RUNTIME.fail("misaligned load of %d bytes", BYTES);
   words[0] = 0;
   for (int b = 0; b < BYTES; ++b) ((char*)words)[b] = ((const char*)global)[b];
 }
 template <int BYTES> void store_in_order(void* global, const unsigned* words) {
-  if ((unsigned long long)global % BYTES) NORMC_MACHINE.fail("misaligned store of %d bytes", BYTES);
+  if ((unsigned long long)global % BYTES) NORMC_RUNTIME.fail("misaligned store of %d bytes", BYTES);
   for (int w = 0; w < BYTES / 4; ++w) ((unsigned*)global)[w] = words[w];
 }
 
-inline unsigned char* shared_memory() { return NORMC_MACHINE.shared; }
+inline unsigned char* shared_memory() { return NORMC_RUNTIME.shared; }
 
 template <int BYTES> void copy_async(void* shared, const void* global) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "cp.async moves 4, 8 or 16 bytes");
-  NORMC_MACHINE.copy_async(shared, global, BYTES);
+  NORMC_RUNTIME.copy_async(shared, global, BYTES);
 }
-inline void commit_copies() { NORMC_MACHINE.commit_copies(); }
-template <int PENDING> void wait_copies() { NORMC_MACHINE.wait_copies(PENDING); }
+inline void commit_copies() { NORMC_RUNTIME.commit_copies(); }
+template <int PENDING> void wait_copies() { NORMC_RUNTIME.wait_copies(PENDING); }
 
-inline void cluster_arrive() { NORMC_MACHINE.cluster_arrive(); }
-inline void cluster_wait() { NORMC_MACHINE.cluster_wait(); }
+inline void cluster_arrive() { NORMC_RUNTIME.cluster_arrive(); }
+inline void cluster_wait() { NORMC_RUNTIME.cluster_wait(); }
 template <class T> T* cluster_peer(T* shared_pointer, int rank) {
-  return (T*)NORMC_MACHINE.cluster_peer(shared_pointer, rank);
+  return (T*)NORMC_RUNTIME.cluster_peer(shared_pointer, rank);
 }
 
 // Only one fiber runs at a time, so plain accesses are atomic and ordered.
@@ -185,11 +177,11 @@ inline void store_remote(void* place, const unsigned* words, unsigned long long*
   *cluster_peer(barrier, rank) += 16;
 }
 inline void mbarrier_wait(unsigned long long* barrier, int bytes, int phase) {
-  NORMC_MACHINE.wait_until((unsigned*)barrier, bytes * (phase + 1), false);
+  NORMC_RUNTIME.wait_until((unsigned*)barrier, bytes * (phase + 1), false);
 }
 inline void gang_signal(unsigned* counter) { ++*counter; }
 inline bool gang_wait(const unsigned* counter, unsigned target, bool patient) {
-  if (patient) NORMC_MACHINE.wait_until(counter, target, true);
+  if (patient) NORMC_RUNTIME.wait_until(counter, target, true);
   return *counter >= target;
 }
 inline unsigned long long atomicAdd(unsigned long long* at, int step) { return (*at += step) - step; }
@@ -205,7 +197,7 @@ inline void release_next_kernel() {}
 // -fsanitize=alignment calls this. A misaligned access faults on a GPU, so it is always an error.
 extern "C" void __ubsan_handle_type_mismatch_v1(void* site, void*) {
   struct Site { const char* file; unsigned line; };
-  NORMC_MACHINE.fail("misaligned access at line %u", ((Site*)site)->line);
+  NORMC_RUNTIME.fail("misaligned access at line %u", ((Site*)site)->line);
 }
 #endif
 

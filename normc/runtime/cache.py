@@ -191,9 +191,9 @@ def _store(name: str, data: bytes) -> None:
     with _lock:
         _room[folder] = _room.get(folder, 0) - _CHECKSUM_BYTES - len(data)
         if _room[folder] < 0:
-            # Listing a large folder is slow, so each sweep makes room for many writes.
+            # Listing a large folder is slow, so each eviction makes room for many writes.
             _room[folder] = limit / 16
-            _sweep(folder, keep=limit - _room[folder])
+            _evict(folder, keep=limit - _room[folder])
 
 
 def _size_limit() -> float:
@@ -204,7 +204,7 @@ def _size_limit() -> float:
     raise BadValue(f"NORMC_CACHE_SIZE_MB is {setting!r}; expected a number of megabytes, 0 or more")
 
 
-def _sweep(folder: Path, keep: float) -> None:
+def _evict(folder: Path, keep: float) -> None:
     """Remove abandoned temporary files, and all code but the `keep` bytes used most recently."""
     for path, status in sorted(_our_files(folder), key=lambda file: -file[1].st_mtime_ns):
         if path.suffix == ".code":
@@ -219,7 +219,7 @@ def _our_files(folder: Path) -> list[tuple[Path, os.stat_result]]:
     files = []
     with suppress(OSError):
         for name in filter(_OUR_FILE.fullmatch, os.listdir(folder)):
-            with suppress(OSError):  # another process may be sweeping too
+            with suppress(OSError):  # another process may be evicting too
                 files.append((folder / name, os.lstat(folder / name)))
     return files
 

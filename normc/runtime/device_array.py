@@ -70,12 +70,12 @@ class DeviceArray:
             owner = allocate(view)
             _transfer("cuMemcpyDtoDAsync", owner._view.pointer, view.pointer, view)
             view = owner._view
-        if wanted == here and stream != -1:  # which asks for no ordering
-            driver.gpu(view.device).follow(stream or LEGACY_STREAM, LEGACY_STREAM)
         if wanted == here:
+            if stream != -1:  # which asks for no ordering
+                driver.gpu(view.device).follow(stream or LEGACY_STREAM, LEGACY_STREAM)
             _lent.add(view.pointer)
         versioned = max_version is not None and max_version[0] >= 1
-        return dlpack.lend(view, owner, versioned, copied=owner is not self)
+        return dlpack.to_capsule(view, owner, versioned, copied=owner is not self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -109,7 +109,7 @@ def borrow(array: Any, what: str) -> View:
     )
 
 
-def lend(view: View, owner: object, versioned: bool, copied: bool) -> object:
+def to_capsule(view: View, owner: object, versioned: bool, copied: bool) -> object:
     """A capsule of memory that `owner` keeps alive. Before 2.1, NumPy has no versioned ones.
 
     NumPy makes it and we correct the device and the dtype. Its deleter is in C, and so is safe

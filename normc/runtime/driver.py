@@ -162,7 +162,7 @@ class Gpu:
             "shared_per_sm": ask("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
             "threads_per_sm": ask("MAX_THREADS_PER_MULTIPROCESSOR"),
             "l2_bytes": ask("L2_CACHE_SIZE"),
-            # Every card takes 8, unless it or its MIG instance has too few sms.
+            # Every card takes 8, unless it or its MIG instance has too few SMs.
             "max_cluster": min(8, sms) if ask("CLUSTER_LAUNCH") else 1,
         }
 

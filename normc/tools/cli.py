@@ -179,7 +179,7 @@ def _gpus() -> str:
     lines = [f"driver for CUDA {version // 1000}.{version % 1000 // 10}"]
     for ordinal in range(driver.call("cuDeviceGetCount")):
         card = toolchain.limits(ordinal)
-        limits = f"{card.chip}, {card.sms} multiprocessors, {card.l2_bytes >> 20} MiB of L2"
+        limits = f"{card.chip}, {card.sms} SMs, {card.l2_bytes >> 20} MiB of L2"
         lines.append(f"cuda:{ordinal} is {driver.gpu(ordinal).name}: {limits}")
     return f"\n{'':<10}".join(lines)
 

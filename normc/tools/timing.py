@@ -165,10 +165,8 @@ class Bench:
         values = self._problem.values
         if (size := evaluate(built.variant.workspace, values)) > self._workspace_size:
             self._workspace, self._workspace_size = self._allocate(size), size
-        run, workspace = (
-            self._backend.bind(built.variant.launches(built.binaries, values)),
-            self._workspace,
-        )
+        run = self._backend.bind(built.variant.launches(built.binaries, values))
+        workspace = self._workspace  # a later variant may replace it with a larger one
 
         def call(number: int) -> None:
             pointers = [self._memory + number * self._size + offset for offset in self._offsets]
@@ -211,7 +209,7 @@ class Bench:
 
 
 def in_turn(timers: Sequence[Timer]) -> list[float]:
-    """Each one's time. They take turns, so that a change of clock speed meets them all alike."""
+    """Each one's time. They take turns, so that a change of clock speed affects them alike."""
     rounds = [[timer(3) for timer in timers] for _ in range(7)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 

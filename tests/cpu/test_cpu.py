@@ -32,11 +32,11 @@ pytestmark = pytest.mark.skipif(not hostcc.compiler(), reason="needs a C++ compi
 
 @pytest.fixture(params=["", "-mno-avx512f", "-mno-avx"], ids=["native", "avx2", "sse2"])
 def instruction_set(request, monkeypatch):
-    native = cpu.processor()
+    native = cpu.instruction_set()
     if request.param and platform.machine() != "x86_64":
         pytest.skip("needs x86")
     monkeypatch.setenv("CXX", " ".join([*hostcc.compiler(), request.param]))
-    if request.param and cpu.processor() == native:
+    if request.param and cpu.instruction_set() == native:
         pytest.skip("is the native one")
 
 
@@ -186,7 +186,9 @@ def test_the_kernel_comes_before_its_helpers_and_only_those_that_it_uses():
 def test_every_helper_can_be_declared_ahead_of_a_kernel(instruction_set):
     names = [helper.name for header in codegen._HEADERS for helper in helpers.defined(header)]
     kernel = f"#if 0\n{' '.join(names)}\n#endif"
-    assert hostcc.build(codegen.with_helpers([kernel], cpu.processor().vector_bytes // 4), ["-w"])
+    assert hostcc.build(
+        codegen.with_helpers([kernel], cpu.instruction_set().vector_bytes // 4), ["-w"]
+    )
 
 
 def test_a_gpu_schedule_changes_nothing():

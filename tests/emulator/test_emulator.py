@@ -159,7 +159,6 @@ def test_maths_and_bit_twins():
         "rsqrt(0.25f) + fma(2.0, 3.0, 4.0) + rintf(2.5f)": 14,
         "sizeof(exp(1.0f)) * 10 + sizeof(erf(1.0))": 48,
         "isnan(s[0]) + isinf(log(0.0)) + isinf(1.0f)": 2,
-        "__byte_perm(0x33221100, 0x77665544, 0x0052)": 0x5522,
         "__funnelshift_r(0x12340000, 0x56, 48)": 0x561234,
         "min(-1, 2) + max(1LL << 33, 0LL) / (1LL << 30)": 7,
     }

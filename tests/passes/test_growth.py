@@ -11,7 +11,7 @@ from normc.compiler import cuda as compiler
 from normc.compiler.assembly import regions
 from normc.compiler.problem import from_hints
 from normc.cpu import compiler as cpu_compiler
-from normc.cpu.runtime import Processor
+from normc.cpu.runtime import InstructionSet
 from normc.ir.graph import finish
 from normc.passes.partition import partition
 from normc.schedules.device import chip
@@ -55,7 +55,7 @@ def test_regions_repeat_little_of_each_others_work(step, count, derive):
 @pytest.mark.parametrize(
     ("backend", "device"),
     [
-        (cpu_compiler, Processor("avx2", 32)),
+        (cpu_compiler, InstructionSet("avx2", 32)),
         (compiler, replace(chip("sm_90"), checks_spills=False)),
     ],
     ids=["cpu", "sm_90"],

@@ -99,7 +99,7 @@ def test_info_shows_the_gpus_or_what_is_wrong(run, fake, monkeypatch):  # noqa: 
     assert status == 0 and "no GPU was found" in output and "NVRTC     13." in output
     fake.version, fake.failures = 13000, {}
     status, output, _ = run("info")
-    assert status == 0 and "cuda:1 is Fake: sm_90, 114 multiprocessors" in output
+    assert status == 0 and "cuda:1 is Fake: sm_90, 114 SMs" in output
 
 
 def test_info_reports_a_cache_that_cannot_be_used(run, monkeypatch):
