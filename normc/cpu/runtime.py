@@ -36,7 +36,7 @@ extern "C" void normc_entry(const Word* words, Index share, Index shares) {{
 }}
 """
 _TYPES = {"P": "void*", "q": "Index", "f": "float", "d": "double"}
-_CONSTANT, _POINTER, _SCALAR = range(3)  # the kinds of argument
+_NUMBER, _POINTER, _FLOAT = range(3)  # the kinds of argument in pool.cpp
 
 
 @dataclass(frozen=True)
@@ -115,9 +115,9 @@ class Cpu:
                 if isinstance(arg, Pointer):
                     numbers += [_POINTER, arg.slot, arg.offset]
                 elif isinstance(arg, Scalar):
-                    numbers += [_SCALAR, arg.slot, 0]
+                    numbers += [_FLOAT, arg.slot, 0]
                 else:
-                    numbers += [_CONSTANT, 0, int(arg)]
+                    numbers += [_NUMBER, 0, int(arg)]
         plan, launcher = struct.pack(f"{len(numbers)}q", *numbers), _launcher()
         parallel = any(launch.blocks > 1 for launch in launches)
 

@@ -139,14 +139,14 @@ class TestWithoutRunning:
         folder = export(nc.vjp(rms()), tmp_path / "rms", batch_invariant=True)
         (build,) = manifest.read(folder).builds
         steps = build.choose({"n": 2**30}, 132).steps
-        assert [step.role for step in steps] == ["row", "combine"]
+        assert [step.role for step in steps] == ["persistent", "combine"]
 
     def test_a_batch_invariant_class_has_the_compiled_kernels_for_any_batch(self, tmp_path):
         sizes = {"n": 8, "d": 64}
         folder = export(rms("d"), tmp_path / "rms", sizes=sizes, batch_invariant=True)
         (step,) = manifest.read(folder).builds[0].choose({"n": 2**20, "d": 64}, 132).steps
         (kernel,) = nc.compile(rms("d"), target="sm_90", sizes=sizes, batch_invariant=True).kernels
-        assert "LANES = 32," in step.code.source and "LANES = 32," in kernel.source
+        assert "LANES = 32;" in step.code.source and "LANES = 32;" in kernel.source
 
     def test_every_variant_follows_the_schedule_or_nothing_is_exported(self, tmp_path):
         held = nc.Schedule().hold("registers").threads(96)

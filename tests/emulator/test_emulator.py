@@ -260,7 +260,7 @@ def test_sanitizers_catch_planted_bug(body, report):
     }}"""
     result = sanitize.run_snippet(f"""
 import ctypes
-from normc.runtime.emulator import Emulator
+from normc.emulator.backend import Emulator
 from normc.runtime.launch import Code, Launch, Pointer
 x, y = (ctypes.c_float * 1024)(), (ctypes.c_float * 1024)()
 binary = Emulator().build(Code("k", {source!r}, "PP"))
