@@ -240,8 +240,9 @@ class _Lowering:
         self.solver.unify(a.dims[dimension], b.dims[dimension])
 
     def memory(self, value: _Value) -> Memory | None:
-        place = value.place
-        return place and Memory(place.buffer, list(map(place.runs, value.dims)), place.offset)
+        if (place := value.place) is None:
+            return None
+        return Memory(place.buffer, list(map(place.runs, value.dims)), place.offset)
 
     def temporary(self, node: Node, reason: str) -> Memory:
         name, shape = node.given_name or node.name or "temp", node.shape

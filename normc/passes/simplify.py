@@ -176,18 +176,11 @@ def split_axis(task: Task, axis: Axis, size: int) -> tuple[Task, Axis, Axis]:
         return replace(access, strides=tuple(kept + added))
 
     def rule(term: Term, args: list[Term]) -> Term:
+        if term.op == "load":
+            return pool.load(divided(term.attr))
         if term.op in REDUCTIONS and axis in term.attr:
             return apply(term.op, *args, attr=term.attr - {axis} | {outer, inner}, name=term.name)
         return rebuilt(term, args)
 
-    return _moved(task, divided, rule), outer, inner
-
-
-def _moved(
-    task: Task, move: Callable[[Access], Access], rule: Callable[[Term, list[Term]], Term]
-) -> Task:
-    """`move` rewrites every load and store, and `rule` the other terms."""
-    new = task.rewrite(
-        lambda t, args: t.pool.load(move(t.attr)) if t.op == "load" else rule(t, args)
-    )
-    return Task(tuple(Store(move(store.access), store.term) for store in new.stores))
+    stores = (Store(divided(store.access), store.term) for store in task.rewrite(rule).stores)
+    return Task(tuple(stores)), outer, inner

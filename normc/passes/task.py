@@ -21,6 +21,7 @@ An elementwise term's `attr` is BUILTIN if its node is `builtin`. Only those may
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -29,12 +30,13 @@ from typing import Any, NamedTuple
 from normc.ir import sizes
 from normc.ir.dtypes import BOOL, DType
 from normc.ir.ops import OPS
-from normc.ir.program import Node
+from normc.ir.program import Node, printed
 from normc.ir.sizes import Dim
 
 REDUCTIONS = ("sum", "max", "moments", "merge")
 FIELDS = ("count", "mean", "m2")
 FINITE = "finite"
+_LONGEST_INLINED = 60  # characters, in print
 
 
 @dataclass(frozen=True, order=True)
@@ -78,6 +80,11 @@ class Access:
     @cached_property
     def axes(self) -> frozenset[Axis]:
         return frozenset(axis for axis, _ in self.strides)
+
+    def __str__(self) -> str:
+        steps = [str(axis) if step == 1 else f"{step}*{axis}" for axis, step in self.strides]
+        index = " + ".join([*steps, *map(str, self.offset)])
+        return f"{printed(self.buffer.name)}[{index or 0}]"
 
     def stride(self, axis: Axis) -> Dim:
         return next((stride for known, stride in self.strides if known == axis), 0)
@@ -245,17 +252,51 @@ class Task:
         return Task(tuple(Store(store.access, new[store.term]) for store in self.stores))
 
     def __str__(self) -> str:
-        def place(access: Access) -> str:
-            steps = [f"{stride}*{axis}" for axis, stride in access.strides]
-            return f"{access.buffer.name}[{' + '.join([*steps, *map(str, access.offset)])}]"
-
-        def text(term: Term) -> str:
-            if term.op == "load":
-                return place(term.attr)
-            attr = sorted(term.attr) if term.op in REDUCTIONS else term.attr
-            return f"{term.op}({', '.join(map(str, [*term.args, attr][: None if attr else -1]))})"
-
-        axes = sorted({a for x in (*self.loads, *(s.access for s in self.stores)) for a in x.axes})
+        """A line for each value, as a function `(...)` of its axes. Brackets index memory."""
+        accesses = (*self.loads, *(store.access for store in self.stores))
+        axes = sorted({axis for access in accesses for axis in access.axes})
         lines = [f"task({', '.join(f'{axis} < {axis.size}' for axis in axes)}):"]
-        lines += [f"  {term} = {text(term)}" for term in self.terms]
-        return "\n".join(lines + [f"  {place(s.access)} <- {s.term}" for s in self.stores])
+        uses = Counter(arg for term in self.terms for arg in term.args)
+        uses.update(store.term for store in self.stores)
+        texts: dict[Term, str] = {}
+        names: Counter[str] = Counter()
+        for term in self.terms:
+            text = _text(term, [texts[arg] for arg in term.args])
+            named = term.given_name or (term.hint and term.op != "cast")
+            if term.args and (named or uses[term] > 1 or len(text) > _LONGEST_INLINED):
+                name = printed(term.name or "t")
+                names[name] += 1
+                name += f".{names[name]}" if names[name] > 1 else ""
+                texts[term] = name + (sizes.show(sorted(term.axes)) if term.axes else "")
+                lines.append(f"  {texts[term]} = {text}")
+            else:
+                texts[term] = f"({text})" if _is_operator(term) else text
+        lines += [f"  {store.access} <- {_bare(texts[store.term])}" for store in self.stores]
+        return "\n".join(lines)
+
+
+def _is_operator(term: Term) -> bool:
+    return term.op in OPS and "(" not in OPS[term.op].c
+
+
+def _bare(text: str) -> str:
+    """Without the parentheses round an operator, which only another operator needs."""
+    return text[1:-1] if text.startswith("(") else text
+
+
+def _text(term: Term, args: Sequence[str]) -> str:
+    """How a term prints, given how its operands do."""
+    if _is_operator(term):
+        return OPS[term.op].c.format(*args)
+    if term.op in ("load", "const"):
+        return str(term.attr)
+    if term.op == "param":
+        return printed(term.name)
+    if term.op == "field":
+        return f"{args[0]}.{term.attr}"
+    inside = ", ".join(map(_bare, args))
+    if term.op in REDUCTIONS:
+        return f"{term.op}({inside} for {', '.join(map(str, sorted(term.attr)))})"
+    if term.op == "inline_reduce":
+        return f"{term.attr.op}({inside} for {term.attr.axis})"
+    return f"{term.attr if term.op == 'cast' else term.op}({inside})"

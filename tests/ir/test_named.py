@@ -90,3 +90,16 @@ def test_a_gradient_is_not_named_as_an_input_is():
     g = nc.Graph()
     g.output(nc.exp(g.input("0", (4,), "float32")))
     assert [output.name for output in finish(nc.vjp(g)).outputs] == ["grad_0_"]
+
+
+def test_a_task_prints_as_formulas():
+    assert str(task_of(add_norm())).splitlines() == [
+        "task(i0 < 4, i1 < 64):",
+        "  h(i0, i1) = float16(x[64*i0 + i1] + residual[64*i0 + i1])",
+        "  total(i0) = sum(square(h(i0, i1)) for i1)",
+        "  ms(i0) = total(i0) / 64",
+        "  rstd(i0) = inverse_std(ms(i0) + eps)",
+        "  xhat(i0, i1) = h(i0, i1) * rstd(i0)",
+        "  y[64*i0 + i1] <- float16(xhat(i0, i1) * weight[i1])",
+        "  h_out[64*i0 + i1] <- h(i0, i1)",
+    ]
