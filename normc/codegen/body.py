@@ -9,7 +9,7 @@ from normc.codegen import parts, rows
 from normc.codegen.expressions import Scope, unrounded
 from normc.codegen.operands import Addresses
 from normc.codegen.signature import Signature, held_type, stored_type
-from normc.passes.task import Store, Term, cone, extent
+from normc.passes.task import Store, Term, extent, toposort
 from normc.schedules.geometry import Table, numbered, team_of
 from normc.schedules.kernel import Kernel
 from normc.schedules.work import Pass
@@ -61,7 +61,7 @@ class Body:
         # A row's scalars that wait for no reduction are loaded at the start, along with the data.
         roots = [term for each in work.passes for term in each.constants]
         roots += [] if work.column_sums else [store.term for store in work.task.stores]
-        needed = cone(roots, stop=lambda term: term.op == "inline_reduce")
+        needed = toposort(roots, stop=lambda term: term.op == "inline_reduce")
         given = [term for term in needed if term.op == "load" and not work.varies(term)]
         self._lasting.update(given)
         self.ready_scalars = self._define([term for term in given if term not in pending])

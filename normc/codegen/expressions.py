@@ -11,7 +11,7 @@ from normc.codegen.signature import Signature, held_type, stored_type
 from normc.ir.dtypes import BOOL, FLOAT64
 from normc.ir.ops import OPS
 from normc.ir.sizes import Size
-from normc.passes.task import FINITE, Store, Term, cone
+from normc.passes.task import FINITE, Store, Term, toposort
 
 _LONGEST_INLINED = 44
 _BINDING = {"add": 3, "sub": 3, "mul": 4, "div": 4, "neg": 5, "not": 5}  # other operators have 1
@@ -59,7 +59,7 @@ class Scope:
 
     def define(self, roots: Sequence[Term], keep: Collection[Term] = ()) -> list[str]:
         """The statements after which `self[root]` can be used. Those in `keep` get a variable."""
-        terms = [t for t in cone(roots, stop=self.known.__contains__) if t not in self.known]
+        terms = [t for t in toposort(roots, stop=self.known.__contains__) if t not in self.known]
         uses = Counter([*roots, *(arg for term in terms for arg in term.args)])
         binding: dict[Term, int] = {}
         lines = []

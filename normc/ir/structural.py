@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from normc.ir import shapes, sizes
-from normc.ir.builder import BUILTIN, Builder, Lowered, Memory, Reduced, Term
 from normc.ir.ops import Traced
 from normc.ir.program import Node
 from normc.ir.sizes import Dim, Shape
+from normc.ir.task_builder import BUILTIN, Lowered, Memory, Reduced, TaskBuilder, Term
 
 Ints = Sequence[int]
 
@@ -66,7 +66,7 @@ class Structural:
         """What a view of a part of its operand takes along each axis, where that is known."""
         return {}
 
-    def lower(self, b: Builder, node: Node) -> Lowered:
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         return b.operand(node)
 
 
@@ -81,7 +81,7 @@ class Cast(Structural, name="cast"):
     def aliases(self, node: Node) -> bool:
         return node.dtype is node.args[0].dtype
 
-    def lower(self, b: Builder, node: Node) -> Lowered:
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         return b.elementwise(node, lambda x: b.converted(x, node.dtype))
 
 
@@ -90,7 +90,7 @@ class Retype(Structural, name="retype"):
 
     converts = True
 
-    def lower(self, b: Builder, node: Node) -> Lowered:
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         if node.args[0].dtype.held is node.dtype.held:
             return b.operand(node)
         return b.elementwise(node, lambda x: b.converted(x, node.dtype.held))
@@ -113,7 +113,7 @@ class Normalize(Structural, name="normalize"):
         centered = g - g._reduce("mean", axes) if mean else g
         return rstd * (centered - xhat * (g * xhat)._reduce("mean", axes))
 
-    def lower(self, b: Builder, node: Node) -> Lowered:
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         def rule(*operands: Term) -> Term:
             x, rstd, *mean = (b.converted(term, node.dtype.held) for term in operands)
             centered = b.apply("sub", x, *mean, name="centered") if mean else x
@@ -122,33 +122,33 @@ class Normalize(Structural, name="normalize"):
         return b.elementwise(node, rule)
 
 
-class View(Structural):
+class ViewOp(Structural):
     copies = is_view = True
 
 
-class Layout(View, name="layout"):
+class WithLayout(ViewOp, name="layout"):
     """Its operand. As an output, it is laid out as `attr` says: see `Output.order`."""
 
     is_invertible = True
 
 
-class Detach(View, name="detach"):
+class Detach(ViewOp, name="detach"):
     """Its operand, to which no gradient flows."""
 
     is_differentiable = False
 
 
-class Broadcast(View, name="broadcast"):
+class Broadcast(ViewOp, name="broadcast"):
     """Repeats dimensions of size 1 to the node's shape, which has the same rank."""
 
     def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
         return np.broadcast_to(arrays[0], shape)
 
-    def lower(self, b: Builder, node: Node) -> Lowered:
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         return b.rearranged(b.operand(node), range(len(node.shape)), node.shape)
 
 
-class Reshape(View, name="reshape"):
+class Reshape(ViewOp, name="reshape"):
     """The same elements in the same order, in the node's shape."""
 
     is_invertible = True
@@ -165,12 +165,12 @@ class Reshape(View, name="reshape"):
     def strides(self, node: Node, strides: Ints, old: Ints, new: Ints) -> Ints:
         return shapes.reshaped_strides(strides, old, new)
 
-    def lower(self, b: Builder, node: Node) -> Lowered:
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         reason = "is reshaped across its axes"
         return b.attempt(node.args[0], lambda x: b.regrouped(x, node.shape), reason)
 
 
-class Permute(View, name="permute"):
+class Permute(ViewOp, name="permute"):
     """The operand's dimensions in the order `attr`."""
 
     is_invertible = True
@@ -187,11 +187,11 @@ class Permute(View, name="permute"):
     def strides(self, node: Node, strides: Ints, old: Ints, new: Ints) -> Ints:
         return [strides[i] for i in node.attr]
 
-    def lower(self, b: Builder, node: Node) -> Lowered:
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         return b.rearranged(b.operand(node), node.attr, node.shape)
 
 
-class Slice(View, name="slice"):
+class Slice(ViewOp, name="slice"):
     """`attr` holds a (start, step) for each axis, and the node's shape holds the counts."""
 
     def is_well_shaped(self, node: Node) -> bool:
@@ -210,7 +210,7 @@ class Slice(View, name="slice"):
             if isinstance(count, int)
         }
 
-    def lower(self, b: Builder, node: Node) -> Lowered:
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         (x,) = node.args
         cuts = _cuts(node.attr, node.shape, x.shape)
 
@@ -245,7 +245,7 @@ class Pad(Structural, name="pad"):
     def gradient(self, g: Traced, y: Traced, /, *operands: Traced) -> Traced:
         return g._derive("slice", operands[0]._node.shape, y._node.attr)
 
-    def lower(self, b: Builder, node: Node) -> Lowered:
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         memory = b.temporary(node, "a slice's gradient is padded with zeros")
         result = b.load(memory)
         b.store(b.constant(0, node), memory)
@@ -294,14 +294,14 @@ class Reduction(Structural):
         # The order of the elements in memory decides the result's bits.
         return self.reduce(arrays[0].astype(np.float64, order="C"), node.attr)
 
-    def lower(self, b: Builder, node: Node) -> Lowered:
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         return b.reduction(node, lambda reduced: self.term(b, node, reduced))
 
     def reduce(self, x: Any, axes: Ints) -> Any:
         """The result for a NumPy array."""
         raise NotImplementedError
 
-    def term(self, b: Builder, node: Node, r: Reduced) -> Term:
+    def term(self, b: TaskBuilder, node: Node, r: Reduced) -> Term:
         """The result in a Task."""
         raise NotImplementedError
 
@@ -315,7 +315,7 @@ class Sum(Reduction, name="sum"):
     def gradient(self, g: Traced, y: Traced, /, *operands: Traced) -> Traced:
         return g._broadcast(operands[0]._node.shape)
 
-    def term(self, b: Builder, node: Node, r: Reduced) -> Term:
+    def term(self, b: TaskBuilder, node: Node, r: Reduced) -> Term:
         total = _total(b, r) if r.axes else r.x
         return total if r.repeats == 1 else b.apply("mul", total, b.number(r.repeats, total))
 
@@ -331,7 +331,7 @@ class Max(Reduction, name="max"):
         winners = (x == x._reduce("max", axes))._retype(g._node.dtype)
         return g / winners._reduce("sum", axes) * winners
 
-    def term(self, b: Builder, node: Node, r: Reduced) -> Term:
+    def term(self, b: TaskBuilder, node: Node, r: Reduced) -> Term:
         return b.apply("max", r.x, attr=r.axes, name="largest") if r.axes else r.x
 
 
@@ -342,7 +342,7 @@ class Mean(Reduction, name="mean"):
     def gradient(self, g: Traced, y: Traced, /, *operands: Traced) -> Traced:
         return (g / _count(y._node))._broadcast(operands[0]._node.shape)
 
-    def term(self, b: Builder, node: Node, r: Reduced) -> Term:
+    def term(self, b: TaskBuilder, node: Node, r: Reduced) -> Term:
         if not r.axes:
             return r.x
         if "var" not in r.ops:
@@ -355,7 +355,7 @@ class Mean(Reduction, name="mean"):
         return _finite_or(b, mean, rescaled, "mean")
 
 
-class Var(Reduction, name="var"):
+class Variance(Reduction, name="var"):
     companion = "mean"
 
     def reduce(self, x: Any, axes: Ints) -> Any:
@@ -365,7 +365,7 @@ class Var(Reduction, name="var"):
         x, mean = operands
         return g / _count(y._node) * 2 * (x - mean)
 
-    def term(self, b: Builder, node: Node, r: Reduced) -> Term:
+    def term(self, b: TaskBuilder, node: Node, r: Reduced) -> Term:
         def variance(of: Reduced) -> Term:
             return b.apply("div", _moment(b, of, "m2"), r.count, name="var")
 
@@ -390,23 +390,23 @@ def _count(node: Node) -> Dim:
     return sizes.product(node.args[0].shape[i] for i in node.attr)
 
 
-def _total(b: Builder, r: Reduced) -> Term:
+def _total(b: TaskBuilder, r: Reduced) -> Term:
     return b.apply("sum", r.x, attr=r.axes, name="total")
 
 
-def _moment(b: Builder, r: Reduced, field: str) -> Term:
+def _moment(b: TaskBuilder, r: Reduced, field: str) -> Term:
     """The "mean" or the "m2", from sums of differences between the values."""
     moments = b.apply("moments", r.x, attr=r.axes, name="moments")
     return b.apply("field", moments, attr=field, name=field)
 
 
-def _scaled_down(b: Builder, r: Reduced) -> tuple[Term, Reduced]:
+def _scaled_down(b: TaskBuilder, r: Reduced) -> tuple[Term, Reduced]:
     """A factor, and the values over it: for those whose differences or sums are not finite."""
     up, down = b.number(_HEADROOM, r.x), b.number(1 / _HEADROOM, r.x)
     return up, r._replace(x=b.apply("mul", r.x, down))
 
 
-def _finite_or(b: Builder, term: Term, other: Term, name: str) -> Term:
+def _finite_or(b: TaskBuilder, term: Term, other: Term, name: str) -> Term:
     finite = b.apply("lt", b.apply("abs", term), b.number(math.inf, term))
     return b.apply("where", finite, term, other, name=name)
 

@@ -10,7 +10,7 @@ from normc.ir.sizes import Dim, Shape, Size
 
 
 class Var:
-    """A stretch of a dimension. It may turn out to be another one, or an outer and an inner one."""
+    """An axis that is not settled yet. It may be unified with another, or split into two."""
 
     def __init__(self, size: Dim, owners: Iterable[int] = ()) -> None:
         self.size = size
@@ -18,10 +18,11 @@ class Var:
         self.became: tuple[Var, ...] = ()
 
 
-Dims: TypeAlias = tuple[tuple[Var, ...], ...]  # each dimension's stretches, outermost first
+Dims: TypeAlias = tuple[tuple[Var, ...], ...]  # each dimension's axes, outermost first
 
 
-def leaves(variables: Iterable[Var]) -> list[Var]:
+def resolved(variables: Iterable[Var]) -> list[Var]:
+    """What `variables` have become so far, outermost first."""
     found, stack = [], list(variables)
     while stack:
         var = stack.pop()
@@ -31,7 +32,7 @@ def leaves(variables: Iterable[Var]) -> list[Var]:
 
 
 def flat(dims: Dims) -> list[Var]:
-    return leaves(var for dim in dims for var in dim)
+    return resolved(var for dim in dims for var in dim)
 
 
 def fresh(shape: Shape) -> Dims:
@@ -65,7 +66,7 @@ class Solver:
 
     def unify(self, left: Sequence[Var], right: Sequence[Var]) -> bool:
         """Make two dimensions of one size run over the same axes."""
-        ours, theirs = leaves(left), leaves(right)
+        ours, theirs = resolved(left), resolved(right)
         while ours and theirs:
             a, b = ours[-1], theirs[-1]
             if a.size != b.size:
@@ -79,12 +80,12 @@ class Solver:
                 small.became = (large,)
             else:
                 del ours[-1], theirs[-1]
-            ours, theirs = leaves(ours), leaves(theirs)
+            ours, theirs = resolved(ours), resolved(theirs)
         return True
 
     def regroup(self, variables: Sequence[Var], shape: Shape) -> Dims | None:
         """Deal `variables` out to the dimensions of `shape`."""
-        stack, dims = leaves(variables), []
+        stack, dims = resolved(variables), []
         for needed in reversed(shape):
             taken: list[Var] = []
             while needed != 1:
@@ -93,7 +94,7 @@ class Solver:
                     needed = rest
                     taken.insert(0, stack.pop())
                 elif self._split(stack[-1], needed):
-                    stack = leaves(stack)
+                    stack = resolved(stack)
                 else:
                     return None
             dims.append(tuple(taken))

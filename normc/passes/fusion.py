@@ -13,9 +13,9 @@ from normc.passes.task import (
     Store,
     Task,
     Term,
-    cone,
     rebuilt,
     temporary,
+    toposort,
 )
 
 # Past these a kernel runs out of registers, and a split plan recomputes too much.
@@ -24,13 +24,8 @@ MAX_LOADS = 24
 MAX_FULL_SIZE = 8
 MAX_PASSES = 3
 MAX_WORK = 3  # how often the regions together may work out the average term
-_REPEATED_TERMS = (
-    MAX_TERMS,
-    64,
-    16,
-    4,
-    2,
-)  # ever lower limits for a value that several regions work out
+# Ever lower limits for a value that several regions work out.
+_REPEATED_TERMS = (MAX_TERMS, 64, 16, 4, 2)
 
 
 def fuse(task: Task, order: Callable[[Term], Sequence[Axis]]) -> list[Task]:
@@ -60,13 +55,13 @@ def _operations(task: Task) -> int:
 def _grouped(stores: Sequence[Store]) -> list[Task]:
     if len(stores) == 1:
         return [Task(tuple(stores))]
-    cones = [cone([store.term]) for store in stores]
+    needs = [toposort([store.term]) for store in stores]
     waits: TopologicalSorter[int] = TopologicalSorter()
     writers: dict[Buffer, list[int]] = {}
     for i, store in enumerate(stores):
         waits.add(i, *writers.get(store.access.buffer, ()))
         writers.setdefault(store.access.buffer, []).append(i)
-    for i, terms in enumerate(cones):
+    for i, terms in enumerate(needs):
         read = (t.attr.buffer for t in terms if t.op == "load" and t.attr.buffer.slot is None)
         waits.add(i, *(j for buffer in read for j in writers[buffer]))
 
@@ -74,15 +69,15 @@ def _grouped(stores: Sequence[Store]) -> list[Task]:
     waits.prepare()
     while generation := waits.get_ready():
         waits.done(*generation)
-        for component in _related(sorted(generation), cones):
+        for component in _related(sorted(generation), needs):
             regions.append([])
             terms = []
             for i in component:
-                terms = list({*terms, *cones[i]})
+                terms = list({*terms, *needs[i]})
                 full = sum(stores[j].access.axes == stores[i].access.axes for j in regions[-1])
                 if regions[-1] and (_excess(terms, slack=2) or full >= MAX_FULL_SIZE):
                     regions.append([])
-                    terms = cones[i]
+                    terms = needs[i]
                 regions[-1].append(i)
     return [Task(tuple(stores[i] for i in region)) for region in regions]
 
@@ -92,7 +87,7 @@ def _share_reductions(regions: list[Task], order: Callable[[Term], Sequence[Axis
     owners: dict[Term, int] = {}
     loads: dict[Term, Term] = {}
     for number, region in enumerate(regions):
-        terms = cone((store.term for store in region.stores), stop=owners.__contains__)
+        terms = toposort((store.term for store in region.stores), stop=owners.__contains__)
         for term in terms:
             if term in owners and term not in loads:
                 store = Store(temporary(term.name, term.type, order(term)), term)
@@ -111,7 +106,7 @@ def _share_reductions(regions: list[Task], order: Callable[[Term], Sequence[Axis
     return [shared(number, region) for number, region in enumerate(regions)]
 
 
-def _related(indices: list[int], cones: list[list[Term]]) -> list[list[int]]:
+def _related(indices: list[int], needs: list[list[Term]]) -> list[list[int]]:
     """Group stores that share a reduction or a full-size value.
 
     networkx would do this, but takes longer to import than a small graph does to compile.
@@ -126,8 +121,8 @@ def _related(indices: list[int], cones: list[list[Term]]) -> list[list[int]]:
 
     first_user: dict[Term, int] = {}
     for i in indices:
-        widest = max(len(term.axes) for term in cones[i])
-        for term in cones[i]:
+        widest = max(len(term.axes) for term in needs[i])
+        for term in needs[i]:
             if term.op in REDUCTIONS or 0 < len(term.axes) == widest:
                 leaders[leader(i)] = leader(first_user.setdefault(term, i))
     groups: dict[int, list[int]] = {}

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from normc.ir import sizes
-from normc.ir.builder import BUILTIN, Memory, Reduced
 from normc.ir.dtypes import BOOL, DType
 from normc.ir.program import Node, Program
 from normc.ir.sizes import Dim, Shape
 from normc.ir.structural import REDUCTIONS, STRUCTURAL
+from normc.ir.task_builder import BUILTIN, Memory, Reduced
 from normc.ir.views import is_exact, read_values, underlying
-from normc.passes.axes import Dims, Solver, Var, flat, fresh, leaves
+from normc.passes.axes import Dims, Solver, Var, flat, fresh, resolved
 from normc.passes.task import (
     Access,
     Array,
@@ -40,9 +40,9 @@ class _Place:
     def steps(self, variables: Sequence[Var]) -> list[tuple[Var, Dim]]:
         known: dict[Var, Dim] = {}
         for var, stride in self.strides:
-            for leaf in reversed(leaves([var])):
+            for leaf in reversed(resolved([var])):
                 known[leaf], stride = stride, stride * leaf.size
-        return [(leaf, known.get(leaf, 0)) for leaf in leaves(variables)]
+        return [(leaf, known.get(leaf, 0)) for leaf in resolved(variables)]
 
     def runs(self, variables: Sequence[Var]) -> list[tuple[Dim, Dim]]:
         return merge_runs((var.size, stride) for var, stride in self.steps(variables))
@@ -50,7 +50,7 @@ class _Place:
 
 @dataclass(frozen=True)
 class _Value:
-    step: int  # the recipe that makes its term
+    step: int  # the thunk that makes its term
     dims: Dims
     place: _Place | None = None  # where it is, if it is a view of memory
 
@@ -66,9 +66,9 @@ def lower(
 
 
 class _Lowering:
-    """The `Builder` that structural ops are lowered with.
+    """The `TaskBuilder` that structural ops are lowered with.
 
-    Axes are settled only after the last node, so each node leaves a recipe to run then.
+    Axes are settled only after the last node, so each node leaves a thunk to run then.
     """
 
     apply = staticmethod(apply)
@@ -88,7 +88,7 @@ class _Lowering:
         self.solver, self.pool = Solver(program.symbolic), Pool()
         self.axis: Callable[[Var], Axis] = cache(lambda var: self.pool.axis(var.size))
         self.values: dict[Node, _Value] = {}
-        self.recipes: list[Callable[[], Term]] = []
+        self.thunks: list[Callable[[], Term]] = []
         self.terms: list[Term] = []
         self.stores: list[tuple[_Place, int]] = []
         self.reductions: dict[object, set[str]] = {}  # the ops, by their operand and axes
@@ -104,8 +104,8 @@ class _Lowering:
         for slot, node in results:
             if not self.is_empty(node):
                 self.store(self.values[node], _strided(node, *self.buffers[slot]))
-        for recipe in self.recipes:
-            self.terms.append(recipe())
+        for thunk in self.thunks:
+            self.terms.append(thunk())
         self.annotate()
         task = Task(tuple(Store(self.access(p), self.terms[step]) for p, step in self.stores))
         self.pool.arrays = [self.array(node) for node in program.arrays if node in self.values]
@@ -153,7 +153,9 @@ class _Lowering:
     def array(self, node: Node) -> Array:
         _, strides = self.buffers[self.slots[node]]
         pairs = zip(self.values[node].dims, strides, strict=True)
-        dims = tuple(tuple(map(self.axis, leaves(dim))) if step != 0 else () for dim, step in pairs)
+        dims = tuple(
+            tuple(map(self.axis, resolved(dim))) if step != 0 else () for dim, step in pairs
+        )
         return Array(dims, strides, node.dtype)
 
     def is_empty(self, node: Node) -> bool:
@@ -164,12 +166,12 @@ class _Lowering:
         strides = sorted((self.axis(var), stride) for var, stride in steps if stride != 0)
         return Access(place.buffer, tuple(strides), tuple(o for o in place.offset if o != 0))
 
-    def value(self, dims: Dims, recipe: Callable[[], Term], place: _Place | None = None) -> _Value:
-        self.recipes.append(recipe)
+    def value(self, dims: Dims, thunk: Callable[[], Term], place: _Place | None = None) -> _Value:
+        self.thunks.append(thunk)
         self.solver.own(dims)
-        return _Value(len(self.recipes) - 1, dims, place)
+        return _Value(len(self.thunks) - 1, dims, place)
 
-    # The rest is the `Builder` protocol, which says what each method does.
+    # The rest is the `TaskBuilder` protocol, which says what each method does.
 
     def operand(self, node: Node) -> _Value:
         return self.values[node.args[0]]
@@ -215,14 +217,14 @@ class _Lowering:
         ops = self.reductions.setdefault((value.step, over), set())
         ops.add(node.op)
 
-        def recipe() -> Term:
+        def thunk() -> Term:
             x = self.converted(self.terms[value.step], node.dtype.held)
             every = frozenset(map(self.axis, flat(over)))
             axes = every & x.axes
             return rule(Reduced(x, axes, self.number(extent(axes), x), extent(every - axes), ops))
 
         kept = tuple(() if i in node.attr else dim for i, dim in enumerate(value.dims))
-        return self.value(kept, recipe)
+        return self.value(kept, thunk)
 
     def rearranged(self, value: _Value, order: Iterable[int], shape: Shape) -> _Value:
         dims = tuple(value.dims[i] or new for i, new in zip(order, fresh(shape), strict=True))

@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import cache
 
 from normc.ir import sizes
-from normc.ir.builder import BUILTIN
 from normc.ir.dtypes import FLOAT8_E4M3, FLOAT32
 from normc.ir.sizes import Size
+from normc.ir.task_builder import BUILTIN
 from normc.passes.task import (
     FINITE,
     REDUCTIONS,
@@ -20,9 +20,9 @@ from normc.passes.task import (
     Task,
     Term,
     apply,
-    cone,
     extent,
     rebuilt,
+    toposort,
 )
 
 MAX_DISTRIBUTED = 2
@@ -35,11 +35,10 @@ def hoist(task: Task) -> Task:
     """
 
     def rule(term: Term, args: list[Term]) -> Term:
-        for wide, factor in (args, args[::-1]) if _is_builtin(term, "mul") else ():
-            if absorbed := factor.axes < wide.axes and _absorbed(
-                wide, factor, wide.axes, MAX_DISTRIBUTED
-            ):
-                return absorbed
+        if _is_builtin(term, "mul"):
+            factor, wide = sorted(args, key=lambda arg: len(arg.axes))
+            if factor.axes < wide.axes and (new := _absorbed(wide, factor, wide.axes)):
+                return new
         if term.op == "div" and args[1].axes < args[0].axes:
             return _quotient(args[0], args[1], term.name)
         makes_nan = term.op == "cast" and term.attr is FLOAT8_E4M3  # of an infinity
@@ -69,7 +68,7 @@ def _product(a: Term, b: Term, name: str = "") -> Term:
 
 
 def _share_sums(task: Task) -> Task:
-    """Take a norm's factors out of a sum if another sum, or its first stage, is then the same.
+    """Take a norm's factors out of a sum if another sum, or the first of its two steps, is then the same.
 
     A batch norm's two means and two parameter gradients thus need only two sums.
     """
@@ -87,13 +86,15 @@ def _share_sums(task: Task) -> Task:
             ((varying, constant),) = _factors(args, term.attr)
             if varying and constant and constant.axes <= varying.axes:
                 total = apply("sum", varying, attr=term.attr, name=term.name)
-                return _product(term.pool.succeed(term, total), constant)
+                return _product(term.pool.inherit_origin(term, total), constant)
         return rebuilt(term, args)
 
     return task.rewrite(rule)
 
 
-def _absorbed(term: Term, factor: Term, axes: frozenset[Axis], sums: int) -> Term | None:
+def _absorbed(
+    term: Term, factor: Term, axes: frozenset[Axis], sums: int = MAX_DISTRIBUTED
+) -> Term | None:
     """`term * factor` with no new product over all of `axes`, entering at most `sums` sums."""
     if term.axes | factor.axes < axes:
         return _product(term, factor, "scale")
@@ -119,7 +120,7 @@ def _factors(terms: Sequence[Term], axes: frozenset[Axis]) -> list[tuple[Term | 
         return term.axes.isdisjoint(axes) or not _is_builtin(term, "mul")
 
     parts: dict[Term, tuple[Term | None, Term | None]] = {}
-    for term in cone(terms, stop=whole):
+    for term in toposort(terms, stop=whole):
         if whole(term):
             parts[term] = (None, term) if term.axes.isdisjoint(axes) else (term, None)
         else:
@@ -128,7 +129,7 @@ def _factors(terms: Sequence[Term], axes: frozenset[Axis]) -> list[tuple[Term | 
     return [parts[term] for term in terms]
 
 
-def stage(
+def rfactor(
     task: Task,
     inner: frozenset[Axis],
     only_over: frozenset[Axis] | None = None,
@@ -136,10 +137,10 @@ def stage(
 ) -> Task:
     """Make each reduction that covers `inner` reduce over those axes first, then over the rest.
 
-    A norm's factors that are constant over `inner` leave the first sum. That is how a group norm's
-    two means and two parameter gradients all come from the same two sums per channel. With
-    `only_over`, just the reductions of that domain change, and they keep their factors.
-    `only` picks among the reductions.
+    The name is Halide's. A norm's factors that are constant over `inner` leave the first sum. That
+    is how a group norm's two means and two parameter gradients all come from the same two sums per
+    channel. With `only_over`, just the reductions of that domain change, and they keep their
+    factors. `only` picks among the reductions.
     """
 
     def rule(term: Term, args: list[Term]) -> Term:
@@ -151,9 +152,11 @@ def stage(
             hoists = term.op == "sum" and only_over is None
             varying, constant = _factors(args, inner)[0] if hoists else (args[0], None)
             assert varying is not None
-            first = term.pool.succeed(term, apply(term.op, varying, attr=inner, name=term.name))
+            first = term.pool.inherit_origin(
+                term, apply(term.op, varying, attr=inner, name=term.name)
+            )
             return apply(term.op, _times(first, constant) or first, attr=rest, name=term.name)
-        first = term.pool.succeed(term, apply(term.op, *args, attr=inner, name=term.name))
+        first = term.pool.inherit_origin(term, apply(term.op, *args, attr=inner, name=term.name))
         count, mean, m2 = (apply("field", first, attr=name) for name in ("count", "mean", "m2"))
         if term.op == "moments":
             count = term.pool.const(extent(inner), term.type)

@@ -177,11 +177,14 @@ class Pool:
         key = (op, operands, type, repr(attr) if op == "const" else attr)  # 0.0 is not -0.0
         if key not in self._terms:
             axes = attr.axes if op == "load" else frozenset().union(*(a.axes for a in args))
-            axes -= attr if op in REDUCTIONS else {attr.axis} if op == "inline_reduce" else set()
+            if op in REDUCTIONS:
+                axes -= attr
+            elif op == "inline_reduce":
+                axes -= {attr.axis}
             self._terms[key] = Term(op, tuple(args), type, attr, axes, name, len(self._terms), self)
         return self._terms[key]
 
-    def succeed(self, old: Term, new: Term) -> Term:
+    def inherit_origin(self, old: Term, new: Term) -> Term:
         """Note that `new` does the work of `old`."""
         if new.args and old in self.origins:
             self.origins.setdefault(new, self.origins[old])
@@ -191,7 +194,7 @@ class Pool:
         """Note that `new` does the work of `old` and has its value."""
         if old.given_name:
             self.given_names.setdefault(new, old.given_name)
-        return self.succeed(old, new)
+        return self.inherit_origin(old, new)
 
     def load(self, access: Access) -> Term:
         return self.make("load", (), access.buffer.dtype.held, access, access.buffer.name)
@@ -212,7 +215,7 @@ class Store:
     term: Term  # exact in the buffer's dtype
 
 
-def cone(roots: Iterable[Term], stop: Callable[[Term], bool] = lambda _: False) -> list[Term]:
+def toposort(roots: Iterable[Term], stop: Callable[[Term], bool] = lambda _: False) -> list[Term]:
     """`roots` and all they depend on, operands first. Terms that `stop` picks are not entered."""
     seen: set[Term] = set()
     stack = list(roots)
@@ -234,7 +237,7 @@ class Task:
 
     @cached_property
     def terms(self) -> list[Term]:
-        return cone(store.term for store in self.stores)
+        return toposort(store.term for store in self.stores)
 
     @cached_property
     def loads(self) -> list[Access]:

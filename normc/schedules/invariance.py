@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from normc.ir.sizes import ceil_div
-from normc.passes.simplify import stage
+from normc.passes.simplify import rfactor
 from normc.passes.task import REDUCTIONS, Array, Axis, Task, Term, extent
 from normc.schedules.geometry import WARP, Wanted
 from normc.schedules.layouts import VECTOR_BYTES, gaps, nominal
@@ -131,6 +131,6 @@ def order_of(task: Task, env: ShapeEnv, across: bool | None = None) -> Order:
     along = tuple(axis for axis in order if axis in reduced and axis not in channels)
     kept = tuple(axis for axis in order if axis not in along)
     outer = tuple(axis for axis in kept if channels and axis not in channels)
-    staged = stage(task, frozenset(along), only=lambda t: t.attr == reduced or t.attr & batch)
+    staged = rfactor(task, frozenset(along), only=lambda t: t.attr == reduced or t.attr & batch)
     mapping = AxisMapping(outer, channels or kept, along, across)
     return Order(staged, mapping, channels, lead.dtype.itemsize if lead else 4)

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from normc.passes.simplify import split_axis, stage
-from normc.passes.task import REDUCTIONS, Access, Axis, Task, Term, cone, extent
+from normc.passes.simplify import rfactor, split_axis
+from normc.passes.task import REDUCTIONS, Access, Axis, Task, Term, extent, toposort
 from normc.schedules.layouts import VECTOR_BYTES, nominal
 from normc.schedules.shape_env import ShapeEnv
 
@@ -99,7 +99,7 @@ def mappings(task: Task, env: ShapeEnv, inline: bool = False) -> Iterator[tuple[
             ]
         for mapping in plain:
             for rewritten, widened in _widenings(task, mapping, leads[0], env):
-                staged = stage(rewritten, frozenset(widened.along))
+                staged = rfactor(rewritten, frozenset(widened.along))
                 for final in reducing(staged, widened, inline) if primary else [widened]:
                     if not primary or not _barely_reduces(final, primary):
                         yield staged, final
@@ -221,4 +221,4 @@ def feeds_back(task: Task, reduction: Term) -> bool:
 
 def lead_order(term: Term) -> Axes:
     """The order in which to lay out a term: that of the loads it comes from."""
-    return memory_order(term.axes, [t.attr for t in cone([term]) if t.op == "load"])
+    return memory_order(term.axes, [t.attr for t in toposort([term]) if t.op == "load"])

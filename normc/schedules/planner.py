@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
-from normc.passes.task import REDUCTIONS, Buffer, Store, Task, cone, temporary
+from normc.passes.task import REDUCTIONS, Buffer, Store, Task, temporary, toposort
 from normc.schedules.mapping import memory_order
 from normc.schedules.work import Work
 
@@ -80,7 +80,7 @@ def _races(work: Work, store: Store, target: Buffer) -> bool:
         return False
     others = [s.term for s in work.task.stores if s is not store]
     others += [term for term in work.task.terms if term.op in REDUCTIONS]
-    return not set(loads).isdisjoint(cone(others))
+    return not set(loads).isdisjoint(toposort(others))
 
 
 def _diverted(store: Store, copies: list[Store]) -> Store:

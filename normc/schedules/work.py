@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from normc.ir.sizes import Dim
-from normc.passes.simplify import stage
+from normc.passes.simplify import rfactor
 from normc.passes.task import (
     FIELDS,
     REDUCTIONS,
@@ -18,11 +18,11 @@ from normc.passes.task import (
     Task,
     Term,
     apply,
-    cone,
     dense_access,
     extent,
     rebuilt,
     temporary,
+    toposort,
 )
 from normc.schedules.mapping import AxisMapping, operand_axes
 
@@ -102,7 +102,7 @@ class Work:
             now = [term for term in reduced if self.levels[term][0] == number]
             stores = tuple(full) if number == last else ()
             roots = [arg for term in now for arg in term.args] + [store.term for store in stores]
-            terms = cone(roots, stop=lambda term: not self.varies(term))
+            terms = toposort(roots, stop=lambda term: not self.varies(term))
             passes.append(
                 Pass(
                     tuple(term for term in now if not self.is_column_sum(term)),
@@ -161,7 +161,7 @@ def assign_work(task: Task, mapping: AxisMapping, parts: Dim = 1, each: int | No
     `each` is how many elements one of them covers, if that is the same for all.
     """
     if mapping.sums_rows:
-        task = stage(task, frozenset(mapping.rows), only_over=mapping.domain)
+        task = rfactor(task, frozenset(mapping.rows), only_over=mapping.domain)
     elif mapping.split and mapping.group:
         task = task.rewrite(_counting)
     pool, along = task.stores[0].term.pool, frozenset(mapping.along)
@@ -194,7 +194,7 @@ def assign_work(task: Task, mapping: AxisMapping, parts: Dim = 1, each: int | No
         return pool.load(access)
 
     part = pool.axis(parts, partial=True)
-    for term in cone((store.term for store in remaining), stop=crosses):
+    for term in toposort((store.term for store in remaining), stop=crosses):
         if term in new or not crosses(term):
             continue
         outer, rows = (

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import normc as nc
 from normc.ir import refusals, structural
-from normc.ir.builder import Memory
+from normc.ir.task_builder import Memory
 
 TARGETS = ["numpy", "emulator", "cpu"]
 

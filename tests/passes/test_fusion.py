@@ -7,7 +7,7 @@ import normc as nc
 from normc.compiler.assembly import regions
 from normc.compiler.problem import from_hints
 from normc.ir.graph import finish
-from normc.passes.simplify import stage
+from normc.passes.simplify import rfactor
 from normc.schedules.shape_env import ShapeEnv
 
 
@@ -104,7 +104,7 @@ def test_a_channel_norms_backward_takes_two_sums_over_the_image(norm, batch):
     program = finish(nc.vjp(g))
     _, (task,) = regions(program, from_hints(program, {"batch": 4}).layouts, ShapeEnv(None), True)
     image = frozenset(axis for axis in task.stores[0].access.axes if axis.size == 4096)
-    staged = stage(task, image)
+    staged = rfactor(task, image)
     assert sum(term.op == "sum" and term.attr == image for term in staged.terms) == 2
 
 

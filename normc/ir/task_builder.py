@@ -34,7 +34,7 @@ class Reduced(NamedTuple):
     ops: Collection[str]  # all the program's reductions of x over the same axes
 
 
-class Builder(Protocol):
+class TaskBuilder(Protocol):
     def operand(self, node: Node) -> Lowered:
         """The node's first operand."""
 
