@@ -68,7 +68,7 @@ def _product(a: Term, b: Term, name: str = "") -> Term:
 
 
 def _share_sums(task: Task) -> Task:
-    """Take a norm's factors out of a sum if another sum, or the first of its two steps, is then the same.
+    """Take a norm's factors out of a sum if another sum, or its first step, is then the same.
 
     A batch norm's two means and two parameter gradients thus need only two sums.
     """
