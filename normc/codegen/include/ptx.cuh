@@ -2,7 +2,7 @@
 
 //: shared_memory
 __device__ __forceinline__ unsigned char* shared_memory() {
-  extern __shared__ __align__(16) unsigned char dynamic_shared[];
+  extern __shared__ __align__(128) unsigned char dynamic_shared[];
   return dynamic_shared;
 }
 

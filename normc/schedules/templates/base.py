@@ -28,6 +28,7 @@ from normc.schedules.vectors import Vectors
 from normc.schedules.work import Work
 
 SPARE_REGISTERS = (0, 0, 8, 24, 56, 120)  # added to the estimate after so many plans have spilled
+_HELD_ALIGNMENT = 128  # as in shared.cu.j2: copies are slower if they straddle a line
 _MAX_UNROLL = 64
 _LARGEST_GROUP = 1 << 20  # of rows that merge together, so that an index past them stays narrow
 
@@ -290,6 +291,8 @@ class Template(ABC):
     def shared_bytes(self, g: Geometry, chunks: Expr | None = None) -> tuple[int, Expr]:
         """Of the tables, and of what follows them."""
         tables = sum(ceil_div(table.length * table.itemsize, 16) * 16 for table in self.tables(g))
+        if g.hold == "shared":
+            tables = ceil_div(tables, _HELD_ALIGNMENT) * _HELD_ALIGNMENT
         return tables, self.held_memory(g, chunks or g.chunks)
 
     # The grid

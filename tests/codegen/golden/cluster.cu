@@ -1,7 +1,7 @@
 // (x: bfloat16, weight: float32, bias: float32) -> (out: bfloat16)
 // mean, var, add, inverse_std, normalize, mul, add, silu, cast
 // Schedule().template("row").threads(32).rows(2).vectorize(8).hold("shared").cluster(2).unroll(4).resident(1).persistent(False)
-// Launch 22 blocks of 32 threads in clusters of 2, with 2144 bytes of dynamic shared memory each.
+// Launch 22 blocks of 32 threads in clusters of 2, with 2176 bytes of dynamic shared memory each.
 extern "C" __global__ void __launch_bounds__(32, 1) body_row(
     const BFloat16* __restrict__ x,
     const float* __restrict__ weight,
@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(32, 1) body_row(
   struct Shared {
     alignas(16) unsigned long long barriers[4];
     alignas(16) Words<16> peers[4];
-    alignas(16) Held held[UNROLL];
+    alignas(128) Held held[UNROLL];
   };
   Shared& shared = *(Shared*)shared_memory();
 

@@ -1,7 +1,7 @@
 // (x: bfloat16, weight: float32, bias: float32) -> (out: bfloat16)
 // mean, var, add, inverse_std, normalize, mul, add, silu, cast
 // Schedule().template("column").threads(64).rows(40).vectorize(8).hold("shared").cluster(4).unroll(4).resident(1).persistent(False)
-// Launch 20 blocks of 64 threads in clusters of 4, with 18112 bytes of dynamic shared memory each.
+// Launch 20 blocks of 64 threads in clusters of 4, with 18176 bytes of dynamic shared memory each.
 extern "C" __global__ void __launch_bounds__(64, 1) body_column(
     const BFloat16* x,
     const float* weight,
@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(64, 1) body_column(
     alignas(16) float scalars[40];
     alignas(16) float scalars2[40];
     alignas(16) float scalars3[40];
-    alignas(16) Held held[2 * UNROLL];
+    alignas(128) Held held[2 * UNROLL];
   };
   Shared& shared = *(Shared*)shared_memory();
 

@@ -1,7 +1,7 @@
 // (x: bfloat16, weight: float32, bias: float32) -> (out: bfloat16)
 // mean, var, add, inverse_std, normalize, mul, add, silu, cast
 // Schedule().template("row").threads(128).rows(2).vectorize(8).hold("shared").cluster(1).split(1).unroll(4).resident(1).persistent(False)
-// Launch 11 blocks of 128 threads, with 8240 bytes of dynamic shared memory each.
+// Launch 11 blocks of 128 threads, with 8320 bytes of dynamic shared memory each.
 extern "C" __global__ void __launch_bounds__(128, 1) body_row(
     const BFloat16* __restrict__ x,
     const float* __restrict__ weight,
@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) body_row(
   };
   struct Shared {
     alignas(16) Moments<float> warps[4];
-    alignas(16) Held held[UNROLL];
+    alignas(128) Held held[UNROLL];
   };
   Shared& shared = *(Shared*)shared_memory();
 
