@@ -304,11 +304,12 @@ def _affine(channels: int, dtype: str) -> tuple[Operand, Operand]:
 def _activated(norm: Job, activation: str) -> Job:
     """`norm`, then the activation that has this name in both normc and torch."""
     activate, eager_norm = getattr(F, activation), norm.eager
+    our_activation, our_norm = getattr(nc, activation), norm.normc
 
     # `wraps` keeps the operands' names, which the generated source uses.
     @functools.wraps(norm.normc)
     def normc(*operands: Any, **named: Any) -> Any:
-        return getattr(nc, activation)(norm.normc(*operands, **named))
+        return our_activation(our_norm(*operands, **named))
 
     return replace(
         norm,

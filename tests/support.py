@@ -21,7 +21,7 @@ ELEMENT_TOLERANCE = {
 
 def randn(*shape, dtype=torch.float32, device="cpu", seed=0):
     """Standard normal values, the same on every device. Give each operand its own seed."""
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    values = torch.randn(shape, device="cpu", generator=torch.Generator().manual_seed(seed))
     return values.to(device, dtype)
 
 

@@ -29,11 +29,13 @@ def test_the_fit_moves_towards_the_machine_that_was_timed():
     assert machine.cluster > 1.5 * USUAL.cluster and after < before
 
 
-def test_a_sweeps_timings_move_only_the_sweeps_constants():
-    records = timed("rms-qwen", PERSISTENT._replace(shelving=0.3), persistent=True)
+def test_a_persistent_kernels_timings_move_only_its_own_constants():
+    records = timed("rms-qwen", PERSISTENT._replace(held_shared=0.3), persistent=True)
     machine, before, after = calibrate.fit(records, steps=12, persistent=True)
-    assert machine.shelving > PERSISTENT.shelving and after < before
-    assert calibrate.fit(records, steps=12)[0].shelving == pytest.approx(USUAL.shelving, rel=0.02)
+    assert machine.held_shared > PERSISTENT.held_shared and after < before
+    assert calibrate.fit(records, steps=12)[0].held_shared == pytest.approx(
+        USUAL.held_shared, rel=0.02
+    )
 
 
 @pytest.mark.gpu

@@ -52,7 +52,7 @@ assert (os.waitpid(child, 0)[1], results) == (0, [True])
     "place",
     [
         "__main__.body",
-        "normc.cpu_compiler.<module>",
+        "normc.cpu.compiler.<module>",
         "a cached property",
         "subprocess.communicate",
     ],

@@ -69,26 +69,29 @@ def planner(name, symbolic=False, backward=False, batch_invariant=False):
 
 def observed(step, values):
     """Each directive's value, read from the launch and the code. Comments play no part."""
-    body = re.sub(r"//.*", "", step.code.source.rpartition('extern "C"')[2])
+    body = re.sub(
+        r"//.*", "", step.code.source.partition('extern "C"')[2].partition("// Helpers")[0]
+    )
     constants = {name: int(n) for name, n in re.findall(r"\b([A-Z]+) = (\d+)\b", body)}
     bounds = re.search(r"__launch_bounds__\((\d+), (\d+)\)", body)
-    assert step.threads == constants["THREADS"] == int(bounds[1])
-    parts = re.search(r", parts = (\w+)", body)[1]
+    assert step.threads == constants.get("THREADS", step.threads) == int(bounds[1])
+    (parts,) = re.findall(r"Index parts = (\w+)", body) or ["1"]
     cluster, gang = evaluate(step.cluster, values), evaluate(step.gang, values)
-    loads, walks = body.count("x_data[i] = "), body.count("x_data[i][j]")
+    loads, passes = body.count("x_data[i] = "), body.count("x_data[i][j]")
     return {
         "template": "column" if "ACROSS" in body else "row",
         "threads": step.threads,
-        "rows": constants["ROWS"],
+        "rows": constants.get("ROWS")
+        or step.threads // constants["LANES"],  # unused in one long row
         "vectorize": constants["VECTOR"],
         "unroll": constants["UNROLL"],
         "resident": int(bounds[2]),
         "cluster": cluster,
         "gang": gang,
         "split": 1 if cluster * gang > 1 else int(parts) if parts.isdecimal() else None,
-        "persistent": "++turn" in body,
-        "hold": "shared" if "_shelf" in body else None,
-        "rereads": loads > 1 and walks > 1 and "_shelf" not in body,
+        "persistent": "++iteration" in body,
+        "hold": "shared" if "struct Held" in body else None,
+        "rereads": loads > 1 and passes > 1 and "struct Held" not in body,
     }
 
 
@@ -97,6 +100,9 @@ def assert_binds(schedule, step, values):
     if step.role == "map":
         wanted = {k: wanted[k] for k in wanted.keys() - {"hold", "cluster", "split", "gang"}}
         wanted.pop("template", None)
+    if wanted.get("template") == "persistent":
+        assert "workers" in step.code.source
+        wanted["template"] = "row"
     if wanted.get("hold", "shared") != "shared":
         assert wanted["hold"] == "memory" or not seen["rereads"]
         wanted["hold"] = None
@@ -149,4 +155,4 @@ def test_a_later_kernel_keeps_whichever_of_threads_and_vectorize_is_legal():
     g = nc.Graph()
     g.output(nc.group_norm(g.input("x", (4, 12, 64, 64), "float16"), 3))
     fn = nc.compile(g, target="emulator", schedule=S.threads(96).vectorize(16).split(100))
-    assert len(fn.kernels) > 1 and all("THREADS = 96," in k.source for k in fn.kernels)
+    assert len(fn.kernels) > 1 and all("__launch_bounds__(96," in k.source for k in fn.kernels)

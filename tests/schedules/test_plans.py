@@ -181,7 +181,7 @@ def layer_norm_graph(width=4096):
         ("sm_80", 4096, S.cluster(4), r"cluster\(4\).*clusters of at most 1.*cluster\(1\) would"),
         ("sm_90", 1 << 20, S.hold("registers").cluster(1).gang(1), "registers of data"),
         ("sm_86", 1 << 16, S.hold("shared").gang(1), r"hold\(.shared.\).*bytes of shared memory"),
-        ("sm_90", 4096, S.cluster(2).split(2), "meet in one way"),
+        ("sm_90", 4096, S.cluster(2).split(2), "merge in one way"),
         ("sm_90", 4096, S.threads(1024).resident(3), r"resident\(3\).*room for 2"),
     ],
 )

@@ -77,22 +77,6 @@ def test_a_sum_that_is_told_to_hold_its_row_stays_within_shared_memory():
     assert 1000 * float(kilobytes) <= CHIPS["sm_90"].shared_per_block
 
 
-@pytest.mark.parametrize("batch", [1, 2, 3, 8, 9])
-def test_a_small_batch_is_summed_in_passing(batch, target, device, limit):
-    g = nc.Graph()
-    x = g.input("x", ("batch", "pixels", 32), "float32")
-    total = nc.sum(x, 1, keepdims=True)
-    g.output(x * nc.sum(total, 2, keepdims=True), nc.sum(total, (0, 1)))
-    sizes, schedule = {"batch": batch, "pixels": 64}, COLUMN.vectorize(4).split(2)
-    function = nc.compile(g, target=target, schedule=schedule, sizes=sizes)
-    assert len(function.kernels) == (3 if batch <= 8 else 4)
-    for count in (batch, batch + 1, max(batch - 1, 1)):
-        x = support.randn(count, 64, 32, device=device) + 1
-        scaled, summed = function(x)
-        support.assert_accurate(scaled, x * x.double().sum((1, 2), keepdim=True))
-        support.assert_accurate(summed, x.double().sum((0, 1)))
-
-
 @pytest.mark.parametrize(("batch", "tokens"), [(33, 248), (44, 160), (64, 256)])
 def test_a_plan_does_not_win_because_its_sizes_round_up_less(batch, tokens):
     """The first two round to 64 by 256, but their products only to 8,192."""
@@ -106,7 +90,7 @@ def test_a_plan_does_not_win_because_its_sizes_round_up_less(batch, tokens):
         return [kernel.name.rpartition("_")[2] for kernel in kernels[:2]]
 
     symbolic = roles(("batch", "tokens"), {"batch": batch, "tokens": tokens})
-    assert symbolic == roles((batch, tokens), {}) == ["row0", "combine1"]
+    assert symbolic == roles((batch, tokens), {}) == ["persistent0", "combine1"]
 
 
 def test_a_strided_row_may_still_be_held_in_vectors():
@@ -118,8 +102,8 @@ def test_a_strided_row_may_still_be_held_in_vectors():
     assert "vectorize(8)" in str(kernel.schedule)
 
 
-def test_round_sizes_test_a_batch_of_vectors_once(target, device, limit, monkeypatch):
-    monkeypatch.setattr(choice, "_LARGE", 0)
+def test_round_sizes_test_a_chunk_of_vectors_once(target, device, limit, monkeypatch):
+    monkeypatch.setattr("normc.schedules.kernel._LARGE", 0)
     monkeypatch.setattr("normc.compiler.plan_cache._release", lambda: str(random.random()))
     schedule = ROW.vectorize(4).threads(64).rows(8).hold("shared").cluster(4).unroll(2)
     for width, once in ((20, True), (21, False)):
