@@ -26,7 +26,7 @@ def explain(program: Program, variant: Variant, binaries: Sequence[Binary], valu
     lines = [f"{_many(len(steps), 'kernel')} in {regions}" + (f", for {known}" if known else "")]
     for step, binary in zip(steps, binaries, strict=True):
         lines += ["", f"{step.code.name}: {step.role} kernel of region {step.region}"]
-        for title, text in _facts(program, step, binary, values).items():
+        for title, text in _details(program, step, binary, values).items():
             lines += textwrap.wrap(f"  {title:<10}{text}", 200, subsequent_indent=" " * 12)
     if variant.notes:
         lines += ["", "Not fused further:", *(f"  {note}" for note in variant.notes)]
@@ -38,7 +38,7 @@ def explain(program: Program, variant: Variant, binaries: Sequence[Binary], valu
     )
 
 
-def _facts(program: Program, step: Step, binary: Binary, values: Values) -> dict[str, str]:
+def _details(program: Program, step: Step, binary: Binary, values: Values) -> dict[str, str]:
     nodes = [program.nodes[i] for i in step.covers]
     ops = Counter(node.op for node in nodes if node.op not in (*LEAVES, *VIEWS, "retype"))
     launch = [f"{_many(evaluate(step.blocks, values), 'block')} of {_many(step.threads, 'thread')}"]
@@ -49,7 +49,7 @@ def _facts(program: Program, step: Step, binary: Binary, values: Values) -> dict
     if shared := evaluate(step.shared, values):
         launch.append(f"{_bytes(shared)} of shared memory")
     counted = binary.registers is not None
-    facts = {
+    details = {
         "fuses": ", ".join(op if count == 1 else f"{op} x{count}" for op, count in ops.items()),
         "computes": ", ".join(printed(node.given_name) for node in nodes if node.given_name),
         "schedule": repr(step.schedule),
@@ -57,7 +57,7 @@ def _facts(program: Program, step: Step, binary: Binary, values: Values) -> dict
         "uses": f"{binary.registers} registers, {binary.spills} bytes of spills" if counted else "",
         "moves": _bytes(evaluate(step.bytes_moved, values)),
     }
-    return {title: text for title, text in facts.items() if text}
+    return {title: text for title, text in details.items() if text}
 
 
 def measured(program: Program, built: Built, problem: Problem) -> str:

@@ -112,9 +112,7 @@ class Function:
         self._calls: dict[Any, Call] = {}  # by the views of any arrays
         self._warm: dict[Any, Warm] = {}  # by the scan of torch tensors
         self._scan = Scanner().scan
-        self.autograd_cache: dict[
-            tuple[bool, ...], Any
-        ] = {}  # autograd's, by the gradients it needs
+        self.autograd_cache: dict[tuple[bool, ...], Any] = {}  # by needed gradients
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._arity or not (scan := self._scan(args)):
@@ -296,23 +294,20 @@ class Function:
         problem = self._example or from_hints(self.program, self._sizes)
         return self._variant(problem), problem
 
-    def fixing(self, program: Program) -> Function:
-        """A function for `program`, which fixes this one's last floats. It shares the kernels."""
-        function = Function(program, self.options)
-        function._builder = self._builder
-        return function
+    def showing(self, program: Program, arguments: Sequence[Any]) -> Function:
+        """A function that shares this one's kernels, and describes those for these arguments.
 
-    def showing(self, arguments: Sequence[Any]) -> Function:
-        """This function, sharing its kernels, but describing the variant for these arguments."""
-        pairs = zip(self.program.inputs, arguments, strict=True)
+        `program` is this one's own, or one that fixes the values of its last floats.
+        """
+        pairs = zip(program.inputs, arguments, strict=True)
         arrays = [operands.read(x, node.name) for node, x in pairs if node.op == "input"]
         given = {i: operands.stand_in(x, x.view.device) for i, x in enumerate(arrays)}
         # A chip's name as the target builds for that chip, wherever the arguments live.
         gpus = (x.view.device for x in arrays if x.view.device != HOST and self.target == "cuda")
-        function = object.__new__(type(self))
-        vars(function).update(vars(self))
+        function = Function(program, self.options)
+        function._builder = self._builder
         lead = operands.leader(given)
-        function._example = from_operands(self.program, given, {}, lead, next(gpus, None))
+        function._example = from_operands(program, given, {}, lead, next(gpus, None))
         if self._builder:
             function._shown()
         return function

@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 from normc.api import hooks, tracing, watching
 from normc.api.binding import bind_sizes
@@ -116,7 +116,8 @@ class _History:
         return replace(self, static=self.static.union(culprits))
 
 
-class _Traced(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class _Traced:
     program: Program
     function: Function  # of the program's inputs and then `floats`
     floats: tuple[float, ...]
@@ -198,12 +199,12 @@ class Jit(watching.Wrapper):
             if scan:
                 _remember(self._scanned, key, traced)
 
-        _, function, floats, rebuild, inputs_of, _ = traced
+        function, rebuild = traced.function, traced.rebuild
         if scan and out is None:
-            arguments = inputs_of(leaves) + floats
+            arguments = traced.inputs_of(leaves) + traced.floats
             return rebuild(function.record(arguments) if scan[2] else function.run(arguments, scan))
         out = out if out is None else flatten(out)[1]
-        return rebuild(function.call([*traced.arguments(leaves), *floats], out))
+        return rebuild(function.call([*traced.arguments(leaves), *traced.floats], out))
 
     def _inline(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], leaves: Sequence[Any], out: Any
@@ -220,8 +221,7 @@ class Jit(watching.Wrapper):
         form = self.form(args, kwargs)
         values = form.arrange(args, kwargs)
         traced = self._specialize(form, values)
-        function = traced.function.fixing(traced.program) if traced.floats else traced.function
-        return function.showing(traced.arguments(flatten(values)[1]))
+        return traced.function.showing(traced.program, traced.arguments(flatten(values)[1]))
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else _Method(self, instance)

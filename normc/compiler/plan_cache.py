@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from normc.compiler.variant import Variant
@@ -60,17 +60,19 @@ def _fixed(node: Node) -> object:
 @functools.cache
 def _release() -> str:
     """A digest of the package itself, so that neither an upgrade nor an edit meets an old plan."""
-    # Every process's first call waits for this, and pathlib would take twice as long.
-    root, digest = os.path.dirname(os.path.dirname(__file__)), hashlib.sha256()
-    found = (
-        os.path.join(at, n) for at, _, names in os.walk(root) for n in filter(_is_source, names)
-    )
-    for path in sorted(found):
+    digest = hashlib.sha256()
+    for path in _sources(os.path.dirname(os.path.dirname(__file__))):
         with open(path, "rb", buffering=0) as file:
             digest.update(file.read())
     return digest.hexdigest()
 
 
-def _is_source(name: str) -> bool:
-    """Editors leave files of their own beside the sources."""
-    return name.endswith((".py", ".cuh", ".hpp", ".j2")) and not name.startswith(".")
+def _sources(folder: str) -> Iterator[str]:
+    """Every process's first call waits for this, and pathlib or `os.walk` would take longer."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.startswith((".", "__pycache__")):  # editors leave hidden files of their own
+            continue
+        if entry.is_dir():
+            yield from _sources(entry.path)
+        elif entry.name.endswith((".py", ".cuh", ".hpp", ".j2")):
+            yield entry.path

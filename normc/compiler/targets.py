@@ -14,6 +14,7 @@ from normc.compiler.variant import Variant
 from normc.errors import BackendError, BadType, BadValue
 from normc.ir.program import Program
 from normc.runtime import driver, hostcc, nvrtc
+from normc.runtime.cuda import Cuda
 from normc.runtime.launch import Backend
 from normc.schedules.device import CHIPS, Device, chip
 
@@ -77,8 +78,6 @@ def _named(name: str, ordinal: int | None) -> Device:
 
 
 def _cuda(device: Device, ordinal: int | None) -> Backend:
-    from normc.runtime.cuda import Cuda
-
     return Cuda(device.chip, ordinal or 0)
 
 

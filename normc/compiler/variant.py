@@ -62,7 +62,8 @@ class Variant:
     def launches(self, binaries: Sequence[Binary], values: Mapping[str, int]) -> list[Launch]:
         """The launches for these sizes, given each step's binary. Empty grids are left out.
 
-        A later step reads inputs before it waits, so it must not overlap the caller's kernel.
+        A later step reads inputs before it waits, so it is no dependent launch of the caller's
+        kernel.
         """
 
         def pointer(address: Address) -> Pointer:

@@ -67,12 +67,8 @@ class _Frame:
         for launch, kernel in zip(launches, kernels, strict=True):
             table = [ctypes.addressof(self.memory) + offsets[pair] for pair in _arguments(launch)]
             params, config = (ctypes.c_void_p * len(table))(*table), _config(launch)
-            arguments = (
-                ctypes.byref(config),
-                ctypes.c_void_p(int(kernel)),
-                ctypes.byref(params),
-                None,
-            )
+            handle = ctypes.c_void_p.from_param(int(kernel))  # converted once, not in each call
+            arguments = (ctypes.byref(config), handle, ctypes.byref(params), None)
             self.steps.append((launch, config, arguments))
 
 
@@ -95,7 +91,7 @@ def _config(launch: Launch) -> _Config:
     wanted = [
         (launch.cluster > 1, _CLUSTER_DIMENSION, (launch.cluster, 1, 1)),
         (launch.cooperative, _COOPERATIVE, (1,)),
-        # Only a kernel can be overlapped, and after a clear the work before is a memset.
+        # A launch can depend only on a kernel, and after a clear the work before is a memset.
         (launch.dependent_launch and not launch.clear, _PROGRAMMATIC_STREAM_SERIALIZATION, (1,)),
     ]
     chosen = [_Attribute(name, 0, value) for applies, name, value in wanted if applies]

@@ -195,7 +195,7 @@ def guard(example: Sequence[Any], key: object) -> Guard:
         if i in tensors:
             scope[f"span{i}"] = _extent(x.shape, x.stride()) * x.itemsize
             end = f"x{i}.storage_offset() * {x.itemsize} + span{i}"
-            conditions.append(f"(pointer{i} := x{i}.data_ptr()) and not pointer{i} % 16")
+            conditions.append(f"(pointer{i} := x{i}.data_ptr()) and not pointer{i} & 15")
             conditions.append(f"{end} <= len(x{i}.untyped_storage())")  # as `_fits`
         elif type(x) is float:
             conditions.append(f"type(x{i}) is float")
