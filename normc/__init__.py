@@ -11,6 +11,7 @@ from normc.api import hooks
 from normc.api.function import compile
 from normc.api.jit import jit
 from normc.api.operands import to_device
+from normc.api.version import VERSION
 from normc.compiler.targets import TARGETS
 from normc.cpu.target import CPU
 from normc.emulator.target import EMULATOR
@@ -25,7 +26,7 @@ from normc.passes.autodiff import vjp
 from normc.runtime.cache import cache_info
 from normc.schedules.schedule import Schedule
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "Graph", "NormcError", "Schedule", "abs", "batch_norm", "cache_info", "clip", "compile", "elu",

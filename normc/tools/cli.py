@@ -14,12 +14,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import normc
-from normc.aot.exporting import DEFAULT_SPREAD, DEFAULT_TARGETS
-from normc.api.function import Function
+from normc.aot.exporting import DEFAULT_SPREAD, DEFAULT_TARGETS, export
+from normc.api.function import Function, compile
+from normc.api.version import VERSION
 from normc.compiler.targets import TARGETS
 from normc.errors import BadType, BadValue, NormcError
+from normc.ir.graph import Graph
+from normc.passes.autodiff import vjp
 from normc.runtime import cache, driver, hostcc, nvrtc
+from normc.schedules.schedule import Schedule
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,8 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="normc", description=normc.__doc__)
-    parser.add_argument("--version", action="version", version=f"normc {normc.__version__}")
+    parser = argparse.ArgumentParser(
+        prog="normc", description="A tensor compiler that fuses a norm with its neighbours."
+    )
+    parser.add_argument("--version", action="version", version=f"normc {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[Any], int | None], text: str) -> Callable[..., Any]:
@@ -87,7 +92,7 @@ def _as_script(file: str) -> Iterator[None]:
         os.chdir(folder)
 
 
-def _graph(options: Any) -> normc.Graph:
+def _graph(options: Any) -> Graph:
     file, _, name = options.graph.rpartition(":")
     if not file or not name:
         raise BadValue(f"graph: got {options.graph!r}, expected FILE:NAME, as in model.py:graph")
@@ -96,25 +101,25 @@ def _graph(options: Any) -> normc.Graph:
     with _as_script(file):
         names = runpy.run_path(file)
         if name not in names:
-            graphs = ", ".join(key for key, x in names.items() if isinstance(x, normc.Graph))
+            graphs = ", ".join(key for key, x in names.items() if isinstance(x, Graph))
             raise BadValue(f"graph: {file} has no {name!r}" + (graphs and f"; it has {graphs}"))
         graph = names[name]
         if inspect.isfunction(graph):
             parameters = inspect.signature(graph).parameters.values()
             graph = graph() if all(p.default is not p.empty for p in parameters) else graph
-    if not isinstance(graph, normc.Graph):
+    if not isinstance(graph, Graph):
         raise BadType(
             f"graph: got {type(graph).__name__} from {options.graph}, expected a normc.Graph, "
             "or a function that needs no arguments and returns one"
         )
-    return normc.vjp(graph) if options.backward else graph
+    return vjp(graph) if options.backward else graph
 
 
 def _keywords(options: Any) -> dict[str, Any]:
     schedules = []
     for file in options.schedule:
         try:
-            schedules.append(normc.Schedule.from_json(Path(file).read_bytes()))
+            schedules.append(Schedule.from_json(Path(file).read_bytes()))
         except (OSError, NormcError) as error:
             raise BadValue(f"{file}: {getattr(error, 'strerror', error)}") from None
     schedule = schedules[0] if len(schedules) == 1 else schedules or None
@@ -130,7 +135,7 @@ def _compiled(options: Any) -> Function:
     if len(sizes) < sum(map(len, options.sizes)):
         raise BadValue("--sizes: got a name twice, expected each once; only export takes several")
     keywords = {"target": target, "sizes": sizes, "tune": options.tune, **_keywords(options)}
-    return normc.compile(_graph(options), **keywords)
+    return compile(_graph(options), **keywords)
 
 
 def _emit(options: Any) -> None:
@@ -150,7 +155,7 @@ def _explain(options: Any) -> None:
 def _export(options: Any) -> None:
     keywords = {"sizes": options.sizes, "spread": options.spread, **_keywords(options)}
     targets = options.target or DEFAULT_TARGETS
-    print(normc.export(_graph(options), options.folder, targets=targets, **keywords))
+    print(export(_graph(options), options.folder, targets=targets, **keywords))
 
 
 def _clear(options: Any) -> None:
@@ -160,7 +165,7 @@ def _clear(options: Any) -> None:
 
 def _info(options: Any) -> int:
     """Having no GPU is not a fault, since normc builds and runs without one."""
-    print(f"{'normc':<10}{normc.__version__}, on Python {platform.python_version()}")
+    print(f"{'normc':<10}{VERSION}, on Python {platform.python_version()}")
     parts = {"GPU": _gpus, "NVRTC": nvrtc.version, "C++": hostcc.identity, "cache": _cache}
     status = 0
     for title, describe in parts.items():

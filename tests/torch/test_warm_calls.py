@@ -118,7 +118,7 @@ def test_what_a_guard_cannot_see_is_still_refused(make):
         fn(x, weight, 2.0)
 
 
-@pytest.mark.parametrize("size", [0, 64])
+@pytest.mark.parametrize("size", [0, 64, -4])  # the last is one element short
 @pytest.mark.parametrize("start", [0, 1, 4])
 @pytest.mark.parametrize("role", ["input", "out", "saved"])
 def test_a_view_of_a_storage_that_shrank_is_refused(make, role, start, size):
@@ -131,7 +131,7 @@ def test_a_view_of_a_storage_that_shrank_is_refused(make, role, start, size):
         "saved": lambda: torch.autograd.grad(y, weight, other, retain_graph=True),
     }[role]
     warmed(call)
-    flat.untyped_storage().resize_(size)
+    flat.untyped_storage().resize_(size % flat.nbytes)
     with pytest.raises(nc.NormcError, match="no memory"):
         call()
     flat.untyped_storage().resize_(flat.nbytes)

@@ -1,0 +1,3 @@
+"""The release's number, which pyproject.toml repeats."""
+
+VERSION = "0.1.0"
