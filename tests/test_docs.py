@@ -11,6 +11,7 @@ import torch
 
 import normc.torch
 from normc.ir.ops import OPS
+from normc.ir.structural import STRUCTURAL
 from normc.schedules.schedule import _DIRECTIVES
 from normc.torch import modules
 
@@ -25,9 +26,9 @@ def each(name, paths):
 
 @pytest.fixture(autouse=True)
 def leave_no_trace(tmp_path, monkeypatch):
-    """Pages write files, register modules and add an op."""
+    """Pages write files, register modules and add ops."""
     monkeypatch.chdir(tmp_path)
-    tables = [(table, dict(table)) for table in (OPS, modules._REPLACEMENTS)]
+    tables = [(table, dict(table)) for table in (OPS, STRUCTURAL, modules._REPLACEMENTS)]
     normc.torch.report(clear=True)
     yield
     normc.torch.report(clear=True)
