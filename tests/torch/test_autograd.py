@@ -195,7 +195,8 @@ def test_an_output_gradient_may_have_any_strides(fn, inputs, strides):
 
 
 def tracked(x, mean, var):
-    return nc.batch_norm(x, running_mean=mean, running_var=var) * var
+    before = x * var
+    return before + nc.batch_norm(x, running_mean=mean, running_var=var) * var
 
 
 def test_each_forward_updates_running_statistics_once_and_keeps_what_it_read(target, device):
@@ -208,7 +209,7 @@ def test_each_forward_updates_running_statistics_once_and_keeps_what_it_read(tar
     found = grad(fn(a, mean, var) + fn(b, mean, var), (a, b), dy)
 
     def exact(a, b):
-        return support.batch_norm(a) + support.batch_norm(b) * once[1]
+        return a + support.batch_norm(a) * once[1] + b * once[1] + support.batch_norm(b) * twice[1]
 
     assert_all_accurate(found, support.gradients(exact, (a, b), dy))
     assert_all_accurate((mean, var), twice)
