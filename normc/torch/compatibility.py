@@ -7,10 +7,11 @@ Nothing of torch's is changed until a module exists that needs it.
 from __future__ import annotations
 
 import functools
-from types import FrameType
+import sys
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from normc.errors import BadValue
@@ -37,15 +38,31 @@ def _do_nothing(module: nn.Module, args: Any) -> None:
     """A function with a name, so that a model pickles."""
 
 
-def refuse_rebuilding(norm: nn.Module, activation: object, reader: FrameType) -> None:
-    """Raise if `reader`, the code that reads an attribute of `norm`, would drop its activation."""
-    home = reader.f_globals.get("__name__", "")
-    if home.startswith(_REBUILDERS):
-        raise BadValue(
-            f"{home}.{reader.f_code.co_name}: got a {type(norm).__name__} with "
-            f"activation={activation!r}, which it would drop; expected a norm with "
-            "none: make the activation a module of its own"
-        )
+def guarded(name: str) -> Any:
+    """A norm's attribute that those tools may not read while it has an activation.
+
+    They ask a norm for nothing but its attributes, so only a read can stop them. It must be of one
+    that each of them needs, and is best of one that `forward` does not, since it takes time.
+    """
+
+    def read(norm: Any) -> Any:
+        if name not in norm.__dict__:  # the original of a registered class may have none
+            raise AttributeError(name)
+        if norm._fused() is not None and not is_dynamo_compiling():
+            reader = sys._getframe(1)
+            home = reader.f_globals.get("__name__", "")
+            if home.startswith(_REBUILDERS):
+                raise BadValue(
+                    f"{home}.{reader.f_code.co_name}: got a {type(norm).__name__} with "
+                    f"activation={norm._fused()!r}, which it would drop; expected a norm with "
+                    "none: make the activation a module of its own"
+                )
+        return norm.__dict__[name]
+
+    def write(norm: Any, value: Any) -> None:
+        norm.__dict__[name] = value
+
+    return property(read, write)
 
 
 @functools.cache

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
-from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -85,19 +83,6 @@ class _Activated(nn.Module):
         functional.parse_activation(activation)
         self.activation = activation
 
-    @property
-    def eps(self) -> Any:
-        """Each of torch's tools that rebuild a norm reads this, and only here can be stopped."""
-        if "eps" not in self.__dict__:  # the original of a registered class may have none
-            raise AttributeError("eps")
-        if self._fuses and self.activation is not None and not is_dynamo_compiling():
-            compatibility.refuse_rebuilding(self, self.activation, sys._getframe(1))
-        return self.__dict__["eps"]
-
-    @eps.setter
-    def eps(self, value: Any) -> None:
-        self.__dict__["eps"] = value
-
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "activation":
@@ -118,7 +103,8 @@ class _Activated(nn.Module):
         return super().extra_repr() + (f", activation={self.activation!r}" if named else "")
 
     def _fused(self) -> Activation:
-        return self.activation if self._fuses else None
+        """The activation that it applies. There is none yet while torch's `__init__` runs."""
+        return getattr(self, "activation", None) if self._fuses else None
 
     def _mark(self) -> None:
         """Prepare torch's tools for this module, however it came by its class and activation."""
@@ -137,6 +123,8 @@ class _Activated(nn.Module):
 @register(nn.LayerNorm)
 class LayerNorm(_Activated, nn.LayerNorm):
     """`torch.nn.LayerNorm`, with an optional `activation`."""
+
+    elementwise_affine = compatibility.guarded("elementwise_affine")
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.layer_norm(
@@ -158,6 +146,8 @@ class RMSNorm(_Activated, nn.RMSNorm):
 class GroupNorm(_Activated, nn.GroupNorm):
     """`torch.nn.GroupNorm`, with an optional `activation`."""
 
+    affine = compatibility.guarded("affine")
+
     def forward(self, input: Tensor) -> Tensor:
         return functional.group_norm(
             input, self.num_groups, self.weight, self.bias, self.eps, activation=self._fused()
@@ -165,6 +155,8 @@ class GroupNorm(_Activated, nn.GroupNorm):
 
 
 class _Instance(_Activated, _InstanceNorm):
+    affine = compatibility.guarded("affine")
+
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
         own = self.training or not self.track_running_stats
         given = (input, self.running_mean, self.running_var, self.weight, self.bias, own)
@@ -173,6 +165,8 @@ class _Instance(_Activated, _InstanceNorm):
 
 
 class _Batch(_Activated, _BatchNorm):
+    eps = compatibility.guarded("eps")
+
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         momentum: Any = self.momentum or 0.0

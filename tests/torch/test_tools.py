@@ -5,10 +5,12 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch.ao.nn import quantized
 from torch.ao.quantization import fuse_modules
 from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval, parametrize
@@ -90,6 +92,14 @@ def test_a_transformers_fast_path_keeps_an_activation(padded, leaf, ready, devic
 def test_a_tool_that_would_drop_an_activation_is_stopped(tool):
     with pytest.raises(nc.NormcError, match="activation='relu', which it would drop"):
         tool(nt.BatchNorm2d(4, activation="relu").eval())
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "GroupNorm", "InstanceNorm2d", "BatchNorm2d"])
+def test_quantizing_a_norm_with_an_activation_is_stopped(name):
+    norm = getattr(nt, name)(*[4] * (2 if name == "GroupNorm" else 1), activation="relu")
+    norm.activation_post_process = SimpleNamespace(calculate_qparams=lambda: (1.0, 0))
+    with pytest.raises(nc.NormcError, match="activation='relu', which it would drop"):
+        getattr(quantized, name).from_float(norm)
 
 
 def test_a_norm_with_no_activation_folds_into_a_convolution(ready, leaf):
