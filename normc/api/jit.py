@@ -188,7 +188,8 @@ class Jit(watching.Wrapper):
             tree, found = flatten(values)
             scan = scanner(leaves := tuple(found))
 
-        key = scan and (form, tree, scan[0])
+        # A scan of the arguments just as they came already tells the form.
+        key = scan and (scan[0] if leaves is args else (form, tree, scan[0]))
         for traced in self._scanned.get(key, ()):
             if traced.holds(leaves):
                 break

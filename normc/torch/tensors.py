@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -16,7 +16,6 @@ from normc.compiler.variant import WORKSPACE_ALIGNMENT
 from normc.errors import BadType, BadValue
 from normc.ir.program import Program
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, Kind, View
-from normc.runtime.launch import picker
 from normc.runtime.overlap import near
 from normc.torch.modes import dispatch_modes, function_modes, is_jit_tracing, is_observed
 
@@ -180,7 +179,7 @@ _GUARD_SCOPE: dict[str, Any] = {
 def guard(example: Sequence[Any], key: object) -> Guard:
     """`scan` for what has the signature of `example`, whose tensors are aligned. It keeps none.
 
-    It is written out as source with no loop, which halves its time.
+    It is written out as source, since loops cost a warm call much of its time.
     """
     if not _TensorGuards or is_observed():
         return lambda values: None
@@ -208,13 +207,7 @@ def guard(example: Sequence[Any], key: object) -> Guard:
         conditions=" and ".join(conditions) or "True",
         pointers=", ".join(f"pointer{i}" for i in tensors),
     )
-    exec(_compiled(source), scope)
-    return scope.pop("guard")
-
-
-@lru_cache(maxsize=1024)
-def _compiled(source: str) -> CodeType:
-    return compile(source, "<normc's guard>", "exec")
+    return _define("guard", source, scope)
 
 
 def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
@@ -231,47 +224,59 @@ def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
 
 
 def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
-    """`call` for any tensors that scan as `given` do, with all else worked out."""
-    first_output, states = len(program.arrays), [state for state, _ in program.updates]
+    """`call` for any tensors that scan as `given` do, as source with only the steps it needs."""
+    device, first_output = next(iter(given.values())).array.device, len(program.arrays)
+    states = [state for state, _ in program.updates]
     out = [slot for slot in given if slot >= first_output]
     places = {slot: i for i, slot in enumerate(out, len(program.inputs))}  # among the values
-    written = [*map(program.inputs.index, states), *places.values()]
+    scope: dict[str, Any] = {"torch": torch, "run": call.run, "floats_of": call.floats_of}
+    scope["empty"] = _allocator(device)
+    lines = []
+
     views = [operand.view for operand in given.values()]
-    hazards = [
-        (a, b, near(views[a], views[b]))
-        for a in (*map(program.arrays.index, states), *range(first_output, len(views)))
-        for b in range(len(views))
-        if views[a].pointer != views[b].pointer  # equal ones are equal in every call with this key
-    ]
-    blueprints = [
-        (places.get(slot), shape, strides, getattr(torch, dtype))
-        for slot, (shape, strides, dtype, _) in enumerate(call.outputs, first_output)
-    ]
-    run, floats_of, workspace = call.run, call.floats_of, call.workspace
-    written_of, increment_version = picker(written), torch._C._increment_version
-    device = next(iter(given.values())).array.device
-    ordinal, empty = device.index, _allocator(device)
-    workspace_shape = (workspace + WORKSPACE_ALIGNMENT,)
-    current_stream = torch._C._cuda_getCurrentRawStream if device.type == "cuda" else None
+    for a in (*map(program.arrays.index, states), *range(first_output, len(views))):
+        for b, other in enumerate(views):
+            if views[a].pointer != other.pointer:  # equal ones are so in every call with this key
+                scope[f"near{a}_{b}"] = near(views[a], other)
+                lines.append(f"if pointers[{a}] - pointers[{b}] in near{a}_{b}: return None")
 
-    def launch(values: Sequence[Any], pointers: list[int]) -> Any:
-        for a, b, close in hazards:
-            if pointers[a] - pointers[b] in close:
-                return None
-        if out:
-            del pointers[first_output:]
-        outputs = []
-        for at, shape, strides, dtype in blueprints:
-            output = empty(shape, strides, dtype) if at is None else values[at]
-            outputs.append(output)
-            pointers.append(output.data_ptr())
-        if workspace:
-            # Freeing it on return is safe: torch reuses memory only on the stream it came from.
-            memory = empty(workspace_shape, (1,), torch.uint8)
-            pointers.append((memory.data_ptr() + WORKSPACE_ALIGNMENT - 1) & -WORKSPACE_ALIGNMENT)
-        run(pointers, floats_of(values), current_stream(ordinal) if current_stream else 0)
-        if written:
-            increment_version(written_of(values))
-        return tuple(outputs)
+    outputs = []
+    for slot, (shape, strides, dtype, _) in enumerate(call.outputs, first_output):
+        scope[f"shape{slot}"], scope[f"strides{slot}"] = shape, strides
+        scope[dtype] = getattr(torch, dtype)
+        new = f"empty(shape{slot}, strides{slot}, {dtype})"
+        lines.append(f"y{slot} = values[{places[slot]}]" if slot in places else f"y{slot} = {new}")
+        outputs.append(f"y{slot}")
+    pointers = [f"pointers[{slot}]" for slot in range(first_output)]
+    pointers += [f"{output}.data_ptr()" for output in outputs]
+    if call.workspace:
+        # Freeing it on return is safe: torch reuses memory only on the stream it came from.
+        scope["workspace_shape"] = (call.workspace + WORKSPACE_ALIGNMENT,)
+        lines.append("workspace = empty(workspace_shape, (1,), torch.uint8)")
+        end = f"workspace.data_ptr() + {WORKSPACE_ALIGNMENT - 1}"
+        pointers.append(f"({end}) & -{WORKSPACE_ALIGNMENT}")
 
-    return launch
+    stream = "0"
+    if device.type == "cuda":
+        scope["current_stream"] = torch._C._cuda_getCurrentRawStream
+        stream = f"current_stream({device.index})"
+    lines.append(f"run([{', '.join(pointers)}], floats_of(values), {stream})")
+    if written := [*map(program.inputs.index, states), *places.values()]:
+        lines.append(f"torch._C._increment_version({_tuple(f'values[{i}]' for i in written)})")
+    lines.append(f"return {_tuple(outputs)}")
+    return _define("warm", "\n    ".join(["def warm(values, pointers):", *lines]), scope)
+
+
+def _tuple(items: Iterable[str]) -> str:
+    return f"({''.join(item + ', ' for item in items)})"
+
+
+def _define(name: str, source: str, scope: dict[str, Any]) -> Any:
+    """The function `name` of `source`, whose globals are `scope`."""
+    exec(_compiled(source), scope)
+    return scope.pop(name)
+
+
+@lru_cache(maxsize=1024)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<normc's warm call>", "exec")
