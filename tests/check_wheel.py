@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ("normc", "benchmarks", "docs", "examples", "tests")
-FILES = ("pyproject.toml", "MANIFEST.in", "Makefile", "README.md", "LICENSE")
+FILES = ("pyproject.toml", "MANIFEST.in", "Makefile", "README.md", "CHANGELOG.md", "LICENSE")
 HOST_TOOLS = ("g++", "as", "ld")  # all that the CPU's kernels need
 
 # Without the last check, a toolkit that the system's loader knows of could hide a missing wheel.
