@@ -54,7 +54,7 @@ def _without_unused(lines: list[str]) -> list[str]:
     scopes = [set[str]()]  # going upwards, the names that are read below in each open block
     for line in reversed(lines):
         code = _code(line)
-        constant = code.endswith(";") and _CONSTANT.match(code)
+        constant = code.endswith(";") and code.count(" = ") < 2 and _CONSTANT.match(code)
         if constant and constant[1] not in scopes[-1]:
             continue
         kept.append(line)
