@@ -11,13 +11,17 @@ from typing import Any
 _TYPES = {types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes, range}
 _BUILTINS = {
     id(getattr(builtins, name))
-    for name in """abs all any bool callable dict divmod enumerate filter float frozenset int
-    isinstance iter len list map max min next pow range repr reversed round set slice sorted str
-    sum tuple type zip""".split()  # noqa: SIM905
+    for name in """abs all any bool callable dict divmod enumerate filter float frozenset getattr
+    int isinstance iter len list map max min next pow range repr reversed round set slice sorted
+    str sum tuple type zip""".split()  # noqa: SIM905
 }
 # By name, since none of these libraries need be loaded.
-_LIBRARY_VALUES = {"torch.dtype", "torch.device", "numpy.dtype", "numpy.number", "numpy.ufunc"}
+_LIBRARY_VALUES = {
+    "torch.dtype", "torch.device", "numpy.dtype", "numpy.number", "numpy.ufunc",
+    "numpy._ArrayFunctionDispatcher",
+}  # fmt: skip
 _LIBRARY_CLASSES = {"torch.finfo", "torch.iinfo", "numpy.finfo", "numpy.iinfo", "numpy.generic"}
+STATELESS_MODULES = ("normc", "math", "operator")
 _OWN_MODULES = ("normc.ir.", "normc.torch.")
 # What the class of a named tuple or an enum holds before its author adds anything.
 _GENERATED = {

@@ -118,7 +118,7 @@ class Function:
         if kwargs or len(args) != self._arity or not (scan := self._scan(args)):
             results = self.call(*binding.bind_arguments(self.program, args, kwargs))
         else:
-            results = self.record(args) if scan[2] else self.run(args, scan)
+            results = (self.record if scan[2] else self.run)(args, scan)
         return results[0] if self._single else results
 
     def call(self, arguments: Sequence[Any], out: Any = None) -> tuple[Any, ...]:
@@ -135,9 +135,9 @@ class Function:
             )
         return self.record(arguments)
 
-    def record(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    def record(self, arguments: Sequence[Any], scan: Scan | None = None) -> tuple[Any, ...]:
         """As `run`, but where autograd and torch's tracers see it."""
-        return hooks.autograd()(self, arguments)
+        return hooks.autograd()(self, arguments, scan)
 
     def run(
         self, values: Sequence[Any], scan: Scan | None = None, out: Out | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import itertools
@@ -203,7 +204,7 @@ class Jit(watching.Wrapper):
         function, rebuild = traced.function, traced.rebuild
         if scan and out is None:
             arguments = traced.inputs_of(leaves) + traced.floats
-            return rebuild(function.record(arguments) if scan[2] else function.run(arguments, scan))
+            return rebuild((function.record if scan[2] else function.run)(arguments, scan))
         out = out if out is None else flatten(out)[1]
         return rebuild(function.call([*traced.arguments(leaves), *traced.floats], out))
 
@@ -213,6 +214,11 @@ class Jit(watching.Wrapper):
         """A call on traced values adds to their graph."""
         if out is not None:
             raise BadValue("out: got it in a call on traced values, which have no memory")
+        if self.options.schedule != Schedule():
+            raise BadValue(
+                f"schedule: got one for {name_of(self)}, which is called on traced values and so "
+                "has no kernels of its own; give it to the function that calls this one"
+            )
         graph = next(leaf._graph for leaf in leaves if isinstance(leaf, Value))
         graph._batch_invariant |= self.options.batch_invariant
         return self.function(*args, **kwargs)
@@ -238,8 +244,9 @@ class Jit(watching.Wrapper):
             found = getattr(found, part, None)
         return name if found is self else (Jit, (self.function, self.options))
 
-    def __deepcopy__(self, memo: object) -> Jit:
-        return self
+    def __deepcopy__(self, memo: dict[int, Any]) -> Jit:
+        function = copy.deepcopy(self.function, memo)  # a bound method follows its object's copy
+        return self if function is self.function else Jit(function, self.options)
 
     def form(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Form:
         key = (len(args), *kwargs) if kwargs else len(args)

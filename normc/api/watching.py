@@ -14,14 +14,13 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from normc.api.constants import is_constant
+from normc.api.constants import STATELESS_MODULES, is_constant
 
 MAX_CONDITIONS = 256
 ITEMS = "[]"  # among `Watch.names`, the contents of any container
 
 _UNWATCHABLE = {
-    "IMPORT_NAME", "LOAD_BUILD_CLASS", "LOAD_NAME",
-    "STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL",
+    "LOAD_BUILD_CLASS", "LOAD_NAME", "STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL",
 }  # fmt: skip
 
 
@@ -113,12 +112,15 @@ class _Watcher:
         value, cls, bound = found.value, type(found.value), bound or {}
         if len(self._conditions) > MAX_CONDITIONS:
             self._watchable = False
-        elif is_constant(value):
+        elif is_constant(value) or (
+            cls is types.ModuleType and value.__name__ in STATELESS_MODULES
+        ):
             self.calls_type |= value is type
             self._require(f"{found.source} is {self.constant(value)}")
             self._visit_all(bound)
         elif cls is types.FunctionType:
             found = self._typed(found)
+            self._require(f"len({found.source}.__dict__) == {len(vars(value))}")  # for `getattr`
             self.visit(found.attribute("__defaults__"))
             if value.__code__.co_kwonlyargcount:
                 self.visit(found.attribute("__kwdefaults__"))
@@ -189,7 +191,8 @@ class _Watcher:
                 break
             if is_attribute:
                 member = inspect.getattr_static(found.value, key, None)
-                if hasattr(member, "__get__") and not isinstance(member, _PLAIN_DESCRIPTORS):
+                computed = hasattr(member, "__get__") and not isinstance(member, _PLAIN_DESCRIPTORS)
+                if computed and type(found.value) is not types.ModuleType:
                     break
                 self.names |= {key, ITEMS} if member is None else {key}  # as for `__getattr__`
                 found = found.attribute(key)
@@ -250,7 +253,9 @@ def _reads(code: types.CodeType) -> tuple[list[_Read], bool]:
     for i, (op, argument) in enumerate(instructions):
         rebinds = op in ("STORE_DEREF", "DELETE_DEREF") and argument in code.co_freevars
         watchable &= op not in _UNWATCHABLE and not rebinds
-        if op in ("LOAD_GLOBAL", "LOAD_DEREF") or "LOAD_FAST" in op:
+        if op == "IMPORT_NAME":  # two instructions before it stands the number of leading dots
+            watchable &= argument in STATELESS_MODULES and instructions[i - 2][1] == 0
+        elif op in ("LOAD_GLOBAL", "LOAD_DEREF") or "LOAD_FAST" in op:
             # From Python 3.13 on, one instruction may load two variables.
             *others, last = argument if isinstance(argument, tuple) else [argument]
             reads += [_Read(name, False, []) for name in others]

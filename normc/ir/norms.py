@@ -137,8 +137,8 @@ def _tracked(
         for s, name in zip(states, ("running_mean", "running_var"), strict=False)
     ]
     if not training:
-        rstd = (latest[1]._retype(x._node.dtype.held) + _eps(x, eps))._apply("rsqrt")
         with graph._builtin():
+            rstd = (latest[1]._retype(x._node.dtype.held) + _eps(x, eps))._apply("rsqrt")
             return _affine(x, (x - latest[0]) * rstd, weight, bias, [axis], what)
 
     over = [i for i in range(x.ndim) if i != axis and not (per_sample and i == 0)]
@@ -168,16 +168,23 @@ def _update(state: Value, old: Value, new: Value, seen: Dim) -> None:
     state._graph._update(state, stored._reshape(state._node.shape))
 
 
+def normalize_by_var(x: Value, axes: Axes, eps: Operand) -> Value:
+    """`normalize`, with the statistics of `mean` and `var`, whose sums do not overflow."""
+    over = _axes(_data(x, "normalize"), axes, "normalize")
+    return _standardize(x, over, eps, builtin=False)[0]._retype(x._node.dtype)
+
+
 def _standardize(
-    x: Value, axes: Sequence[int], eps: Operand, center: bool = True
+    x: Value, axes: Sequence[int], eps: Operand, center: bool = True, builtin: bool = True
 ) -> tuple[Value, Value, Value]:
     """The normalized value, the mean (or mean square) and the variance, all in full precision."""
     x = x._retype(x._node.dtype.held)
-    with x._graph._builtin():
+    with x._graph._builtin(builtin):
         if center:
             mean, var = x._reduce("mean", axes, "mean"), x._reduce("var", axes, "var")
         else:
             mean = var = x._apply("square")._reduce("mean", axes, "ms")
+    with x._graph._builtin():
         shift = _eps(x, eps)
         rstd = (var + shift)._apply("inverse_std", name="rstd")
         if not shift._node.weak:  # `normalize` would not give an array eps its gradient

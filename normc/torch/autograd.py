@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from normc.api.calls import Scan
 from normc.api.function import Function
 from normc.errors import BadValue
 from normc.ir.layout import memory_order
@@ -34,14 +35,15 @@ _order = lru_cache(maxsize=1024)(memory_order)
 _is_contiguous = torch.Tensor.is_contiguous
 
 
-def call(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
+def call(function: Function, arguments: Sequence[Any], scan: Scan | None = None) -> tuple[Any, ...]:
     """The outputs of `function`, seen by autograd and any tracer. Scalars are given as floats."""
     if is_observed():
         refuse_jit_trace(function.program.name)
         if not needing_grad(arguments):
             return library.call(function, arguments)
+        scan = None
     apply = Normc.apply if torch._C._are_functorch_transforms_active() else _apply
-    return apply(*arguments, function)[: len(function.program.outputs)]
+    return apply(*arguments, (function, scan))[: len(function.program.outputs)]
 
 
 def needing_grad(arguments: Sequence[Any]) -> tuple[int, ...]:
@@ -111,15 +113,17 @@ class Step:
 
 
 class Normc(torch.autograd.Function):
-    """Takes a function's arguments, and then a step or the function. It names `grad_fn`."""
+    """Takes a function's arguments, and then a step, or the function with the arguments' scan if
+    its kernels may be launched at once. The class names `grad_fn`."""
 
     @staticmethod
     def forward(ctx: Any, *given: Any) -> tuple[Any, ...]:
         arguments, step = given[:-1], given[-1]
-        if isinstance(step, Function):  # autograd knows the needs, which are slow to find here
-            needs = ctx.needs_input_grad
-            step = step.autograd_cache.get(needs) or _new_step(step, needs)
-        outputs = step.run_forward(arguments)
+        scan = None
+        if type(step) is tuple:  # autograd knows the needs, which are slow to find here
+            (function, scan), needs = step, ctx.needs_input_grad
+            step = function.autograd_cache.get(needs) or _new_step(function, needs)
+        outputs = step.forward.run(arguments, scan) if scan else step.run_forward(arguments)
         saved = step.saved(arguments + outputs)
         if not PLAIN.issuperset(map(type, saved)):
             saved = _as_tensors(saved, arguments)

@@ -1,5 +1,6 @@
 """A jit function computes what its body would compute now, and keeps none of its arguments."""
 
+import copy
 import enum
 import functools
 import gc
@@ -439,3 +440,45 @@ def test_the_drop_in_modules_are_traced_once(traces):
         traces.clear()
         model(torch.ones(2, 3, 5))
     assert not traces
+
+
+def test_normc_and_other_libraries_of_functions_are_traced_once(traces):
+    def helper(library, x):
+        import math
+
+        return getattr(library, Kind.PLAIN.value.replace("plain", "relu"))(x) * math.sqrt(4)
+
+    fn = nc.jit(lambda x: helper(nc, x) / int(np.prod(x.shape)))
+    for _ in range(3):
+        assert fn(torch.ones(2)).tolist() == [1, 1]
+    assert len(traces) == 1
+
+
+def test_an_attribute_that_a_helper_gains_is_seen():
+    def helper():
+        pass
+
+    fn = nc.jit(lambda x: x * getattr(helper, "gain", 1.0))
+    assert fn(torch.ones(1)).item() == 1
+    helper.gain = 3.0
+    assert fn(torch.ones(1)).item() == 3
+
+
+def test_a_copied_modules_jit_method_reads_the_copy():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fused = nc.jit(self.body)
+
+        def body(self, x):
+            return x * (2.0 if self.training else 3.0)
+
+    original = Block()
+    copied = copy.deepcopy(original).eval()
+    assert [m.fused(torch.ones(1)).item() for m in (original, copied)] == [2, 3]
+
+
+def test_an_inner_functions_schedule_is_refused():
+    inner = nc.jit(lambda x: nc.rms_norm(x), schedule=nc.Schedule().threads(64))
+    with pytest.raises(ValueError, match="give it to the function that calls"):
+        nc.jit(lambda x: inner(x) + 1)(torch.ones(2, 8))

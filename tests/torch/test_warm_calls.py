@@ -207,3 +207,13 @@ def test_the_floats_of_arithmetic_that_only_looks_like_a_norm_may_be_negative(ma
     x = make(8).abs() + 2
     fn = nc.jit(lambda x, shift: nc.rsqrt(x + shift))
     torch.testing.assert_close(fn(x, -1.0), (x - 1).rsqrt())
+
+
+def test_an_eps_below_zero_is_refused_with_running_statistics():
+    fn = nc.jit(
+        lambda x, m, v, eps: nc.batch_norm(
+            x, running_mean=m, running_var=v, training=False, eps=eps
+        )
+    )
+    with pytest.raises(nc.NormcError, match="expected an eps"):
+        fn(torch.ones(2, 3), torch.zeros(3), torch.ones(3), -1e-5)

@@ -25,12 +25,13 @@ _RESHAPE_IN_PLACE = (
 
 @nodes.marker
 def hand_written_norm(
-    input: Any, axes: tuple[int, ...], eps: Any, center: bool, dtype: torch.dtype
+    input: Any, axes: tuple[int, ...], eps: Any, center: bool, by_var: bool, dtype: torch.dtype
 ) -> Any:
     """Stands for a norm that the model spelled out, and computes it if no region does."""
     x = input.to(torch.promote_types(dtype, torch.float32))
     x = x - x.mean(axes, keepdim=True) if center else x
-    return (x * torch.rsqrt(x.square().mean(axes, keepdim=True) + eps)).to(dtype)
+    spread = x.var(axes, False, keepdim=True) if by_var else x.square().mean(axes, keepdim=True)
+    return (x * torch.rsqrt(spread + eps)).to(dtype)
 
 
 @nodes.marker
@@ -161,7 +162,7 @@ def _erase_if_dead(node: Node) -> None:
             _erase_if_dead(source)
 
 
-def _match_norm(node: Node) -> tuple[Node, tuple[int, ...], object, bool] | None:
+def _match_norm(node: Node) -> tuple[Node, tuple[int, ...], object, bool, bool] | None:
     """Match `x * rsqrt(mean(x²) + eps)`, and the same with `x - mean(x)` or spelled otherwise."""
     for x, total in _divisions_by_root(node):
         for spread, eps in _both_ways(total, "add"):
@@ -175,7 +176,7 @@ def _match_norm(node: Node) -> tuple[Node, tuple[int, ...], object, bool] | None
                 base = _squared(operand(spread))
                 matches = _same(base, x) or _same(whole, _uncentered(base, axes))
             if matches and _is_undisturbed(_uncast(whole or x), node):
-                return whole or x, axes, eps, whole is not None
+                return whole or x, axes, eps, whole is not None, op_of(spread) == "var"
     return None
 
 

@@ -89,8 +89,10 @@ NORMS: dict[str, Callable[..., Value]] = {
     "group_norm": _group_norm,
     "batch_norm": _batch_norm,
     "instance_norm": _instance_norm,
-    "hand_written_norm": lambda input, axes, eps, center, dtype: norms.normalize(
-        input, axes, eps=eps, center=center
+    "hand_written_norm": lambda input, axes, eps, center, by_var, dtype: (
+        norms.normalize_by_var(input, axes, eps)
+        if by_var
+        else norms.normalize(input, axes, eps=eps, center=center)
     ),
 }
 ARITHMETIC_RULES: dict[str, Callable[..., Value]] = {

@@ -224,3 +224,11 @@ def test_a_modules_changed_settings_are_honoured(leaf, device, dynamic):
         other[0].training, other[0].eps = training, eps
         with pytest.raises(Exception, match="eps must be"):  # Dynamo wraps eager's ValueError
             twin(leaf(6, 4))
+
+
+def test_a_norm_by_hand_has_the_range_of_its_var(leaf):
+    def by_var(x):
+        return scaled(centered(x), x.var(-1, False, True))
+
+    x = (leaf(2, 4096).detach() * 1e18).requires_grad_()
+    assert assert_each([by_var], x) == ["hand_written_norm"]
