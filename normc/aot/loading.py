@@ -44,7 +44,7 @@ class Loaded(Function):
     def dot(self) -> NoReturn:
         raise BadValue(f"the export {self._folder} holds no graph to draw: compile the graph")
 
-    def record(self, arguments: Sequence[Any]) -> NoReturn:
+    def record(self, arguments: Sequence[Any], scan: object = None) -> NoReturn:
         self.derive(self.program)
 
     def derive(self, program: Program) -> NoReturn:

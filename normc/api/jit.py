@@ -134,17 +134,19 @@ class _Method(watching.Method):
     """A jit function that is bound to an instance."""
 
     def __init__(self, function: Jit, instance: object) -> None:
-        self.__func__, self.__self__ = function, instance
+        self.parts = function, instance
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.__self__, *args, **kwargs)
+        function, instance = self.parts
+        return function(instance, *args, **kwargs)
 
     def compiled(self, /, *args: Any, **kwargs: Any) -> Function:
-        return self.__func__.compiled(self.__self__, *args, **kwargs)
+        function, instance = self.parts
+        return function.compiled(instance, *args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(functools.partial(self.__func__, self.__self__))
+        return inspect.signature(functools.partial(*self.parts))
 
 
 class Jit(watching.Wrapper):

@@ -31,10 +31,10 @@ class Wrapper:
 
 
 class Method:
-    """An object whose call is that of `__func__`, with `__self__` as the first argument."""
+    """An object whose call is that of a function, with an instance as the first argument."""
 
-    __func__: Any
-    __self__: Any
+    # A pair, since torch 2.11's Dynamo takes an attribute that has `__get__` for the class's.
+    parts: tuple[Any, Any]
 
 
 # Reading an attribute through one of these runs none of the user's code, as a property would.
@@ -127,10 +127,14 @@ class _Watcher:
             self.body(found, bound)
         elif issubclass(cls, Wrapper):
             self.visit(self._typed(found).attribute("function"), bound)
-        elif cls is types.MethodType or issubclass(cls, Method):
+        elif cls is types.MethodType:
             found = self._typed(found)
             self._visit_all(bound)
             self.visit(found.attribute("__func__"), {0: found.attribute("__self__")})
+        elif issubclass(cls, Method):
+            parts = self._typed(found).attribute("parts")
+            self._visit_all(bound)
+            self.visit(parts.item(0), {0: parts.item(1)})
         else:
             self._visit_all(bound)
             self._visit_parts(found)

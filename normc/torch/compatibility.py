@@ -48,7 +48,9 @@ def guarded(name: str) -> Any:
     def read(norm: Any) -> Any:
         if name not in norm.__dict__:  # the original of a registered class may have none
             raise AttributeError(name)
-        if norm._fused() is not None and not is_dynamo_compiling():
+        if is_dynamo_compiling():  # torch 2.11 takes `__dict__[name]` for this property again
+            return getattr(norm, f"_{name}")
+        if norm._fused() is not None:
             reader = sys._getframe(1)
             home = reader.f_globals.get("__name__", "")
             if home.startswith(_REBUILDERS):
@@ -60,9 +62,16 @@ def guarded(name: str) -> Any:
         return norm.__dict__[name]
 
     def write(norm: Any, value: Any) -> None:
-        norm.__dict__[name] = value
+        norm.__dict__[name] = norm.__dict__[f"_{name}"] = value
 
     return property(read, write)
+
+
+def adopt_guarded(norm: nn.Module) -> None:
+    """Take over the guarded attributes of a norm that was unpickled or has changed its class."""
+    for name in ("eps", "affine", "elementwise_affine"):
+        if name in vars(norm) and isinstance(getattr(type(norm), name, None), property):
+            vars(norm)[f"_{name}"] = vars(norm)[name]
 
 
 @functools.cache

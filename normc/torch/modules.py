@@ -108,6 +108,7 @@ class _Activated(nn.Module):
 
     def _mark(self) -> None:
         """Prepare torch's tools for this module, however it came by its class and activation."""
+        compatibility.adopt_guarded(self)
         activation = self._fused()
         if activation is None:
             self._modules.pop("_fused_activation", None)
@@ -306,6 +307,7 @@ def _adopt_activation(parent: nn.Module, name: str, child: nn.Module | None) -> 
     """Give an activation back to the norm that torch's `convert_sync_batchnorm` has just built."""
     if isinstance(child, compatibility.FusedActivation) and type(parent) is nn.SyncBatchNorm:
         parent.__class__ = SyncBatchNorm
+        compatibility.adopt_guarded(parent)
         compatibility.allow_on_cpu(SyncBatchNorm)
         if child.name:
             vars(parent)["activation"] = child.name
