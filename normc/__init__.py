@@ -17,11 +17,15 @@ from normc.cpu.target import CPU
 from normc.emulator.target import EMULATOR
 from normc.errors import NormcError
 from normc.ir.functions import (
-    abs, clip, elu, erf, exp, gelu, leaky_relu, log, max, maximum, mean, minimum, mish, relu,
-    round, rsqrt, sigmoid, silu, softplus, sqrt, square, sum, tanh, var, where,
+    abs, ceil, clip, cos, elu, erf, exp, exp2, floor, gelu, hardswish, leaky_relu, log, log1p, log2,
+    max, maximum, mean, min, minimum, mish, prelu, relu, relu6, round, rsqrt, sigmoid, sign, silu,
+    sin, softplus, sqrt, square, stop_gradient, sum, tanh, var, where,
 )  # fmt: skip
 from normc.ir.graph import Graph
-from normc.ir.norms import batch_norm, group_norm, instance_norm, layer_norm, normalize, rms_norm
+from normc.ir.indexing import concatenate, dropout, pad, repeat, rope, scatter, stack
+from normc.ir.norms import (
+    batch_norm, group_norm, instance_norm, l2_norm, layer_norm, normalize, rms_norm,
+)  # fmt: skip
 from normc.passes.autodiff import vjp
 from normc.runtime.cache import cache_info
 from normc.schedules.schedule import Schedule
@@ -29,11 +33,13 @@ from normc.schedules.schedule import Schedule
 __version__ = VERSION
 
 __all__ = [
-    "Graph", "NormcError", "Schedule", "abs", "batch_norm", "cache_info", "clip", "compile", "elu",
-    "erf", "exp", "export", "gelu", "group_norm", "instance_norm", "jit", "layer_norm",
-    "leaky_relu", "load", "log", "max", "maximum", "mean", "minimum", "mish", "normalize", "relu",
-    "rms_norm", "round", "rsqrt", "sigmoid", "silu", "softplus", "sqrt", "square", "sum", "tanh",
-    "to_device", "var", "vjp", "where",
+    "Graph", "NormcError", "Schedule", "abs", "batch_norm", "cache_info", "ceil", "clip", "compile",
+    "concatenate", "cos", "dropout", "elu", "erf", "exp", "exp2", "export", "floor", "gelu",
+    "group_norm", "hardswish", "instance_norm", "jit", "l2_norm", "layer_norm", "leaky_relu",
+    "load", "log", "log1p", "log2", "max", "maximum", "mean", "min", "minimum", "mish", "normalize",
+    "pad", "prelu", "relu", "relu6", "repeat", "rms_norm", "rope", "round", "rsqrt", "scatter",
+    "sigmoid", "sign", "silu", "sin", "softplus", "sqrt", "square", "stack", "stop_gradient", "sum",
+    "tanh", "to_device", "var", "vjp", "where",
 ]  # fmt: skip
 
 

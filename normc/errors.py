@@ -27,3 +27,7 @@ class NeedsStaticSize(BadValue):
 
 class BackendError(NormcError, RuntimeError):
     """A driver, compiler or device is missing or has failed."""
+
+
+class BadIndex(BadValue, IndexError):
+    """An element of an index array lies outside the array that it indexes."""

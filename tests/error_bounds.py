@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from normc.ir import interpreter
-from normc.ir.dtypes import BOOL, FLOAT32, FLOAT64
+from normc.ir.dtypes import FLOAT32, FLOAT64
 from normc.ir.ops import OPS
 from normc.ir.structural import REDUCTIONS, STRUCTURAL
 
@@ -25,7 +25,7 @@ ARITHMETIC_ERROR, FUNCTION_ERROR, SUM_ERROR = 4, 16, 16
 # These are exact whenever their result can be represented.
 EXACT = {
     "add", "sub", "mul", "neg", "abs", "square", "round", "floordiv", "where", "relu",
-    "leaky_relu", "minimum", "maximum", "at_most", "at_least",
+    "leaky_relu", "minimum", "maximum", "at_most", "at_least", "floor", "ceil", "sign", "relu6",
 }  # fmt: skip
 RELATIVE = {"div", "sqrt", "rsqrt", "inverse_std", "normalize"}
 
@@ -91,8 +91,16 @@ def _evaluate(node, args, values):
         wide = replace(node, dtype=FLOAT64)
         if not args:
             return _ball(interpreter.evaluate(wide, [], values), 0)
-        return _ball(*(interpreter.evaluate(wide, [part], values) for part in args[0]))
-    if held is BOOL:
+        centre = interpreter.evaluate(wide, [arg.centre for arg in args], values)
+        if op in ("positions", "random"):
+            return _ball(centre, 0)
+        data = len(STRUCTURAL[op].data(node))
+        radii = [arg.radius if i < data else arg.centre for i, arg in enumerate(args)]
+        unsigned = replace(
+            wide, args=(*(replace(a, dtype=FLOAT64) for a in node.args[:data]), *node.args[data:])
+        )
+        return _ball(centre, interpreter.evaluate(unsigned, radii, values))
+    if not held.is_float:
         return ball
     if op in EXACT or op in RELATIVE:
         return _rounded(ball, held, exact=op in EXACT)

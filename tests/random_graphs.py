@@ -21,6 +21,7 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 QUANTIZED = ("float8_e4m3fn", "float8_e5m2", "int8")
 GUARD_BYTES = 256
 GUARD = 0xFF  # NaN in every float type, so that a stray read shows too
+INDEXING = 1_000_000  # seeds from here on also draw the ops that move elements, and writes
 ELEMENTS = 3000  # the most in a graph's main shape, at scale 1
 DIRECTIVES = {
     "template": ("row", "column"),
@@ -70,6 +71,7 @@ class Builder:
         self.rng, self.graph = rng, nc.Graph()
         self.dtype = rng.choices(FLOATS, (3, 3, 4, 1))[0]
         self.values = {}  # of the symbols
+        self.integers = {}  # for each input of indices, the range of its values
         self.pool = []  # values that later steps may use again
         x = self.source(self.main_shape(scale), self.dtype)
         for _ in range(rng.choices((1, 2, 3), (7, 3, 1))[0]):
@@ -281,6 +283,93 @@ class Builder:
         self.maybe_output(x, 1)
 
 
+class IndexingBuilder(Builder):
+    def step(self, x):
+        steps = (self.joined, self.padded, self.rotated, self.dropped, self.gathered, self.written)
+        steps += (self.joined, self.rotated, self.view, self.counted, self.function)
+        fits = 0 < self.count(*x._node.shape) and x.ndim < 7
+        return self.rng.choice(steps)(x) if fits and self.chance(0.6) else super().step(x)
+
+    def indices(self, shape, low, high, name="index"):
+        value = self.input(shape, self.rng.choice(("int32", "int64")), name)
+        self.integers[value._node.name] = range(low, high)
+        return value
+
+    def function(self, x):
+        functions = (nc.sin, nc.cos, nc.floor, nc.ceil, nc.sign, nc.relu6, nc.hardswish)
+        limited = (lambda x: nc.exp2(nc.tanh(x)), lambda x: nc.log2(abs(x) + 1) + nc.log1p(x * x))
+        return self.rng.choice((*functions, *limited, lambda x: x * nc.stop_gradient(x)))(x)
+
+    def counted(self, x):
+        a, b = (self.indices(x._node.shape[k:], -9, 9) for k in (0, -1))
+        whole = nc.maximum(abs(a) // (b * b + 1), a % 4 - nc.sign(-b))
+        return x + nc.where(a < b, whole, nc.clip(b, -2, 3)) * 0.25
+
+    def joined(self, x):
+        rng, shape = self.rng, x._node.shape
+        axis = rng.choice((x.ndim - 1, rng.randrange(x.ndim)))
+        if self.chance(0.2):
+            return nc.stack([x, self.source(shape, self.dtype)], axis + 1)
+        size = rng.choice((1, 3, 8, 16, shape[axis]))
+        other = self.source((*shape[:axis], size, *shape[axis + 1 :]), self.dtype)
+        parts = [x, self.norm(other) if self.chance(0.3) else other]
+        return nc.concatenate(parts[:: rng.choice((1, -1))], axis)
+
+    def padded(self, x):
+        widths = [self.rng.choice(((0, 0), (0, 0), (1, 1), (8, 0), (0, 3))) for _ in range(x.ndim)]
+        return nc.pad(x, widths, self.rng.choice((0, 0.5)))
+
+    def rotated(self, x):
+        *lead, size = x._node.shape
+        if not isinstance(size, int) or size < 2:
+            return nc.l2_norm(x, eps=0.01)
+        pairs = self.rng.choice((size // 2, size // 2, max(size // 4, 1)))
+        shape = [d if self.chance(0.5) else 1 for d in lead] + [pairs]
+        cos, sin = self.parameter(shape), self.parameter(shape)
+        return nc.rope(x, cos, sin, interleaved=self.chance(0.5))
+
+    def dropped(self, x):
+        return nc.dropout(x, self.rng.choice((0.125, 0.5)), self.indices((1,), -(2**31), 2**31))
+
+    def gathered(self, x):
+        shape, rows = x._node.shape, self.count(x._node.shape[0])
+        if self.chance(0.3):
+            return x[self.indices((self.rng.choice((1, 5)),), -rows, rows)]
+        lead = self.rng.randint(1, x.ndim)
+        index = self.indices(shape[:lead], -7, 7)
+        return (
+            x
+            * self.source((7, *shape[lead:]), self.dtype)[index + 0 if self.chance(0.2) else index]
+        )
+
+    def written(self, x):
+        rng, shape, kind = self.rng, x._node.shape, self.rng.random()
+        if kind < 0.3:
+            rows = self.count(shape[0]) + 2
+            cache = self.input((rows, *shape[1:]), self.dtype)
+            nc.scatter(cache, self.indices(shape[:1], -2, rows, "slots"), x)
+            return cache if self.chance(0.2) else x
+        if kind < 0.5:
+            residual = self.input(shape, self.dtype)
+            residual += x
+            return residual
+        array = self.input(shape, self.dtype) if kind < 0.85 else x * 2
+        index = (slice(None),) * rng.randrange(x.ndim)
+        index += (rng.choice((slice(None), slice(1, None), 0)),)
+        if isinstance(size := shape[len(index) - 1], int) and self.chance(0.6):
+            index = (
+                *index[:-1],
+                rng.choice((slice(size // 2), slice(size // 2, None), slice(0, None, 2))),
+            )
+        elif self.count(size) < 2:
+            index = ...
+        if (part := array[index]).ndim and self.count(*part._node.shape):
+            part[...] = (
+                self.rotated(nc.rms_norm(part)) if self.chance(0.7) else self.step(part).mean()
+            )
+        return x + array if self.chance(0.4) else x
+
+
 def _divisors(number):
     return [d for d in range(1, min(number, 64) + 1) if number % d == 0] or [1]
 
@@ -341,11 +430,14 @@ class Case:
 
     def __init__(self, seed, scale=1.0, mode=None):
         rng = random.Random(seed)
-        builder = Builder(rng, scale)
+        builder = (Builder if seed < INDEXING else IndexingBuilder)(rng, scale)
         drawn = rng.choices(MODES, (5, 3, 2))[0]
         self.forward, self.values = builder.graph, builder.values
         has_floats = any(node.dtype.is_float for node in finish(self.forward).arrays)
         self.mode = (mode or drawn) if has_floats else "forward"
+        if self.mode == "autograd" and finish(self.forward).writes:  # its arguments are leaves
+            self.mode = "vjp"
+        self._integers = builder.integers
         self.graph = self.forward if self.mode == "forward" else nc.vjp(self.forward)
         self.program = finish(self.graph)
         self.numpy = rng.random() < 0.4 and self.mode != "autograd"
@@ -373,11 +465,15 @@ class Case:
         rng = self._rng
         if node.op == "scalar":
             return rng.uniform(-2, 2)
-        buffer = self._buffer(node, written=node.name in self.states)
+        buffer = self._buffer(node, written=node.name in self.states or "slots" in node.name)
         data = np.random.default_rng(rng.getrandbits(32)).standard_normal(buffer.shape)
         data = data * rng.choice((0.5, 1, 2)) + rng.choice((0, 0, 1))
         data = np.abs(data) + 0.25 if node.name.startswith("variance") else data
         data = data > 0 if node.dtype is BOOL else data
+        if values := self._integers.get(node.name):
+            draw = np.random.default_rng(rng.getrandbits(32)).choice
+            distinct = node.name.startswith("slots")
+            data = draw(len(values), buffer.shape, replace=not distinct) + values.start
         buffer.view(buffer.memory)[...] = node.dtype.round(np.asarray(data))
         return buffer
 

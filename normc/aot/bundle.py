@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from normc.compiler.variant import Variant
 from normc.ir import sizes
@@ -11,6 +12,7 @@ from normc.ir.dtypes import FLOAT64
 from normc.ir.program import Node, Output, Program
 from normc.ir.sizes import Size, evaluate
 from normc.runtime.launch import Binary, Code
+from normc.schedules.layouts import VECTOR_BYTES
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,12 @@ class Bundle:
     graph: str  # as printed, for readers
     signature: Program
     builds: tuple[Build, ...]
+    strided: tuple[int, ...] = ()  # the inputs whose first axis has its stride given at each call
+
+
+def row_stride(slot: int, node: Node) -> Size:
+    """The stride of a strided input's first axis. Its symbol counts vectors, so rows are aligned."""
+    return Size(Fraction(VECTOR_BYTES // node.dtype.itemsize), (f"stride of {slot}",))
 
 
 def signature(program: Program, orders: Sequence[tuple[int, ...]]) -> Program:

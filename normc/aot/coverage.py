@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from normc.api.options import Options
 from normc.compiler.problem import shape_of
@@ -89,14 +88,15 @@ class Coverage:
         schedule = schedule if isinstance(schedule, Schedule) else Schedule()
         written = [*(o.node for o in program.outputs), *(state for state, _ in program.updates)]
         for name in program.symbols:
-            if all(name in sizes.symbols(*node.shape) for node in written):
+            if all(0 in sizes.zeroed(node.shape, [name]) for node in written):
                 yield Variant(self.layouts, (Guard("at_most", sizes.symbol(name), 0, True),), ())
             else:
                 rest.append(name)
         sets = (itertools.combinations(rest, count + 1) for count in range(len(rest)))
         for zeros in itertools.islice(itertools.chain.from_iterable(sets), _MOST_EMPTY):
-            if not any(_zeroed(c.size, zeros) == 0 and 0 in c.refused for c in program.checks):
-                layouts = [replace(x, strides=_zeroed(x.strides, zeros)) for x in self.layouts]
+            checked = ((sizes.zeroed(c.size, zeros), c.refused) for c in program.checks)
+            if not any(isinstance(size, int) and size in refused for size, refused in checked):
+                layouts = [replace(x, strides=sizes.zeroed(x.strides, zeros)) for x in self.layouts]
                 variant = self._plan(_without(program, zeros), layouts, None, schedule)
                 yield _guarded(variant, program, zeros)
 
@@ -104,8 +104,8 @@ class Coverage:
 def _batch_symbols(program: Program) -> set[str]:
     """Those that only ever come first in a shape, and not only in vectors such as a weight."""
     shapes = [node.shape for node in program.arrays if len(node.shape) > 1]
-    first = sizes.symbols(*(shape[0] for shape in shapes))
-    return {*first} - {name for shape in shapes for name in sizes.symbols(*shape[1:])}
+    first = sizes.names(*(shape[0] for shape in shapes))
+    return {*first} - {name for shape in shapes for name in sizes.names(*shape[1:])}
 
 
 def _guarded(variant: Variant, program: Program, zeros: Container[str]) -> Variant:
@@ -113,18 +113,12 @@ def _guarded(variant: Variant, program: Program, zeros: Container[str]) -> Varia
     return replace(variant, guards=tuple(dict.fromkeys((*empty, *variant.guards))))
 
 
-def _zeroed(value: Any, zeros: Sequence[str]) -> Any:
-    if isinstance(value, tuple):
-        return tuple(_zeroed(item, zeros) for item in value)
-    return 0 if isinstance(value, sizes.Size) and set(zeros) & set(value.symbols) else value
-
-
 def _without(program: Program, zeros: Sequence[str]) -> Program:
     """`program` with 0 in place of these symbols."""
     new: dict[Node, Node] = {}
     for node in dict.fromkeys((*program.inputs, *program.nodes)):
-        args, shape = tuple(new[arg] for arg in node.args), _zeroed(node.shape, zeros)
-        new[node] = replace(node, args=args, shape=shape, attr=_zeroed(node.attr, zeros))
+        args, shape = tuple(new[arg] for arg in node.args), sizes.zeroed(node.shape, zeros)
+        new[node] = replace(node, args=args, shape=shape, attr=sizes.zeroed(node.attr, zeros))
     return Program(
         tuple(new[node] for node in program.inputs),
         tuple(new[node] for node in program.nodes),
@@ -140,10 +134,10 @@ def _largest(program: Program, values: Values) -> int:
 
 def _probes(program: Program) -> Iterator[Values]:
     """Powers of two, common sizes first: a few samples in a batch, and some tens otherwise."""
-    batches = sizes.symbols(*(node.shape[0] for node in program.arrays if len(node.shape) > 2))
+    batches = sizes.names(*(node.shape[0] for node in program.arrays if len(node.shape) > 2))
     choices = []
     for name in program.symbols:
-        unit = math.lcm(*(s.factor.denominator for s in program.symbolic if name in s.symbols))
+        unit = math.lcm(*(s.factor.denominator for s in program.symbolic if name in sizes.names(s)))
         centre = 2 if name in batches else 6
         nearest = sorted(((power - centre) ** 2, unit << power) for power in range(25))
         choices.append(nearest[: int(_MOST_PROBES ** (1 / len(program.symbols)))])

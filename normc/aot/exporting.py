@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from normc.aot import manifest
-from normc.aot.bundle import Build, Bundle, signature
+from normc.aot.bundle import Build, Bundle, row_stride, signature
 from normc.aot.coverage import Coverage
 from normc.aot.folder import as_folder, check_replaceable, publish
 from normc.api import binding
@@ -17,6 +18,7 @@ from normc.compiler.targets import TARGETS, Toolchain
 from normc.errors import BadType, BadValue
 from normc.ir.graph import Graph, finish
 from normc.ir.layout import memory_order
+from normc.ir.program import Program
 from normc.ir.symbolic import as_int
 from normc.runtime.launch import build_all
 from normc.schedules.device import Device
@@ -35,13 +37,14 @@ def export(
     spread: int = DEFAULT_SPREAD,
     schedule: Schedule | Sequence[Schedule] | None = None,
     batch_invariant: bool = False,
+    row_strides: Sequence[str] = (),
 ) -> Path:
     """Write `graph` to the folder `path` as CUDA source, cubins, a C launcher and a manifest.
 
     `targets` names chips, which need no GPU, or "cuda" for the card that is present. Symbolic sizes
     stay symbolic. Each of `sizes`, and up to `spread` more classes of common sizes, get the kernels
     that `compile` would give them; all other sizes share general ones, which keep to
-    `schedule` too.
+    `schedule` too. The inputs in `row_strides` may have gaps between the rows of their first axis.
     """
     from normc.aot import launcher  # brings in jinja2, which is slow
 
@@ -52,6 +55,7 @@ def export(
     if (spread := as_int(spread, "spread")) < 0:
         raise BadValue(f"spread: got {spread}, expected 0 or more")
     toolchains = _toolchains(targets)
+    strided = _strided_slots(program, row_strides)
     check_replaceable(folder)
 
     # Sizes of 1 would hide the memory order, so it is taken from typical ones.
@@ -59,9 +63,13 @@ def export(
     pairs = zip(program.buffers, typical.strides, strict=True)
     orders = [memory_order(shape_of(node, typical.values), strides) for node, strides in pairs]
     orders[: len(program.arrays)] = [n.attr or tuple(range(len(n.shape))) for n in program.arrays]
+    layouts = list(typical.layouts)
+    for slot in strided:
+        strides = (row_stride(slot, program.arrays[slot]), *layouts[slot].strides[1:])
+        layouts[slot] = replace(layouts[slot], strides=strides)
     builds = []
     for device, toolchain in toolchains.items():
-        coverage = Coverage(program, typical.layouts, device, options, toolchain.make_variant)
+        coverage = Coverage(program, tuple(layouts), device, options, toolchain.make_variant)
         variants = coverage.variants(given if program.symbols else [{}], spread)
         codes = list(dict.fromkeys(code for variant in variants for code in variant.codes))
         built = build_all(toolchain.backend(device, None).build, codes)
@@ -69,9 +77,19 @@ def export(
         builds.append(Build(device.chip, device.sms, tuple(variants), binaries))
 
     name = launcher.identifier("nc", folder.name)
-    bundle = Bundle(name, str(program), signature(program, orders), tuple(builds))
+    bundle = Bundle(name, str(program), signature(program, orders), tuple(builds), strided)
     publish(folder, manifest.write(bundle, launcher.render(bundle)))
     return folder
+
+
+def _strided_slots(program: Program, names: object) -> tuple[int, ...]:
+    known = {node.name: slot for slot, node in enumerate(program.arrays) if len(node.shape) > 1}
+    expected = f"expected a list of inputs that have rows: {', '.join(known) or 'there are none'}"
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise BadType(f"row_strides: got {names!r}, {expected}")
+    if not known.keys() >= {*names}:
+        raise BadValue(f"row_strides: got {names!r}, {expected}")
+    return tuple(sorted({known[name] for name in names}))
 
 
 def _toolchains(targets: object) -> dict[Device, Toolchain]:

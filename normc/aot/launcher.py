@@ -10,11 +10,11 @@ from collections.abc import Iterable
 
 import jinja2
 
-from normc.aot.bundle import Bundle
+from normc.aot.bundle import Bundle, row_stride
 from normc.compiler.variant import Address
 from normc.ir import sizes
 from normc.ir.program import Node
-from normc.ir.sizes import Apply, Expr, Size
+from normc.ir.sizes import Apply, Expr, Size, add
 from normc.runtime.launch import Scalar
 from normc.schedules.shape_env import Guard
 
@@ -62,9 +62,21 @@ def render(bundle: Bundle) -> dict[str, bytes]:
     fields = {node: inputs[node.name] for node in program.inputs}
     fields |= {output.node: f"out_{i}" for i, output in enumerate(program.outputs)}
 
+    strides = {
+        program.arrays[slot]: row_stride(slot, program.arrays[slot]) for slot in bundle.strided
+    }
+    spelled = {
+        size.symbols[0]: f"(args->stride_{fields[node]} / {size.factor})"
+        for node, size in strides.items()
+    }
+
     def numerator(size: Size) -> list[str]:
         top = size.factor.numerator
-        return [symbols[name] for name in size.symbols] + [str(top)] * (top != 1)
+        factors = (
+            (spelled.get(s) or symbols[s]) if isinstance(s, str) else expr(add(*s.terms))
+            for s in size.symbols
+        )
+        return [*factors] + [str(top)] * (top != 1)
 
     def expr(value: Expr) -> str:
         if isinstance(value, Apply):
@@ -95,8 +107,8 @@ def render(bundle: Bundle) -> dict[str, bytes]:
             return f"{{.real = {value}}}"
         return f"{{.{'real' if kind in 'fd' else 'integer'} = {expr(arg)}}}"
 
-    def byte_count(node: Node) -> str:
-        return expr(sizes.product((*node.shape, node.dtype.itemsize)))
+    def byte_count(node: Node, first_axis: int = 0) -> str:
+        return expr(sizes.product((*node.shape[first_axis:], node.dtype.itemsize)))
 
     binaries = [(build.chip, b) for build in bundle.builds for b in build.binaries.values()]
     context = {
@@ -106,6 +118,7 @@ def render(bundle: Bundle) -> dict[str, bytes]:
         "program": program,
         "symbols": symbols,
         "fields": fields,
+        "strided": strides,
         "updated": [state for state, _ in program.updates],
         "binaries": binaries,
         "kernel": {(chip, b.code): i for i, (chip, b) in enumerate(binaries)},

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from normc.aot import manifest
-from normc.aot.bundle import Bundle
+from normc.aot.bundle import Bundle, row_stride
 from normc.aot.folder import as_folder
+from normc.api.calls import Call
 from normc.api.function import Function
 from normc.api.options import Options
 from normc.compiler.builder import Built
@@ -53,6 +54,20 @@ class Loaded(Function):
             "call it under torch.no_grad(), and export normc.vjp(graph) for the gradients"
         )
 
+    def _bind(self, problem: Problem) -> Call:
+        return super()._bind(self._with_row_strides(problem))
+
+    def _shown(self) -> tuple[Built, Problem]:
+        built, problem = super()._shown()
+        return built, self._with_row_strides(problem)
+
+    def _with_row_strides(self, problem: Problem) -> Problem:
+        values = dict(problem.values)
+        for slot in self._bundle.strided:
+            size = row_stride(slot, self.program.arrays[slot])
+            values[str(size.symbols[0])] = problem.strides[slot][0] // size.factor
+        return problem._replace(values=values)
+
     def _variant(self, problem: Problem) -> Built:
         self._check_layouts(problem)
         builds = {build.chip: build for build in self._bundle.builds}
@@ -81,6 +96,11 @@ class Loaded(Function):
             given, dense = problem.strides[slot], dense_strides(shape, node.attr)
             if 0 in shape:
                 continue
+            if slot in self._bundle.strided:
+                dense = (given[0], *dense[1:])
+                if shape[0] > 1 and given[0] * node.dtype.itemsize % VECTOR_BYTES:
+                    got = f"got the row stride {given[0]}"
+                    raise BadValue(f"{what}: {got}, expected a multiple of {VECTOR_BYTES} bytes")
             if any(n > 1 and a != b for n, a, b in zip(shape, given, dense, strict=True)):
                 raise BadValue(
                     f"{what}: got the strides {show(given)}, expected {show(dense)}, "
@@ -89,4 +109,7 @@ class Loaded(Function):
             if not problem.layouts[slot].aligned:
                 raise BadValue(f"{what}: got an array that is not aligned to {VECTOR_BYTES} bytes")
             if problem.layouts[slot].alias is not None:
-                raise BadValue(f"{what}: got an input's memory, and an export never works in place")
+                raise BadValue(
+                    f"{what}: got an input's memory; an export works in place only where its "
+                    "graph writes to the input, as in `x[...] = y`"
+                )

@@ -13,15 +13,15 @@ from typing import Any
 from normc.aot.bundle import Build, Bundle, number
 from normc.compiler.variant import Address, Step, Variant
 from normc.errors import BadValue
-from normc.ir.dtypes import DTYPES
+from normc.ir.dtypes import DTYPES, INTEGERS
 from normc.ir.program import Check, Node, Output, Program
-from normc.ir.sizes import OPERATIONS, Apply, Size, symbol
+from normc.ir.sizes import OPERATIONS, Apply, Size, Sum, symbol, symbols
 from normc.runtime.launch import Binary, Code, Scalar
 from normc.schedules.schedule import Schedule
 from normc.schedules.shape_env import Guard
 
 NAME = "manifest.json"
-FORMAT, FORMAT_VERSION = "normc export", 2  # version 2 adds only schedules of version 2
+FORMAT, FORMAT_VERSION = "normc export", 3
 _FILE = re.compile(r"(\w+/)?\w+\.\w+", re.ASCII)  # none leads out of the folder
 _STEP_NUMBERS = ("blocks", "threads", "shared", "cluster", "gang", "region", "bytes_moved")
 _Json = dict[str, Any]
@@ -36,12 +36,15 @@ def write(bundle: Bundle, launcher: Mapping[str, bytes]) -> dict[str, bytes]:
         return {"dtype": node.dtype.name, "shape": _encode(node.shape), "order": list(node.attr)}
 
     def argument(node: Node) -> _Json:
-        return array(node) | {"updated": node in updated} if node.op == "input" else {}
+        if node.op != "input":
+            return {}
+        strided = {"row_stride": True} if program.arrays.index(node) in bundle.strided else {}
+        return array(node) | {"updated": node in updated} | strided
 
     targets = [_write_build(build, files) for build in bundle.builds]
     manifest = {
         "format": FORMAT,
-        "version": _lowest_version(targets),
+        "version": _lowest_version(bundle, targets),
         "name": bundle.name,
         "graph": bundle.graph.split("\n"),
         "inputs": [{"name": node.name, **argument(node)} for node in program.inputs],
@@ -60,10 +63,17 @@ def write(bundle: Bundle, launcher: Mapping[str, bytes]) -> dict[str, bytes]:
     return {**files, NAME: f"{text}\n".encode()}
 
 
-def _lowest_version(targets: list[_Json]) -> int:
-    """So that an older release loads what it can, and asks for an upgrade otherwise."""
+def _lowest_version(bundle: Bundle, targets: list[_Json]) -> int:
+    """So that an older release loads what it can, and asks for an upgrade otherwise.
+
+    Version 2 adds schedules of version 2. Version 3 adds integers, sums of sizes and row strides.
+    """
+    program = bundle.signature
+    sums = any(isinstance(part, Sum) for part in symbols(*program.symbolic))
+    if sums or bundle.strided or any(node.dtype in INTEGERS for node in program.buffers):
+        return 3
     steps = (step for t in targets for variant in t["variants"] for step in variant["steps"])
-    return 1 if all(step["schedule"]["version"] == 1 for step in steps) else FORMAT_VERSION
+    return 1 if all(step["schedule"]["version"] == 1 for step in steps) else 2
 
 
 def _write_build(build: Build, files: dict[str, bytes]) -> _Json:
@@ -107,10 +117,16 @@ def _encode(value: Any) -> Any:
             return {"float": slot}
         case Apply(op, left, right):
             return {op: _encode((left, right))}
+        case Sum(terms):
+            return {"sum": _encode(terms)}
         case Size(factor, (name,)) if factor == 1:
-            return name
+            return _encode(name)
         case Size(factor, names):
-            return {"product": list(names), "times": factor.numerator, "over": factor.denominator}
+            return {
+                "product": _encode(names),
+                "times": factor.numerator,
+                "over": factor.denominator,
+            }
     return value
 
 
@@ -127,7 +143,9 @@ def _decode(value: Any) -> Any:
         case {"float": int(slot)}:
             return Scalar(slot)
         case {"product": names, "times": top, "over": bottom}:
-            return Size(Fraction(top, bottom), tuple(names))
+            return Size(Fraction(top, bottom), symbols(*_decode(names)))
+        case {"sum": terms}:
+            return symbol(Sum(_decode(terms)))
     ((op, operands),) = value.items()
     if op not in OPERATIONS:
         raise ValueError(f"the operation {op!r} is unknown")
@@ -177,8 +195,8 @@ def parse(folder: Path) -> _Json:
         )
     if manifest.pop("checksum", None) != _checksum(manifest):
         raise _damaged(folder, f"{NAME} does not match its checksum")
-    if version not in (1, FORMAT_VERSION) or not manifest.get("targets"):
-        raise _damaged(folder, f"{NAME} needs the version 1 or {FORMAT_VERSION}, and a target")
+    if version not in range(1, FORMAT_VERSION + 1) or not manifest.get("targets"):
+        raise _damaged(folder, f"{NAME} needs a version from 1 to {FORMAT_VERSION}, and a target")
     if not isinstance(files := manifest.get("files"), dict) or not all(map(_FILE.fullmatch, files)):
         raise _damaged(folder, f"{NAME} must list files inside the folder")
     return manifest
@@ -199,7 +217,10 @@ def read(folder: Path) -> Bundle:
 
     try:
         builds = tuple(_read_build(target, content) for target in manifest["targets"])
-        return Bundle(manifest["name"], "\n".join(manifest["graph"]), _signature(manifest), builds)
+        arrays = (fields for fields in manifest["inputs"] if "shape" in fields)
+        strided = tuple(slot for slot, fields in enumerate(arrays) if fields.get("row_stride"))
+        graph = "\n".join(manifest["graph"])
+        return Bundle(manifest["name"], graph, _signature(manifest), builds, strided)
     except BadValue:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:

@@ -80,7 +80,9 @@ def _solvable(program: Program, known: Mapping[str, int]) -> Iterator[tuple[int,
     places.sort(key=lambda place: (len(place[2].symbols), place[2].factor != 1))
     for _ in program.symbols:  # each round that can learn anything learns a symbol
         for slot, axis, dim in places:
-            if len(unknown := set(dim.symbols) - known.keys()) == 1:
+            unknown = {*sizes.names(dim)} - known.keys()
+            summed = sizes.names(*(sizes.symbol(s) for s in dim.symbols if s not in unknown))
+            if len(unknown) == 1 and unknown.isdisjoint(summed):
                 yield slot, axis, dim, unknown.pop()
 
 
@@ -102,7 +104,9 @@ def bind_sizes(program: Program, shapes: Sequence[tuple[int, ...]]) -> dict[str,
         if len(shape) != len(node.shape):
             check_shape(node.name, node, shape, values)
     for slot, axis, dim, name in _solvable(program, values):
-        if rest := dim.factor * math.prod(values[s] for s in dim.symbols if s != name):
+        if rest := dim.factor * math.prod(
+            sizes.value_of(s, values) for s in dim.symbols if s != name
+        ):
             power, quotient = dim.symbols.count(name), shapes[slot][axis] // rest
             values[name] = quotient if power == 1 else round(quotient ** (1 / power))
     for node, shape in zip(program.arrays, shapes, strict=True):
@@ -117,7 +121,7 @@ def bind_sizes(program: Program, shapes: Sequence[tuple[int, ...]]) -> dict[str,
 
 
 def check_shape(what: str, node: Node, shape: tuple[int, ...], values: Mapping[str, int]) -> None:
-    names = dict.fromkeys(sizes.symbols(*node.shape))
+    names = dict.fromkeys(sizes.names(*node.shape))
     known = ", ".join(f"{name} = {values[name]}" for name in names if name in values)
     with suppress(KeyError, BadValue):  # a symbol is not known, or a size is not whole
         if shape == tuple(sizes.evaluate(dim, values) for dim in node.shape):

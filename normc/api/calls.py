@@ -8,6 +8,7 @@ next such call is only a `Scanner.scan`, a lookup and a launch.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -35,6 +36,10 @@ Guard = Callable[[Sequence[Any]], "Scan | None"]
 Warm = Callable[[Sequence[Any], list[int]], "tuple[Any, ...] | None"]
 """Takes scanned values and their pointers. Returns None if arrays may overlap."""
 
+Limits = Mapping[str, tuple[float, str]]
+"""For scalar inputs that must not be negative: the largest value, and the words for what is right."""
+
+_EPS, _PROBABILITY = (math.inf, "an eps that is 0 or more"), (1.0, "a probability from 0 to 1")
 _Value = TypeVar("_Value")
 _keys = itertools.count(1)
 
@@ -108,7 +113,7 @@ def from_operands(
 
 
 def prepare(
-    program: Program, problem: Problem, eps: Container[str], run: Runner | None, workspace: int
+    program: Program, problem: Problem, limits: Limits, run: Runner | None, workspace: int
 ) -> Call:
     """The call that gives `problem` to `run`, or else to the interpreter."""
     blueprints = [
@@ -120,26 +125,29 @@ def prepare(
         run or _interpreter(program, views, problem.values),
         tuple(blueprints[len(program.arrays) :]),
         workspace,
-        _floats_of(program, eps),
+        _floats_of(program, limits),
     )
 
 
-def eps_inputs(program: Program) -> set[str]:
-    """The names of the scalar inputs that a norm adds to its variance."""
+def limited_inputs(program: Program) -> Limits:
+    """The scalar inputs that a norm adds to its variance, or that are a dropout's probability."""
     roots = (n for n in program.nodes if n.builtin and n.op in ("inverse_std", "rsqrt"))
-    shifts = (root.args[0].args[1] for root in roots if root.args[0].op == "add")
-    return {shift.name for shift in shifts if shift.op == "scalar"}
+    found = {root.args[0].args[1]: _EPS for root in roots if root.args[0].op == "add"}
+    for node in program.nodes:
+        if node.op == "ge" and node.args[0].op == "random":
+            found[node.args[1]] = _PROBABILITY
+    return {node.name: limit for node, limit in found.items() if node.op == "scalar"}
 
 
-def _floats_of(program: Program, eps: Container[str]) -> Picker:
+def _floats_of(program: Program, limits: Limits) -> Picker:
     scalars = {i: node.name for i, node in enumerate(program.inputs) if node.op == "scalar"}
-    checked = [(i, name) for i, name in scalars.items() if name in eps]
+    checked = [(i, name, *limits[name]) for i, name in scalars.items() if name in limits]
     scalars_of, constants = picker([*scalars]), own_floats(program)
 
     def floats_of(arguments: Sequence[Any]) -> Sequence[float]:
-        for i, name in checked:
-            if not arguments[i] >= 0:
-                raise BadValue(f"{name}: got {arguments[i]}, expected an eps that is 0 or more")
+        for i, name, most, expected in checked:
+            if not 0 <= arguments[i] <= most:
+                raise BadValue(f"{name}: got {arguments[i]}, expected {expected}")
         return [*scalars_of(arguments), *constants]
 
     if not scalars:

@@ -13,10 +13,11 @@ from normc.compiler.problem import Problem, shape_of
 from normc.compiler.variant import Step, Variant
 from normc.ir.program import LEAVES, Node, Program, printed
 from normc.ir.sizes import evaluate
-from normc.ir.structural import VIEWS
+from normc.ir.structural import STRUCTURAL
 from normc.runtime.launch import Binary
 
 Values = Mapping[str, int]
+_UNLISTED = (*LEAVES, "retype", *(name for name, op in STRUCTURAL.items() if op.is_view))
 
 
 def explain(program: Program, variant: Variant, binaries: Sequence[Binary], values: Values) -> str:
@@ -40,7 +41,7 @@ def explain(program: Program, variant: Variant, binaries: Sequence[Binary], valu
 
 def _details(program: Program, step: Step, binary: Binary, values: Values) -> dict[str, str]:
     nodes = [program.nodes[i] for i in step.covers]
-    ops = Counter(node.op for node in nodes if node.op not in (*LEAVES, *VIEWS, "retype"))
+    ops = Counter(node.op for node in nodes if node.op not in _UNLISTED)
     launch = [f"{_many(evaluate(step.blocks, values), 'block')} of {_many(step.threads, 'thread')}"]
     if (cluster := evaluate(step.cluster, values)) > 1:
         launch.append(f"clusters of {cluster}")

@@ -10,13 +10,14 @@ from normc.api import binding, hooks, operands
 from normc.api.binding import Out
 from normc.api.calls import (
     Call,
+    Limits,
     Scan,
     Scanner,
     Warm,
-    eps_inputs,
     execute,
     from_operands,
     keep,
+    limited_inputs,
     prepare,
 )
 from normc.api.operands import Operand
@@ -94,9 +95,9 @@ class Function:
         program: Program,
         options: Options,
         sizes: Mapping[str, int] | None = None,
-        eps: set[str] | None = None,
+        limits: Limits | None = None,
     ) -> None:
-        """`eps` names the inputs that must not be negative: by default, each norm's eps."""
+        """`limits` are checked in each call: by default, each norm's eps and dropout's p."""
         options = check_program(program, options)
         self.program = program
         self.options = replace(options, target=available(str(options.target)))
@@ -108,11 +109,11 @@ class Function:
         self._updated = tuple(program.arrays.index(state) for state, _ in program.updates)
         self._arity = len(program.inputs)
         self._single = len(program.outputs) == 1
-        self._eps = eps_inputs(program) if eps is None else eps
+        self._limits = limited_inputs(program) if limits is None else limits
         self._calls: dict[Any, Call] = {}  # by the views of any arrays
         self._warm: dict[Any, Warm] = {}  # by the scan of torch tensors
         self._scan = Scanner().scan
-        self.autograd_cache: dict[tuple[bool, ...], Any] = {}  # by needed gradients
+        self.autograd_cache: dict[object, Any] = {}  # by needed gradients
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._arity or not (scan := self._scan(args)):
@@ -222,7 +223,11 @@ class Function:
         forward = [n.name for n in program.inputs] == [n.name for n in self.program.inputs]
         if isinstance(options.schedule, tuple) and not forward:  # it lists the forward regions
             options = replace(options, schedule=Schedule())
-        return Function(program, options, eps=self._eps if forward else set())
+        return Function(program, options, limits=self._limits if forward else {})
+
+    def check_writes(self, arguments: Sequence[Any]) -> None:
+        """Raise unless each array that the program writes has memory of its own."""
+        operands.check_writes(self._read(arguments, {})[0], self._updated, len(self.program.arrays))
 
     def _run_operands(
         self, arguments: Sequence[Any], out: Out
@@ -274,12 +279,12 @@ class Function:
 
     def _bind(self, problem: Problem) -> Call:
         if not self._target.toolchain:
-            return prepare(self.program, problem, self._eps, None, 0)
+            return prepare(self.program, problem, self._limits, None, 0)
         variant, binaries, device = self._variant(problem)
         backend = self._target.toolchain.backend(device, problem.ordinal)
         run = backend.bind(variant.launches(binaries, problem.values))
         return prepare(
-            self.program, problem, self._eps, run, evaluate(variant.workspace, problem.values)
+            self.program, problem, self._limits, run, evaluate(variant.workspace, problem.values)
         )
 
     def _variant(self, problem: Problem) -> Built:

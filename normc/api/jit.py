@@ -14,15 +14,15 @@ from typing import Any, overload
 
 from normc.api import hooks, tracing, watching
 from normc.api.binding import bind_sizes
-from normc.api.calls import Scan, Scanner, eps_inputs, keep, own_floats
+from normc.api.calls import Scan, Scanner, keep, limited_inputs, own_floats
 from normc.api.function import Function
 from normc.api.options import Options, check_options
 from normc.api.tracing import (
     Array,
     Form,
     Leaf,
-    Rebuild,
     Static,
+    Trace,
     Tree,
     describe,
     flatten,
@@ -119,15 +119,14 @@ class _History:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Traced:
-    program: Program
+    trace: Trace
     function: Function  # of the program's inputs and then `floats`
     floats: tuple[float, ...]
-    rebuild: Rebuild
     inputs_of: Any  # picks the program's inputs from the leaves
     holds: Any  # takes the leaves, and says if the trace is still right; None if nothing can say
 
     def arguments(self, leaves: Sequence[Any]) -> list[Any]:
-        return tracing.arguments(self.program, self.inputs_of(leaves))
+        return tracing.arguments(self.trace.program, self.inputs_of(leaves))
 
 
 class _Method(watching.Method):
@@ -146,7 +145,8 @@ class _Method(watching.Method):
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(functools.partial(*self.parts))
+        function, instance = self.parts
+        return inspect.signature(functools.partial(function, instance))
 
 
 class Jit(watching.Wrapper):
@@ -203,12 +203,14 @@ class Jit(watching.Wrapper):
             if scan:
                 _remember(self._scanned, key, traced)
 
-        function, rebuild = traced.function, traced.rebuild
+        function, (_, rebuild, places) = traced.function, traced.trace
         if scan and out is None:
             arguments = traced.inputs_of(leaves) + traced.floats
-            return rebuild((function.record if scan[2] else function.run)(arguments, scan))
-        out = out if out is None else flatten(out)[1]
-        return rebuild(function.call([*traced.arguments(leaves), *traced.floats], out))
+            outputs = (function.record if scan[2] else function.run)(arguments, scan)
+        else:
+            arguments = [*traced.arguments(leaves), *traced.floats]
+            outputs = function.call(arguments, out if out is None else flatten(out)[1])
+        return rebuild(outputs if places is None else traced.trace.arrays(outputs, arguments))
 
     def _inline(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], leaves: Sequence[Any], out: Any
@@ -230,7 +232,7 @@ class Jit(watching.Wrapper):
         form = self.form(args, kwargs)
         values = form.arrange(args, kwargs)
         traced = self._specialize(form, values)
-        return traced.function.showing(traced.program, traced.arguments(flatten(values)[1]))
+        return traced.function.showing(traced.trace.program, traced.arguments(flatten(values)[1]))
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -317,7 +319,7 @@ class Jit(watching.Wrapper):
                 history = history.narrowed([i for i in free if dims[i] in named] or free, sizes)
                 dims = history.dims(sizes, symbols)
                 continue
-            if not free or _accepts(traced.program, shapes):
+            if not free or _accepts(traced.trace.program, shapes):
                 break
             dims = [*sizes]  # with numbers the function meets the error itself, and may handle it
         keep(self._dims, exact, dims)
@@ -335,18 +337,19 @@ class Jit(watching.Wrapper):
         """Run the body. A program that has been seen, whatever its floats, keeps its kernels."""
         target, _, tree = call
         state = form.watch(tree, given, leaves)
-        program, rebuild = tracing.trace(form, tree, leaves, name_of(self.function), values, state)
+        trace = tracing.trace(form, tree, leaves, name_of(self.function), values, state)
+        program = trace.program
         key = (target, tracing.structure(program))
         if not (function := self._functions.get(key)):
             options = replace(self.options, target=target)
-            # A constant eps has been checked in the trace, and calls need not check it again.
+            # A constant eps or p has been checked in the trace, and calls need not check it again.
             general = tracing.with_floats_as_inputs(program)
-            function = Function(general, options, eps=eps_inputs(program))
+            function = Function(general, options, limits=limited_inputs(program))
             keep(self._functions, key, function)
         # A body that has changed what it reads must run in each call.
         holds = state.holds if state.holds and state.holds(given) else None
         inputs_of = picker([i for i, leaf in enumerate(leaves) if type(leaf) is not Static])
-        traced = _Traced(program, function, own_floats(program), rebuild, inputs_of, holds)
+        traced = _Traced(trace, function, own_floats(program), inputs_of, holds)
         _remember(self._traces, _signature(call, leaves), traced)
         return traced
 

@@ -17,6 +17,7 @@ from normc.errors import BadType, BadValue
 from normc.ir.graph import Graph, Value, finish
 from normc.ir.program import Node, Program
 from normc.ir.symbolic import Symbolic, standing_for
+from normc.runtime.interop import JAX
 
 Tree = Any  # None for a leaf, or (a container's type, its keys, its items' trees)
 Rebuild = Callable[[Sequence[Any]], Any]
@@ -154,6 +155,7 @@ def name_of(function: object) -> str:
 class Array(NamedTuple):
     shape: tuple[int | str, ...]
     dtype: str
+    immutable: bool = False  # as JAX's are, so that `+=` makes a new one
 
 
 class Static(NamedTuple):
@@ -176,7 +178,7 @@ def describe(value: Any, name: str) -> tuple[Leaf, int | None]:
     if kind := kind_of(value):
         shape, dtype, device = kind.describe(value, name)
         if shape or hasattr(value, "__len__") or not hasattr(value, "item"):
-            return Array(shape, dtype), device
+            return Array(shape, dtype, kind is JAX), device
         value = value.item()  # one of NumPy's scalars
         return describe(value, name)
     try:
@@ -189,6 +191,25 @@ def describe(value: Any, name: str) -> tuple[Leaf, int | None]:
     return Static(type(value), value), None
 
 
+class Trace(NamedTuple):
+    program: Program
+    rebuild: Rebuild  # gives the arrays that the function returned the structure that it gave them
+    # Where those are in (*outputs, *inputs), unless they are the outputs. An argument that has
+    # been written is returned as it is.
+    places: tuple[int, ...] | None
+
+    def arrays(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Sequence[Any]:
+        if self.places is None:
+            return outputs
+        values = (*outputs, *arguments)
+        return tuple([values[i] for i in self.places])
+
+    def outline(self) -> str:
+        """What the function returned, apart from its arrays."""
+        blanks = self.arrays([...] * len(self.program.outputs), range(len(self.program.inputs)))
+        return repr(self.rebuild(blanks))
+
+
 def trace(
     form: Form,
     tree: Tree,
@@ -196,8 +217,8 @@ def trace(
     name: str,
     values: Mapping[str, int],
     state: Watch,
-) -> tuple[Program, Rebuild]:
-    """The program, and what gives its outputs the structure that the function returned.
+) -> Trace:
+    """Run the function on traced values.
 
     `values` are those of the symbols in `leaves`. `NeedsStaticSize` names any that must be numbers.
     """
@@ -206,7 +227,9 @@ def trace(
 
     def declare(leaf: Leaf, name: str) -> Any:
         if isinstance(leaf, Array):
-            return graph.input(name, leaf.shape, leaf.dtype)
+            value = graph.input(name, leaf.shape, leaf.dtype)
+            value._alias.memory.immutable = leaf.immutable
+            return value
         return graph.scalar(name) if leaf is None else leaf.value
 
     with standing_for(values, hidden=state.calls_type):
@@ -220,7 +243,7 @@ def trace(
             raise BadType(f"{name}: it returned a {got}, expected traced values or constants")
     if not any(traced) and not graph._updates:
         raise BadValue(f"{name}: it returned no traced value, expected at least one")
-    graph.output(*(result for result in results if isinstance(result, Value)))
+    places = _declare_outputs(graph, [result for result in results if isinstance(result, Value)])
     constants = [None if output else result for result, output in zip(results, traced, strict=True)]
 
     def rebuild(outputs: Sequence[Any]) -> Any:
@@ -230,10 +253,20 @@ def trace(
 
     # The two common results cost a warm call no Python frame.
     if all(traced) and shape is None:
-        return finish(graph), itemgetter(0)
+        return Trace(finish(graph), itemgetter(0), places)
     if all(traced) and shape[0] is tuple and not any(shape[2]):
-        return finish(graph), tuple
-    return finish(graph), rebuild
+        return Trace(finish(graph), tuple, places)
+    return Trace(finish(graph), rebuild, places)
+
+
+def _declare_outputs(graph: Graph, results: Sequence[Value]) -> tuple[int, ...] | None:
+    """Returns `Trace.places`."""
+    states = [graph._state(result) if result._graph is graph else None for result in results]
+    written = [state if state in graph._updates else None for state in states]
+    graph.output(*(result for result, state in zip(results, written, strict=True) if not state))
+    inputs, outputs = [*graph._inputs.values()], iter(range(count := len(graph._outputs)))
+    places = (count + inputs.index(state) if state else next(outputs) for state in written)
+    return tuple(places) if any(written) else None
 
 
 def arguments(program: Program, values: Sequence[Any]) -> list[Any]:

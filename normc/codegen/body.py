@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from normc.codegen import parts, rows
+from normc.codegen import indices, parts, rows
 from normc.codegen.expressions import Scope, unrounded
 from normc.codegen.operands import Addresses
 from normc.codegen.signature import Signature, held_type, stored_type
-from normc.passes.task import Store, Term, extent, toposort
+from normc.ir.philox import PER_COUNTER
+from normc.passes.access import extent
+from normc.passes.task import Store, Term, toposort
 from normc.schedules.geometry import Table, numbered, team_of
 from normc.schedules.kernel import Kernel
 from normc.schedules.work import Pass
@@ -28,7 +30,7 @@ class Body:
         rows.name_operands(work, signature)
         self._addresses = addresses = Addresses(kernel, signature, guarded)
         self._per_row = "[j]" if work.mapping.vectors_across else ""  # indexes an accumulator
-        self._scalars = Scope(signature, lambda term: self._load_scalar(term) + "[0]")
+        self._scalars = Scope(signature, self._scalar)
         self._broadcast: dict[Term, str] = {}
         self._aggregates: dict[Term, parts.Aggregate] = {}  # by their first reduction
         uses = Counter(arg for term in work.task.terms for arg in term.args)
@@ -40,7 +42,11 @@ class Body:
         self.full = [operand for operand in self.operands if operand.full]
         self.preloaded = [operand for operand in self.operands if operand.preloaded]
         stored = (store.access for store in work.passes[-1].stores)
-        self.starts = addresses.starts([*(term.attr for term in work.streamed), *stored])
+        moved = [*(term.attr for term in work.streamed), *stored]
+        # Checking an index waits for its load, so that comes once the data is on its way.
+        late = [a for a in moved if a.lookup and a not in (term.attr for term in vectors.full)]
+        self.starts = addresses.starts(access for access in moved if access not in late)
+        self.late_starts = addresses.starts(late)
         self.full_starts = addresses.starts(term.attr for term in vectors.full)
         self.preloaded_starts = addresses.starts(
             term.attr for term, operand in self._operands.items() if operand.preloaded
@@ -86,14 +92,16 @@ class Body:
             table.holds if isinstance(table.holds, str) else self._aggregates[table.holds[0]].type
         )
 
-    def _load_scalar(self, term: Term) -> str:
-        address = self._addresses.scalar(term.attr)
+    def _scalar(self, term: Term) -> str:
+        if term.op != "load":
+            return indices.value(term, self._signature, self._addresses.of_row)
         if not self._kernel.pipelined:
-            return f"load_now({address})"
+            return self._addresses.scalar_load(term.attr, "load_now") + "[0]"
         name, coming = (self._names.new(f"{when}_{term.name}") for when in ("this", "next"))
         type = stored_type(term.attr.buffer.dtype)
-        self.carried.append(parts.Carried(type, name, coming, f"load({address})", False))
-        return name
+        load = self._addresses.scalar_load(term.attr, "load")
+        self.carried.append(parts.Carried(type, name, coming, load, False))
+        return f"{name}[0]"
 
     def _aggregate(self, terms: Sequence[Term], kind: str) -> parts.Aggregate:
         """Declares the results of `terms`. `kind` names the struct, if they need one."""
@@ -141,8 +149,8 @@ class Body:
         aggregate = self._aggregate(each.reductions, "results") if each.reductions else None
         results = [self._result(store) for store in each.stores]
         targets = [f"{r.name}[j]{'[i]' * r.transposed} = {{}};" for r in results]
-        edges = [self._addresses.address(store.access, at="edge") for store in each.stores]
-        edges = [f"store_one({address}, {{}});" for address in edges]
+        edges = [self._addresses.edge_store(store.access) for store in each.stores]
+        draws, drawn = self._draws(each, known)
         earlier = {term for other in kernel.work.passes[:number] for term in other.terms}
         weights = earlier.intersection(kernel.vectors.weights, each.terms)
         reduced = [member.name for member in aggregate.members] if aggregate else []
@@ -153,7 +161,8 @@ class Body:
             broadcasts=broadcasts,
             operands=[self._operands[term] for term in each.terms if term.op == "load"],
             results=results,
-            body=self._element(each, known, aggregate, targets, edge=False),
+            draws=draws,
+            body=self._element(each, known | drawn, aggregate, targets, edge=False),
             edge=self._element(each, known, aggregate, edges, edge=True)
             if kernel.vectors.ragged
             else [],
@@ -163,6 +172,21 @@ class Body:
             flush_period=kernel.template.flush_period(kernel.geometry, number),
             groups=self._groups(number + 1),
         )
+
+    def _draws(self, each: Pass, known: Mapping[Term, str]) -> tuple[list[str], dict[Term, str]]:
+        """The random numbers of which one Philox call gives a whole vector, and their elements."""
+        vectors, lines, elements = self._kernel.vectors, [], {}
+        for term in each.terms if vectors.width <= PER_COUNTER else ():
+            if (
+                term.op == "random"
+                and term.args[1].attr in vectors.whole
+                and term.args[0] not in self._broadcast
+            ):
+                name, first = self._names.new("bits"), self._addresses.first_position(term.args[1])
+                seed = known[term.args[0]]
+                lines.append(f"const auto {name} = random_bits({seed}, {term.attr}, {first});")
+                elements[term] = f"uniform({name}, j)"
+        return lines, elements
 
     def _result(self, store: Store) -> parts.Result:
         name = self._names.new(f"{self._signature.pointer(store.access.buffer)}_values")
@@ -181,12 +205,13 @@ class Body:
         edge: bool,
     ) -> list[str]:
         """The statements for one element. `targets` are format strings for what it stores."""
-        operands = self._operands
-        scope = Scope(
-            self._signature,
-            lambda t: f"{operands[t].edge}[0]" if edge else operands[t].element,
-            known,
-        )
+
+        def leaf(term: Term) -> str:
+            if term.op != "load":
+                return self._addresses.index(term, edge)
+            return f"{self._operands[term].edge}[0]" if edge else self._operands[term].element
+
+        scope = Scope(self._signature, leaf, known)
         stored = [store.term if store.term in known else unrounded(store) for store in each.stores]
         reduced = [arg for term in (*each.reductions, *each.column_sums) for arg in term.args]
         lines = scope.define(reduced + stored)
@@ -247,7 +272,6 @@ class Body:
             # Every load is made before the first store, which may be to the same place.
             lines = scope.define(list(map(unrounded, stores)), keep=loads)
             for store in stores:
-                address = self._addresses.scalar(store.access)
-                lines.append(f"store_one({address}, {scope[unrounded(store)]});")
+                lines.append(self._addresses.scalar_store(store.access, scope[unrounded(store)]))
             found.append((condition, lines))
         return found

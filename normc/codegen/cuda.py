@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import zip_longest
 from pathlib import Path
 
 from normc.codegen import helpers
 from normc.codegen.body import Body
 from normc.codegen.names import Names
-from normc.codegen.render import render
-from normc.codegen.signature import Argument, Signature, grouped
-from normc.ir.sizes import ceil_div
-from normc.passes.task import Buffer, Term, extent
+from normc.codegen.render import fragment, render
+from normc.codegen.signature import Argument, Signature, added, grouped
+from normc.ir.sizes import Dim, add, ceil_div, maximum
+from normc.passes.access import Buffer, extent
+from normc.passes.task import Term
 from normc.schedules.kernel import Kernel, gang_words
 
 _FOLDER = Path(__file__).parent
 _HEADERS = [
     _FOLDER / "include" / f"{name}.cuh"
-    for name in ("ptx", "math", "formats", "memory", "reduce", "gang")
+    for name in ("ptx", "math", "formats", "memory", "indices", "reduce", "gang")
 ]
 
 
@@ -36,11 +39,46 @@ class Setting:
     backwards: bool  # its blocks take the data from the end
 
 
-def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Argument, ...]]:
-    """The kernel's text without its helpers, its `Code.params`, and its arguments."""
+def launch_source(
+    kernels: Sequence[Kernel], settings: Sequence[Setting], counts: Sequence[Dim]
+) -> tuple[str, str, tuple[Argument, ...]]:
+    """The text of one launch without its helpers, its `Code.params`, and its arguments.
+
+    If it holds several kernels, each takes the next of `counts` blocks.
+    """
+    stores = (store for kernel in kernels for store in kernel.work.task.stores)
+    written = {store.access.buffer for store in stores} | {*kernels[0].gang}
+    wide, unstable = any(s.wide for s in settings), {b for s in settings for b in s.unstable}
+    signature = Signature(Names(_FOLDER), wide, written, unstable)
+    bodies, before = list[dict[str, str]](), "0"
+    for kernel, setting, count in zip_longest(kernels, settings, counts):
+        index, blocks = "blockIdx.x", "gridDim.x"
+        if count is not None:
+            index = grouped(added("Index(blockIdx.x)", f"-{grouped(before)}" if bodies else "0"))
+            blocks = grouped(signature.size(count))
+        text = _body(kernel, setting, signature, index, blocks)
+        summary = f"{setting.summary}\n{kernel.schedule}"
+        bodies.append({"text": text, "summary": summary, "test": f"within({index}, {blocks})"})
+        before = added(before, blocks)
+    declarations, codes, arguments = zip(*signature.parameters(), strict=True)
+    heading = "Kernels that share a launch." if counts else bodies[0]["summary"]
+    context = {
+        "comment": f"{heading}\n{_how_to_launch(kernels)}",
+        "name": settings[0].name,
+        "threads": kernels[0].geometry.threads,
+        "resident": min(kernel.geometry.resident for kernel in kernels),
+        "parameters": declarations,
+        "index_type": signature.index_type,
+        "bodies": bodies,
+    }
+    return render(_FOLDER / "templates" / "launch.cu.j2", context), "".join(codes), arguments
+
+
+def _body(
+    kernel: Kernel, setting: Setting, signature: Signature, block_index: str, block_count: str
+) -> str:
     g, mapping, vectors = kernel.geometry, kernel.work.mapping, kernel.vectors
-    written = {store.access.buffer for store in kernel.work.task.stores} | {*kernel.gang}
-    signature = Signature(Names(_FOLDER), setting.wide, written, setting.unstable)
+    signature.forget_divisors()
 
     # One test for all of a thread's vectors lets the compiler interleave their arithmetic.
     place = "start" if vectors.transposes or kernel.even else "at"
@@ -54,12 +92,12 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
     divides_by_tiles = (kernel.tiles_first or mapping.outer) and not mapping.sums_rows
     context = {
         "setting": setting,
-        "comment": _comment(kernel, setting),
+        "block_index": block_index,
+        "block_count": block_count,
         "kernel": kernel,
         "template": kernel.template,
         "g": g,
         "body": body,
-        "index_type": signature.index_type,
         "gang": [signature.pointer(buffer) for buffer in kernel.gang],
         "gang_words": gang_words(kernel.template),
         "rows": size(rows),
@@ -75,18 +113,17 @@ def kernel_source(kernel: Kernel, setting: Setting) -> tuple[str, str, tuple[Arg
         "has_spare_threads": has_spare_threads,
         "in_row": in_row,
         "in_bounds": in_bounds,
-        "in_place": any(buffer.alias for buffer in written),
+        "in_place": any(map(kernel.work.overwritten_by, kernel.work.passes[-1].stores)),
         "looped": kernel.chunks != 1,
         "ragged": vectors.ragged,
         "transposes": vectors.transposes,
     }
-    declarations, codes, arguments = zip(*signature.parameters(), strict=True)
-    source = _FOLDER / "templates" / f"{kernel.template.NAME}.cu.j2"
-    return render(source, {**context, "parameters": declarations}), "".join(codes), arguments
+    return fragment(_FOLDER / "templates" / f"{kernel.template.NAME}.cu.j2", context)
 
 
-def _comment(kernel: Kernel, setting: Setting) -> str:
-    g, blocks, shared = kernel.geometry, kernel.blocks, kernel.shared_bytes
+def _how_to_launch(kernels: Sequence[Kernel]) -> str:
+    kernel, g, blocks = kernels[0], kernels[0].geometry, add(*(k.blocks for k in kernels))
+    shared = reduce(maximum, (k.shared_bytes for k in kernels))
     launch = f"{blocks if isinstance(blocks, int) else 'any number of'} blocks"
     launch = f"Launch {launch} of {g.threads} threads"
     if g.merge_via == "cluster":
@@ -95,7 +132,7 @@ def _comment(kernel: Kernel, setting: Setting) -> str:
         launch += f", with {shared} bytes of dynamic shared memory each"
     if kernel.gang:
         launch += ", after setting the counters to zero"
-    return f"{setting.summary}\n{kernel.schedule}\n{launch}."
+    return f"{launch}."
 
 
 def with_helpers(kernels: Sequence[str]) -> str:

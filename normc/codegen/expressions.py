@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from normc.codegen.signature import Signature, held_type, stored_type
-from normc.ir.dtypes import BOOL, FLOAT64
+from normc.ir.dtypes import BOOL, FLOAT64, INT64
 from normc.ir.ops import OPS
 from normc.ir.sizes import Size
-from normc.passes.task import FINITE, Store, Term, toposort
+from normc.passes.task import FINITE, INDEXED, Store, Term, toposort
 
 _LONGEST_INLINED = 44
 _BINDING = {"add": 3, "sub": 3, "mul": 4, "div": 4, "neg": 5, "not": 5}  # other operators have 1
@@ -22,6 +22,8 @@ _FLOAT32_OVERFLOW = 2.0**128 * (1 - 2.0**-25)
 def literal(number: float, type: str) -> str:
     if type == "bool":
         return str(bool(number)).lower()
+    if type == "Int64":
+        return f"{int(number)}LL" if number > -(2**63) else f"({1 - 2**63}LL - 1)"
     if math.isnan(number) or abs(number) >= (_FLOAT32_OVERFLOW if type == "float" else math.inf):
         return (
             f"{type}({'not_a_number' if math.isnan(number) else '-' * (number < 0) + 'infinity'}())"
@@ -42,7 +44,7 @@ def unrounded(store: Store) -> Term:
 
 
 class Scope:
-    """The terms that have a spelling in one C block. `leaf` spells a load."""
+    """The terms that have a spelling in one C block. `leaf` spells the INDEXED ones."""
 
     def __init__(
         self,
@@ -91,7 +93,7 @@ class Scope:
         """The term's text, and how tightly it binds."""
         op, type = term.op, held_type(term.type)
         args = [self.known[arg] for arg in term.args]
-        if op == "load":
+        if op in INDEXED:
             return self._leaf(term), _ATOM
         if op == "param":
             return self.signature.number(term), _ATOM
@@ -102,6 +104,11 @@ class Scope:
             return (f"({text})" if text[0] == "-" else text), _ATOM
         if op == "field":
             return f"{args[0]}.{term.attr}", _ATOM
+        if op == "random":
+            return f"uniform(random_bits({args[0]}, {term.attr}, {args[1]}), 0)", _ATOM
+        if op == "cast" and term.type is INT64:
+            function = "saturated" if term.args[0].type.is_float else "wrapped"
+            return f"{function}<{stored_type(term.attr)}>({args[0]})", _ATOM
         if op == "cast":
             narrow = term.attr not in (term.type, BOOL, FLOAT64)
             return f"{f'round_to<{stored_type(term.attr)}>' if narrow else type}({args[0]})", _ATOM
@@ -110,7 +117,7 @@ class Scope:
             return f"one_over({args[1]})", _ATOM
         if op in ("quotient", "prescale"):
             return f"{'finite_' * (term.attr == FINITE)}{op}({', '.join(args)})", _ATOM
-        spelling = OPS[op].c
+        spelling = OPS[op].whole if term.type is INT64 else OPS[op].c
         if "(" in spelling:
             return spelling.format(*args), _ATOM
         own = _BINDING.get(op, 1)

@@ -26,7 +26,9 @@ merge center pool settle first start live
 @functools.cache
 def _reserved(folder: Path) -> frozenset[str]:
     """Keywords, macros, and every name that the templates and the ops spell out."""
-    words = set(_KEYWORDS.split()) | identifiers(" ".join(op.c for op in OPS.values()))
+    words = set(_KEYWORDS.split()) | identifiers(
+        " ".join(f"{op.c} {op.whole}" for op in OPS.values())
+    )
     for template in (folder / "templates").iterdir():
         text = template.read_text(encoding="utf-8")
         words |= identifiers(re.sub(r"\{([{%#]).*?[}%#]\}", " ", text, flags=re.S))

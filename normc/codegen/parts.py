@@ -100,6 +100,7 @@ class Pass:
     broadcasts: list[Broadcast]
     operands: list[Operand]
     results: list[Result]
+    draws: list[str]  # of random bits, once for a vector
     body: list[str]
     edge: list[str]
     aggregate: Aggregate | None

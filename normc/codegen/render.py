@@ -38,9 +38,13 @@ def _environment(folder: Path) -> jinja2.Environment:
     return environment
 
 
+def fragment(template: Path, context: Mapping[str, object]) -> str:
+    """Text for another template to take in, not yet laid out."""
+    return _environment(template.parent).get_template(template.name).render(context).strip()
+
+
 def render(template: Path, context: Mapping[str, object]) -> str:
-    text = _environment(template.parent).get_template(template.name).render(context)
-    lines = _without_unused([line.strip() for line in text.strip().splitlines()])
+    lines = _without_unused([line.strip() for line in fragment(template, context).splitlines()])
     return re.sub(r"\n{3,}", "\n\n", _indented(lines)).replace("{\n\n", "{\n")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from normc.codegen.signature import Signature, grouped
 from normc.ir.sizes import Dim
-from normc.passes.task import Access, extent
+from normc.passes.access import Access, extent
 from normc.schedules.mapping import Axes
 from normc.schedules.work import Pass, Work
 

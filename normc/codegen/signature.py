@@ -8,7 +8,8 @@ from normc.codegen.names import Names
 from normc.ir import sizes
 from normc.ir.dtypes import DType
 from normc.ir.sizes import Dim, Expr, ceil_div
-from normc.passes.task import Access, Axis, Buffer, Term
+from normc.passes.access import Affine, Axis, Buffer, Run
+from normc.passes.task import Term
 from normc.runtime.launch import Scalar
 
 Argument = Buffer | Scalar | Expr
@@ -16,6 +17,7 @@ Argument = Buffer | Scalar | Expr
 _STORED = {
     "float16": "Half", "bfloat16": "BFloat16", "float32": "float", "float64": "Double",
     "bool": "Bool", "int8": "Int8", "float8_e4m3fn": "Float8E4M3", "float8_e5m2": "Float8E5M2",
+    "int32": "Int32", "int64": "Int64",
 }  # fmt: skip
 
 
@@ -24,7 +26,7 @@ def stored_type(dtype: DType) -> str:
 
 
 def held_type(dtype: DType) -> str:
-    return {"bool": "bool", "float64": "double"}.get(dtype.name, "float")
+    return {"bool": "bool", "float64": "double", "int64": "Int64"}.get(dtype.name, "float")
 
 
 def added(*terms: str) -> str:
@@ -46,6 +48,7 @@ class Signature:
         self.narrow = not wide  # sizes fit 32 bits, for which the GPU has quick ways to divide
         self._known: dict[object, str] = {}
         self.divisors: list[str] = []  # statements for the top of the kernel
+        self._divisors: dict[Expr, str] = {}
         self._parameters: list[tuple[str, str, Argument]] = []
 
     def _add(self, key: object, name: str, type: str, code: str, argument: Argument) -> str:
@@ -74,7 +77,11 @@ class Signature:
             return str(dim) + "LL" * (abs(dim) >= 2**31)
         factors = [
             self._add(
-                name, name.partition("\0")[0], self.index_type, self._index_code, sizes.symbol(name)
+                name,
+                str(name).replace("+", "plus").replace("-", "minus").partition("\0")[0],
+                self.index_type,
+                self._index_code,
+                sizes.symbol(name),
             )
             for name in dim.symbols
         ]
@@ -85,18 +92,25 @@ class Signature:
         """`text`, which spells `value`, as the right side of a `/` or a `%`."""
         if isinstance(value, int) or not self.narrow:
             return text
-        if (key := ("by", value)) not in self._known:
+        if value not in self._divisors:
             plain = text.strip("()")
             inverse = self._add(
                 ("over", value), f"over {plain}", "long long", "q", ceil_div(1 << 62, value)
             )
-            self._known[key] = self.names.new(f"by {plain}")
-            self.divisors.append(f"const Divisor {self._known[key]}({plain}, {inverse});")
-        return self._known[key]
+            name = self._divisors[value] = self.names.new(f"by {plain}")
+            self.divisors.append(f"const Divisor {name}({plain}, {inverse});")
+        return self._divisors[value]
 
-    def offset(self, access: Access, space: Sequence[Axis], index: str) -> str:
+    def forget_divisors(self) -> None:
+        """Each body of a launch declares its own."""
+        self.divisors, self._divisors = [], {}
+
+    def offset(self, access: Affine, space: Sequence[Axis], index: str) -> str:
         """The elements from the start of `space` to its element number `index`."""
-        runs, terms = access.runs(space), []
+        return self.stepped(access.runs(space), index)
+
+    def stepped(self, runs: Sequence[Run], index: str) -> str:
+        terms = []
         for k, (size, stride) in enumerate(runs):
             inner = sizes.product(count for count, _ in runs[k + 1 :])
             if stride == 0:
@@ -109,7 +123,7 @@ class Signature:
             terms.append(text + f" * {grouped(self.size(stride))}" * (stride != 1))
         return added(*terms)
 
-    def place(self, access: Access, *spaces: tuple[Sequence[Axis], str]) -> str:
+    def place(self, access: Affine, *spaces: tuple[Sequence[Axis], str]) -> str:
         """The offset of an element, given its number in each space."""
         offsets = [self.offset(access, space, index) for space, index in spaces]
         return added(*map(self.size, access.offset), *offsets)

@@ -15,10 +15,11 @@ from normc.ir import sizes
 from normc.ir.program import LEAVES, Node, Program
 from normc.ir.sizes import Expr, add, maximum, mul, round_up
 from normc.ir.views import read_values, underlying
+from normc.passes.access import Access, Buffer, distinct, extent
 from normc.passes.fusion import fuse
 from normc.passes.lower import lower
 from normc.passes.simplify import hoist
-from normc.passes.task import Access, Buffer, Task, extent
+from normc.passes.task import Task
 from normc.runtime.launch import Code, Scalar
 from normc.schedules.layouts import Layout
 from normc.schedules.mapping import lead_order
@@ -91,6 +92,7 @@ class Assembly:
         self._offsets: dict[Buffer, Expr] = {}
         self._blocks: list[tuple[Expr, Expr, int]] = []  # offset, size, the last kernel to use it
         self._covers = self._covered()
+        self._joined: set[int] = set()  # the kernels that share the launch of the one before
 
     def written_before(self, number: int) -> set[Buffer]:
         """Those of a kernel's operands that an earlier kernel writes."""
@@ -128,10 +130,11 @@ class Assembly:
         work = self._works[number]
         space = (*work.mapping.outer, *work.mapping.rows, work.part, *work.mapping.along)
         spans: list[Expr] = [extent(work.mapping.domain)]
-        for access in _accesses(work):
-            axes = (*sorted(access.axes - {*space}), *space)  # the first are merged inline
-            runs = access.runs([axis for axis in axes if axis in access.axes])
-            terms = [*access.offset, *(size * stride for size, stride in runs)]
+        indexed = [term.attr for term in work.task.terms if term.op in ("position", "inside")]
+        for affine in (*indexed, *(part for access in _accesses(work) for part in access.affines)):
+            axes = (*sorted(affine.axes - {*space}), *space)  # the first are merged inline
+            runs = affine.runs([axis for axis in axes if axis in affine.axes])
+            terms = [*affine.offset, *(size * stride for size, stride in runs), *affine.sizes]
             spans.append(add(*(term * (-1 if sizes.factor(term) < 0 else 1) for term in terms)))
         # A size such as c/32 is worked out in the kernel, from c.
         spans += [term.attr for term in work.task.terms if isinstance(term.attr, sizes.Size)]
@@ -164,15 +167,21 @@ class Assembly:
 
     def step(
         self,
-        number: int,
+        numbers: range,
         code: Code,
         arguments: Sequence[Argument],
         clear: Buffer | None = None,
         rereads: Sequence[Access] = (),
         **launch: Any,
     ) -> Step:
-        """`launch` holds further fields of the step. Call it for the kernels in order."""
-        expanded = self._env.expanded
+        """The launch of these kernels, with `launch` as further fields. Call it in their order."""
+        expanded, number, tasks = (
+            self._env.expanded,
+            numbers[0],
+            [self._works[i].task for i in numbers],
+        )
+        self._joined.update(numbers[1:])
+        loads = [access for task in tasks for access in distinct(task.loads)]
         args = tuple(
             self._address(a, number)
             if isinstance(a, Buffer)
@@ -182,8 +191,8 @@ class Assembly:
             for a in arguments
         )
         moved = (
-            mul(extent(a.axes), a.buffer.dtype.itemsize)
-            for a in (*_accesses(self._works[number]), *rereads)
+            mul(a.elements, a.buffer.dtype.itemsize)
+            for a in (*loads, *(store.access for task in tasks for store in task.stores), *rereads)
         )
         step = Step(
             code,
@@ -192,7 +201,7 @@ class Assembly:
             region=self._plan[number][0].region,
             role=self.role(number),
             bytes_moved=expanded(add(*moved)),
-            covers=self._covers[number],
+            covers=tuple(sorted({node for i in numbers for node in self._covers[i]})),
             **launch,
         )
         return replace(
@@ -219,6 +228,8 @@ class Assembly:
                 why = (
                     "what remains runs over other axes, or needs results from several of its blocks"
                 )
+            elif number in self._joined:
+                continue
             elif (
                 number and position.index == 0 and not any(a.buffer.reason for a in work.task.loads)
             ):

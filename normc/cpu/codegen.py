@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from normc.codegen import helpers, rows
+from normc.codegen import helpers, indices, rows
 from normc.codegen.expressions import _ATOM, Scope, unrounded
 from normc.codegen.names import Names
 from normc.codegen.render import render
 from normc.codegen.signature import Argument, Signature, added, grouped, stored_type
 from normc.cpu.kernel import CpuKernel, Loop, Prefetch, is_dense
-from normc.ir.dtypes import BOOL, FLOAT32, FLOAT64
+from normc.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from normc.ir.ops import OPS
-from normc.passes.task import FIELDS, Access, Buffer, Term, apply, extent
+from normc.passes.access import Access, Buffer, extent
+from normc.passes.task import FIELDS, Term, apply
 from normc.schedules.mapping import Axes
 from normc.schedules.work import Pass
 
 _FOLDER = Path(__file__).parent
-_HEADERS = [_FOLDER / "include" / f"{name}.hpp" for name in ("vectors", "functions", "reduce")]
-_VECTORS = {BOOL: "Bools", FLOAT32: "Floats", FLOAT64: "Doubles"}
+_HEADERS = [
+    _FOLDER / "include" / f"{name}.hpp" for name in ("vectors", "functions", "indices", "reduce")
+]
+_VECTORS = {BOOL: "Bools", FLOAT32: "Floats", FLOAT64: "Doubles", INT64: "Longs"}
 _ACCUMULATORS = {"sum": "Sum", "max": "Max", "moments": "Moments", "merge": "Merged"}
+
+_FLAG = "in_range"  # what a kernel returns, and a bad index clears
 
 _Index = tuple[Axes, str]  # axes, and the variable that counts through them
 
@@ -69,11 +74,13 @@ class _VectorScope(Scope):
             text = f"splat({-int(bool(term.attr)) if term.type is BOOL else text})"
         elif op == "cast":
             text = _converted(args[0], term)
+        elif op == "random":
+            text = f"uniform({args[0]}, {term.attr}, {args[1]})"
         elif op == "where":
             text = f"choose({', '.join(args)})"
         elif op == "quotient":  # a vector division is no slower than refining a product
             text = f"({grouped(args[0])} / {grouped(args[1])})"
-        elif op in OPS and OPS[op].boolean and term.args[0].type is FLOAT64:
+        elif op in OPS and OPS[op].boolean and term.args[0].type in (FLOAT64, INT64):
             text = f"convert<Bools>({text})"
         else:
             return text, tightness
@@ -88,6 +95,8 @@ def _converted(text: str, cast: Term) -> str:
     source, type = cast.args[0].type, _VECTORS[cast.type]
     if cast.type is BOOL:
         return f"convert<Bools>({grouped(text)} != 0)"
+    if cast.type is INT64 and source.is_float:
+        return f"saturated<{stored_type(cast.attr)}>({text})"
     if source is not cast.type:
         text = f"convert<{type}>({f'{grouped(text)} & 1' if source is BOOL else text})"
     return f"({text})" if cast.attr is cast.type else f"round_to<{stored_type(cast.attr)}>({text})"
@@ -109,25 +118,78 @@ class _Body:
             self._group_reductions(number)
         self._row_stores()
 
-    def _address(self, access: Access, *indices: _Index) -> str:
+    def _place(self, *spaces: _Index) -> indices.Place:
         part = (self._work.part,), "band" if self._mapping.sums_rows else "part"
-        offset = self._signature.place(access, (self._mapping.outer, "outer"), part, *indices)
-        return added(self._signature.pointer(access.buffer), grouped(offset))
+        outer = self._mapping.outer, "outer"
+        return lambda affine: self._signature.place(affine, outer, part, *spaces)
+
+    def _offset(self, access: Access, *spaces: _Index) -> str:
+        place = self._place(*spaces)
+        return added(place(access), indices.looked_up(access, self._signature, place, _FLAG))
+
+    def _address(self, access: Access, *spaces: _Index) -> str:
+        return added(self._signature.pointer(access.buffer), grouped(self._offset(access, *spaces)))
+
+    def _condition(self, access: Access, *spaces: _Index) -> str:
+        return indices.condition(access, self._signature, self._place(*spaces), _FLAG)
+
+    def _leaf(self, term: Term, lanes: _Index, others: Sequence[_Index]) -> str:
+        """The vector of a load, a position or a bound that runs over `lanes`."""
+        if term.op == "load":
+            return self._move(term.attr, lanes, others)
+        (space, index), signature = lanes, self._signature
+        runs = term.attr.runs(space)
+        if len(runs) > 1:
+            place = self._place(*others, (space, f"{index} + j"))(term.attr)
+            values = f"by_lane([&](int j) {{ return {place}; }})"
+        else:
+            step = signature.size(runs[0][1] if runs else 0)
+            values = f"ramp({self._place(*others, lanes)(term.attr)}, {step})"
+        return (
+            values
+            if term.op == "position"
+            else f"within({values}, {signature.size(term.attr.size)})"
+        )
 
     def _move(
         self, access: Access, lanes: _Index, others: Sequence[_Index], value: str = ""
     ) -> str:
         """Loads the vector that runs over `lanes`, or stores `value` there."""
-        space, index = lanes
-        last = f", {value});" if value else ")"
-        if is_dense(access, space):
-            address = self._address(access, *others, lanes)
-            return f"{'store' if value else 'load'}({address}, count{last}"
-        start = self._address(access, *others)
+        (space, index), signature = lanes, self._signature
+        last, name = (f", {value}", "store") if value else ("", "load")
+        zeros, end = f"Decoded<{stored_type(access.buffer.dtype)}>()", ";" * bool(value)
+        whole = f"{name}({self._address(access, *others, lanes)}, count{last}){end}"
         if access.axes.isdisjoint(space) and not value:
-            return f"broadcast({start})"
-        place = f"[&](int j) {{ return {self._signature.offset(access, space, f'{index} + j')}; }}"
-        return f"{'scatter' if value else 'gather'}({start}, count, {place}{last}"
+            whole = f"broadcast({self._address(access, *others)})"
+        elif not is_dense(access, space) or any(b.axes & {*space} for b in access.bounds):
+            lane = (*others, (space, f"{index} + j"))
+            if access.is_plain:
+                start, offset = self._address(access, *others), signature.offset(access, *lane[-1])
+            else:
+                start, offset = signature.pointer(access.buffer), self._offset(access, *lane)
+            place, exists = (
+                f"[&](int j) {{ return {text}; }}"
+                for text in (offset, self._condition(access, *lane))
+            )
+            mask = f", {exists}" if self._condition(access, *lane) else ""
+            apart = f"{'scatter' if value else 'gather'}({start}, count, {place}{last}{mask}){end}"
+            crossed = [bound for bound in access.bounds if bound.axes & {*space}]
+            if (
+                value
+                or not is_dense(access, space)
+                or len(crossed) > 1
+                or crossed[0].runs(space) != [(extent(space), 1)]
+            ):
+                return apart
+            # Few vectors lie across a seam.
+            first, size = self._place(*others, lanes)(crossed[0]), signature.size(crossed[0].size)
+            apart = f"(overlaps({first}, count, {size}) ? {apart} : {zeros})"
+            whole = f"(contained({first}, count, {size}) ? {whole} : {apart})"
+            access = replace(access, bounds=tuple(b for b in access.bounds if b not in crossed))
+        condition = self._condition(access, *others, lanes)
+        if value or not condition:
+            return indices.guarded(condition, whole)
+        return f"({condition} ? {whole} : {zeros})"
 
     def _table(self, term: Term, name: str = "value") -> str:
         if term not in self.tables:
@@ -139,7 +201,7 @@ class _Body:
         if missing := [term for term in dict.fromkeys(terms) if term not in self.tables]:
             known = {term: f"{table}[slot / WIDTH]" for term, table in self.tables.items()}
             lanes = self._mapping.rows, "row"
-            scope = _VectorScope(self._signature, lambda t: self._move(t.attr, lanes, ()), known)
+            scope = _VectorScope(self._signature, lambda t: self._leaf(t, lanes, ()), known)
             lines = scope.define(missing)
             lines += [f"{self._table(term)}[slot / WIDTH] = {scope[term]};" for term in missing]
             self.phases.append(_Phase("rows", lines))
@@ -151,11 +213,11 @@ class _Body:
 
     def _pass(self, each: Pass, loop: Loop) -> None:
         signature, column = self._signature, self._mapping.vectors_across
-        indices = [(self._mapping.rows, "row"), (loop.lines, "line"), (loop.line, "at")]
-        lanes = indices.pop(0 if column else -1)
+        spaces = [(self._mapping.rows, "row"), (loop.lines, "line"), (loop.line, "at")]
+        lanes = spaces.pop(0 if column else -1)
 
         known, constants = self._constants(each)
-        scope = _VectorScope(signature, lambda t: self._move(t.attr, lanes, indices), known)
+        scope = _VectorScope(signature, lambda t: self._leaf(t, lanes, spaces), known)
         steady = [term for term in each.terms if term.axes.isdisjoint(loop.line)]
         per_line = scope.define(steady, keep=steady)
         stored = [
@@ -173,11 +235,11 @@ class _Body:
                 seeds.append(f"{accumulator.name}.seed({args})")
         sums = [self._work.column_stores[term] for term in each.column_sums]
         for term, access in zip(each.column_sums, sums, strict=True):
-            new = f"{self._move(access, lanes, indices)} + {grouped(scope[term.args[0]])}"
-            effects.append(self._move(access, lanes, indices, new))
+            new = f"{self._move(access, lanes, spaces)} + {grouped(scope[term.args[0]])}"
+            effects.append(self._move(access, lanes, spaces, new))
         for store, term in zip(each.stores, stored, strict=True):
-            effects.append(self._move(store.access, lanes, indices, scope[term]))
-        effects += [self._prefetch(p, loop, [*indices, lanes]) for p in loop.prefetches]
+            effects.append(self._move(store.access, lanes, spaces, scope[term]))
+        effects += [self._prefetch(p, loop, [*spaces, lanes]) for p in loop.prefetches]
 
         summed = [signature.pointer(access.buffer) for access in sums]
         purpose = rows.purpose(each, signature, [a.name for a in accumulators], summed)
@@ -198,11 +260,11 @@ class _Body:
         each = self._names.new(f"{name}_all")
         return _Accumulator(_accumulator_type(reduction), name, each, self._results(reduction))
 
-    def _prefetch(self, prefetch: Prefetch, loop: Loop, indices: Sequence[_Index]) -> str:
+    def _prefetch(self, prefetch: Prefetch, loop: Loop, spaces: Sequence[_Index]) -> str:
         if prefetch.ahead is None:
             next_chunk = self._address(prefetch.access, (loop.line, "to"))
             return f"prefetch({next_chunk}, slot * {loop.chunk} + (at - from) * WIDTH);"
-        address = self._address(prefetch.access, *indices)
+        address = self._address(prefetch.access, *spaces)
         return f"prefetch({address}, {self._signature.size(prefetch.ahead)});"
 
     def _group_reductions(self, passes: int) -> None:
@@ -231,7 +293,8 @@ class _Body:
             tests = rows.owner_tests(work, self._signature, store.access, self._kernel.parts)
             address = self._address(store.access, (self._mapping.rows, "row"))
             text = f"store_one({address}, cell({self.tables[store.term]}, slot));"
-            lines.append(f"if ({' && '.join(tests)}) {text}" if tests else text)
+            tests.append(self._condition(store.access, (self._mapping.rows, "row")))
+            lines.append(indices.guarded(" && ".join(filter(None, tests)), text))
         if lines:
             self.phases.append(_Phase("store", lines))
 

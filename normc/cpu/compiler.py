@@ -47,5 +47,7 @@ def make_variant(
         )
         code = Code(name, with_helpers([text], width), params, contract)
         texts.append(text)
-        steps.append(assembly.step(i, code, arguments, blocks=kernel.shares, threads=1))
+        steps.append(
+            assembly.step(range(i, i + 1), code, arguments, blocks=kernel.shares, threads=1)
+        )
     return assembly.variant(layouts, steps, with_helpers(texts, width))

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from normc.ir.sizes import Dim, Expr, ceil_div, minimum, mul
-from normc.passes.task import Access, Axis, extent
+from normc.passes.access import Access, Axis, extent
+from normc.passes.task import Term
 from normc.schedules.mapping import Axes
 from normc.schedules.work import Pass, Work
 
@@ -50,6 +51,9 @@ class CpuKernel:
     @property
     def template_name(self) -> str:
         return "column" if self.work.mapping.vectors_across else "row"
+
+    def reads_ahead(self, load: Term) -> bool:
+        return False  # each pass reads from memory
 
     @property
     def shares(self) -> Expr:
@@ -104,17 +108,19 @@ class CpuKernel:
     def _streams(self, each: Pass, lanes: Axes) -> list[Access]:
         """The full-size operands of a pass that it moves as whole vectors."""
         domain = self.work.mapping.domain
-        return [a for a in dict.fromkeys(each.accesses) if a.axes == domain and is_dense(a, lanes)]
+        full = (a for a in dict.fromkeys(each.accesses) if a.axes == domain and not a.lookup)
+        return [access for access in full if is_dense(access, lanes)]
 
 
 def longest_line(each: Pass, along: Axes) -> Axes:
     """The innermost of `along`, as far out as every operand of a pass steps evenly."""
     suffixes = (along[k:] for k in range(len(along) + 1))
-    return next(s for s in suffixes if all(len(a.runs(s)) <= 1 for a in each.accesses))
+    return next(s for s in suffixes if all(len(a.runs(s)) <= 1 for a in each.affines))
 
 
 def is_dense(access: Access, space: Sequence[Axis]) -> bool:
-    return access.runs(space) == [(extent(space), 1)]
+    looked_up = access.lookup and not access.lookup.index.axes.isdisjoint(space)
+    return not looked_up and access.runs(space) == [(extent(space), 1)]
 
 
 def _divides(divisor: int, size: Dim) -> bool:

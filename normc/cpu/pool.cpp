@@ -12,15 +12,16 @@ namespace {
 using Index = long long;
 
 struct Launch {
-  void (*entry)(const Index* words, Index share, Index shares);
+  bool (*entry)(const Index* words, Index share, Index shares);
   const Index* words;
   Index shares;
+  bool* in_range;
   fenv_t mode;  // the caller's rounding and flushing of denormals, which each thread has its own of
 
   void run(Index share) const {
     fenv_t own;
     fegetenv(&own), fesetenv(&mode);
-    entry(words, share, shares);
+    if (!entry(words, share, shares)) __atomic_store_n(in_range, false, __ATOMIC_RELAXED);
     fesetenv(&own);
   }
 };
@@ -86,16 +87,19 @@ bool run_in_openmp(const Launch& launch, unsigned threads) {
 // `plan` has the number of launches, and for each its entry, most shares and number of arguments,
 // then each argument's kind (0 number, 1 pointer, 2 float), slot and addend.
 // `call` has the threads, whether the process was forked, the number of floats, those, and pointers.
-extern "C" void normc_run(const Index* plan, const Index* call) {
+// It stops, and returns false, after a launch that met an index out of range.
+extern "C" bool normc_run(const Index* plan, const Index* call) {
   const Index threads = call[0], forked = call[1], *floats = call + 3, *pointers = floats + call[2];
-  for (Index left = *plan++; left; --left) {
+  bool in_range = true;
+  for (Index left = *plan++; left && in_range; --left) {
     const Index count = plan[2];
     Index words[count];
-    Launch launch = {(decltype(Launch::entry))plan[0], words, plan[1] < threads ? plan[1] : threads};
+    Launch launch = {(decltype(Launch::entry))plan[0], words, plan[1] < threads ? plan[1] : threads, &in_range};
     plan += 3;
     for (Index i = 0; i < count; ++i, plan += 3) words[i] = plan[2] + (plan[0] ? (plan[0] == 1 ? pointers : floats)[plan[1]] : 0);
     if (launch.shares > 1) fegetenv(&launch.mode);
     const bool shared = launch.shares > 1 && ((!forked && run_in_openmp(launch, threads)) || pool.run(launch));
-    if (!shared) launch.entry(words, 0, 1);
+    if (!shared) in_range = launch.entry(words, 0, 1);
   }
+  return in_range;
 }

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from normc.errors import BadValue
+from normc.errors import BadIndex, BadValue
 from normc.runtime import hostcc
 from normc.runtime.launch import Binary, Code, Launch, Pointer, Runner, Scalar
 
@@ -31,8 +31,8 @@ _LINKING = ("-nostdlib",) if sys.platform == "linux" else ()
 
 _ENTRY = """
 union Word {{ void* P; long long q; double d; }};
-extern "C" void normc_entry(const Word* words, Index share, Index shares) {{
-  ((void (*)(Index, Index, {types})){name})(share, shares, {arguments});
+extern "C" bool normc_entry(const Word* words, Index share, Index shares) {{
+  return ((bool (*)(Index, Index, {types})){name})(share, shares, {arguments});
 }}
 """
 _TYPES = {"P": "void*", "q": "Index", "f": "float", "d": "double"}
@@ -124,7 +124,9 @@ class Cpu:
         def run(pointers: Sequence[int], floats: Sequence[float], stream: int) -> None:
             count = len(floats)
             pack = _packer(count, len(pointers))
-            launcher(plan, pack(_threads() if parallel else 1, _forked, count, *floats, *pointers))
+            threads = _threads() if parallel else 1
+            if not launcher(plan, pack(threads, _forked, count, *floats, *pointers)):
+                raise BadIndex("index: got one that is out of range")
 
         return run
 
@@ -149,5 +151,5 @@ def _launcher() -> Callable[[bytes, bytes], object]:
     source = Path(__file__).with_name("pool.cpp").read_text(encoding="utf-8")
     image = hostcc.build(source, [*_FLAGS, "-pthread", "-ldl"], counted=False)
     function = hostcc.load(image).normc_run  # ctypes releases the GIL for the call
-    function.restype = None
+    function.restype = ctypes.c_bool
     return function

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from normc.cpu.kernel import CpuKernel, is_dense, longest_line
 from normc.ir.sizes import ceil_div
-from normc.passes.task import Axis, Task, extent
+from normc.passes.access import Axis, extent
+from normc.passes.task import Task
 from normc.schedules.invariance import order_of
 from normc.schedules.mapping import AxisMapping, mappings
 from normc.schedules.shape_env import ShapeEnv

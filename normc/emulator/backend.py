@@ -15,7 +15,7 @@ import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from normc.errors import BackendError, BadValue
+from normc.errors import BackendError, BadIndex, BadValue
 from normc.runtime import forking, hostcc
 from normc.runtime.launch import Binary, Code, Launch, Pointer, Runner, Scalar
 
@@ -97,6 +97,8 @@ class Emulator:
             together = math.lcm(launch.cluster, resident or launch.gang)
             with _one_at_a_time, forking.delayed():
                 error = scheduler(entry, struct.pack("6q", *shape, together, order), arguments)
+            if error and error.endswith(b"an index is out of range"):
+                raise BadIndex(f"index: got one that is out of range, in {code.name}")
             if error:
                 raise BackendError(f"{code.name} failed in the emulator, {error.decode()}")
 

@@ -81,6 +81,7 @@ inline unsigned bfloat_bits(float x) {
 #define gridDim NORMC_RUNTIME.blocks
 #define __syncthreads() NORMC_RUNTIME.sync_block(__LINE__)
 
+inline void __trap() { NORMC_RUNTIME.fail("an index is out of range"); }
 inline void __syncwarp() { NORMC_RUNTIME.sync_warp(); }
 inline unsigned __shfl_sync(unsigned, unsigned v, int lane) {
   return NORMC_RUNTIME.shuffle(v, lane);
@@ -119,6 +120,7 @@ NORMC_MIN_MAX(int) NORMC_MIN_MAX(unsigned) NORMC_MIN_MAX(long long)
 #define NORMC_BINARY(name) NORMC_MATH(name, NORMC_XY, x, y)
 NORMC_UNARY(fabs) NORMC_UNARY(exp) NORMC_UNARY(log) NORMC_UNARY(log1p) NORMC_UNARY(expm1)
 NORMC_UNARY(sqrt) NORMC_UNARY(tanh) NORMC_UNARY(erf) NORMC_UNARY(erfc) NORMC_UNARY(rint)
+NORMC_UNARY(sin) NORMC_UNARY(cos) NORMC_UNARY(exp2) NORMC_UNARY(log2) NORMC_UNARY(ceil)
 NORMC_UNARY(trunc) NORMC_UNARY(floor) NORMC_BINARY(pow) NORMC_BINARY(fmin) NORMC_BINARY(fmax)
 NORMC_BINARY(copysign) NORMC_BINARY(fmod) NORMC_MATH(fma, NORMC_XYZ, x, y, z)
 static inline double rsqrt(double x) { return 1 / __builtin_sqrt(x); }

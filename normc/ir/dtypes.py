@@ -22,7 +22,7 @@ class DType:
     @property
     def held(self) -> DType:
         """The type that holds a value of this dtype between a load and a store."""
-        return self if self in (BOOL, FLOAT64) else FLOAT32
+        return self if self in (BOOL, FLOAT64) else INT64 if self in INTEGERS else FLOAT32
 
     @property
     def numpy(self) -> Any:
@@ -40,6 +40,10 @@ class DType:
 
         if self is BOOL:
             return x != 0
+        if self in INTEGERS and x.dtype.kind == "f":
+            end = 2.0 ** (8 * self.itemsize - 1)
+            inside = numpy.where(abs(x) < end, x, 0).astype(self.numpy)
+            return numpy.where(x >= end, int(end) - 1, numpy.where(x <= -end, -int(end), inside))
         x = x.astype(self.held.numpy)
         if self is INT8:
             x = numpy.clip(numpy.nan_to_num(x), -128, 127)
@@ -53,6 +57,8 @@ class DType:
 
 BOOL = DType("bool", 1, is_float=False)
 INT8 = DType("int8", 1, is_float=False, largest=127)
+INT32 = DType("int32", 4, is_float=False)
+INT64 = DType("int64", 8, is_float=False)
 FLOAT8_E4M3 = DType("float8_e4m3fn", 1, largest=448)
 FLOAT8_E5M2 = DType("float8_e5m2", 1, largest=57344)
 FLOAT16 = DType("float16", 2)
@@ -61,7 +67,8 @@ FLOAT32 = DType("float32", 4)
 FLOAT64 = DType("float64", 8)
 
 ARITHMETIC = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
-DTYPES = {d.name: d for d in (*ARITHMETIC, BOOL, FLOAT8_E4M3, FLOAT8_E5M2, INT8)}
+INTEGERS = (INT32, INT64)  # those that have arithmetic, and can index
+DTYPES = {d.name: d for d in (*ARITHMETIC, BOOL, FLOAT8_E4M3, FLOAT8_E5M2, INT8, *INTEGERS)}
 
 
 def as_dtype(dtype: object, what: str = "dtype") -> DType:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeAlias
 
 from normc.errors import BadType, BadValue
-from normc.ir import shapes, sizes
+from normc.ir import shapes
 from normc.ir.dtypes import BOOL
 from normc.ir.graph import Graph, Value
-from normc.ir.symbolic import as_bool
+from normc.ir.methods import reduce
+from normc.ir.sizes import show
 
 Operand: TypeAlias = Value | float
 Axes: TypeAlias = int | Sequence[int]
@@ -61,7 +62,15 @@ def _unary(op: str) -> Callable[[Value], Value]:
 abs, exp, log, sqrt, rsqrt = map(_unary, ("abs", "exp", "log", "sqrt", "rsqrt"))
 square, tanh, erf, round = map(_unary, ("square", "tanh", "erf", "round"))
 relu, silu, sigmoid = map(_unary, ("relu", "silu", "sigmoid"))
-softplus, mish = map(_unary, ("softplus", "mish"))
+softplus, mish, relu6, hardswish = map(_unary, ("softplus", "mish", "relu6", "hardswish"))
+sin, cos, exp2, log2, log1p = map(_unary, ("sin", "cos", "exp2", "log2", "log1p"))
+floor, ceil, sign = map(_unary, ("floor", "ceil", "sign"))
+
+
+def stop_gradient(x: Value) -> Value:
+    """`x`, through which no gradient flows."""
+    graph_of("stop_gradient", x)
+    return x.detach().clone()
 
 
 def minimum(a: Operand, b: Operand) -> Value:
@@ -76,11 +85,7 @@ def maximum(a: Operand, b: Operand) -> Value:
 
 def clip(x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     """`x` held between the bounds that are given."""
-    if min is None and max is None:
-        raise BadValue("clip: got no bounds, expected min, max or both")
-    graph = graph_of("clip", x, min, max)
-    x = x if min is None else _apply("at_least", x, graph._operand(min, "clip: min"))
-    return x if max is None else _apply("at_most", x, graph._operand(max, "clip: max"))
+    return graph_of("clip", x, min, max)._operand(x, "clip").clip(min, max)
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
@@ -96,6 +101,17 @@ def leaky_relu(x: Value, negative_slope: Operand = 0.01) -> Value:
     return _apply("leaky_relu", x, graph._operand(negative_slope, "negative_slope", "slope"))
 
 
+def prelu(x: Value, weight: Value) -> Value:
+    """`leaky_relu` with a slope for each channel along axis 1, or one for all."""
+    slopes = graph_of("prelu", x)._operand(weight, "prelu: weight")
+    shape, channels = slopes._node.shape, x._node.shape[1:2]
+    if shape not in ((), (1,), channels):
+        message = f"prelu: weight: got the shape {show(shape)}, expected (1,) or {show(channels)}"
+        raise shapes.mismatch(message, *shape, *channels)
+    lined_up = (*shape, *[1] * (x.ndim - 2)) if shape == channels else ()
+    return _apply("leaky_relu", x, slopes._reshape(lined_up))
+
+
 def elu(x: Value, alpha: Operand = 1.0) -> Value:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     return _apply("elu", x, graph_of("elu", x)._operand(alpha, "alpha", "alpha"))
@@ -109,16 +125,8 @@ def gelu(x: Value, approximate: str = "none") -> Value:
 
 
 def _reduce(op: str, x: Value, axes: Axes | None, keepdims: bool) -> Value:
-    graph = graph_of(op, x)
-    shape = x._node.shape
-    over = range(x.ndim) if axes is None else shapes.axes_of(axes, x.ndim, f"{op}: axes")
-    if op == "max":
-        message = f"max: got an empty axis in {sizes.show(shape)}, expected at least one value"
-        graph._require(sizes.product(shape[i] for i in over), range(1), message)
-    result = x._reduce(op, over)
-    if as_bool(keepdims, f"{op}: keepdims"):
-        return result
-    return result.reshape([d for i, d in enumerate(shape) if i not in over])
+    graph_of(op, x)
+    return reduce(op, x, axes, keepdims)
 
 
 @checks_keywords
@@ -143,3 +151,9 @@ def var(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
 def max(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
     """The largest value over `axes`, or over all of them; NaN if any is."""
     return _reduce("max", x, axes, keepdims)
+
+
+@checks_keywords
+def min(x: Value, axes: Axes | None = None, keepdims: bool = False) -> Value:
+    """The smallest value over `axes`, or over all of them; NaN if any is."""
+    return _reduce("min", x, axes, keepdims)

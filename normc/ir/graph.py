@@ -11,13 +11,23 @@ from dataclasses import replace
 from typing import Any
 
 from normc.errors import BadType, BadValue
-from normc.ir import operators, shapes
+from normc.ir import aliasing, operators, pieces, shapes
 from normc.ir.aliasing import Alias
-from normc.ir.dtypes import ARITHMETIC, BOOL, FLOAT32, FLOAT64, DType, as_dtype, promote
+from normc.ir.dtypes import (
+    ARITHMETIC,
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    INTEGERS,
+    DType,
+    as_dtype,
+    promote,
+)
+from normc.ir.methods import Methods, unpacked
 from normc.ir.operators import arithmetic, augmented, comparison, logic
 from normc.ir.ops import OPS, Exact
-from normc.ir.program import Check, Node, Output, Program, live
-from normc.ir.refusals import Refusals
+from normc.ir.program import STATISTIC, Check, Node, Output, Program, are_integers, live
 from normc.ir.sizes import MAX_ELEMENTS, Dim, Shape, Size, show
 from normc.ir.structural import INVERTIBLE, STRUCTURAL
 from normc.ir.symbolic import Symbolic, as_dim, as_float, public
@@ -80,6 +90,8 @@ class Graph:
             raise BadValue(f"name: the graph already has an input called {node.name!r}")
         value = self._add(node)
         self._inputs[node.name] = node
+        if node.op == "input":
+            value._alias.memory.argument = node
         return value
 
     def _add(self, node: Node) -> Value:
@@ -135,28 +147,33 @@ class Graph:
             args.append(node)
         shape = shapes.broadcast([a.shape for a in args], op)
         if record.boolean:
+            if are_integers(args):
+                _check_fit([a.attr for a in args if a.op == "constant"], INT64, op)
             return self._add(Node(op, tuple(args), shape, BOOL, name=name))
         weak = all(a.weak for a in args)
-        dtype = FLOAT64 if weak else _promoted(args[record.conditions :], op)
+        data = args[record.conditions :]
+        if record.whole and are_integers(data):
+            wide = [a for a in data if a.dtype in INTEGERS]
+            dtype = max(wide, key=lambda a: (bool(a.shape), a.dtype.itemsize)).dtype
+            _check_fit([a.attr for a in data if a.op == "constant"], dtype, op)
+        else:
+            dtype = FLOAT64 if weak else _promoted(data, op)
         return self._add(Node(op, tuple(args), shape, dtype, name=name, weak=weak))
 
     def _zeros(self, shape: Shape, dtype: DType) -> Value:
         zero = self._operand(0, "zeros")._retype(dtype.held)
         return zero._reshape((1,) * len(shape))._broadcast(shape)
 
+    def _positions(self, shape: Shape) -> Value:
+        return self._operand(0, "positions")._derive("positions", shape, dtype=INT64)
+
     def _state(self, value: Value) -> Node | None:
-        """The input that `value` is, before or after updates. None for anything else."""
-        node = value._node
-        if node.op == "detach":
-            return next((s for s, new in self._updates.items() if new is node.args[0]), None)
-        return node if node.op == "input" else None
+        """The input that `value` is, before or after writes. None for anything else."""
+        return value._alias.memory.argument if value._alias.parent is None else None
 
     def _update(self, state: Value, new: Value) -> None:
-        """Store `new` into the input `state`. As in torch, later reads see it, with no gradient."""
-        array = self._state(state)
-        assert array is not None
-        self._updates[array] = new._node
-        state._overwrite(new._derive("detach"))
+        """Store a running statistic. As in torch, later reads see it, with no gradient."""
+        aliasing.write(state, new._derive("detach", attr=STATISTIC), "running statistics")
 
     def _require(self, size: Dim, refused: range, message: str) -> None:
         """Refuse these values of `size`: now if it is a number, else at each call."""
@@ -207,6 +224,13 @@ def reopen(program: Program, name: str) -> Graph:
     return graph
 
 
+def _check_fit(numbers: Sequence[Dim], dtype: DType, what: str) -> None:
+    end = 1 << 8 * dtype.itemsize - 1
+    for number in numbers:
+        if isinstance(number, int) and not -end <= number < end:
+            raise BadValue(f"{what}: got {number}, expected a value of {dtype}")
+
+
 def _promoted(args: Sequence[Node], what: str) -> DType:
     strong = [a for a in args if not a.weak]
     for node in strong:
@@ -217,21 +241,18 @@ def _promoted(args: Sequence[Node], what: str) -> DType:
     return arrays or promote(a.dtype for a in strong) or FLOAT32
 
 
-class Value(Refusals):
+class Value(Methods):
     """An array or a scalar that will exist when the graph runs."""
 
     def __init__(self, graph: Graph, node: Node) -> None:
         self._graph = graph
         self._latest = node
-        self._alias = Alias(node.name if node.op == "input" else None)
+        self._alias = Alias()
 
     @property
     def _node(self) -> Node:
-        if self._alias.writes and self._alias.stale:
-            raise BadValue(
-                f"{self!r} shares its memory with a value that `+=` or a norm has changed since, "
-                "and normc cannot pass the change on: write `x = x + y`, and take views afterwards"
-            )
+        if self._alias.seen < self._alias.memory.writes:
+            return aliasing.current(self)
         return self._latest
 
     @property
@@ -274,12 +295,37 @@ class Value(Refusals):
         dtype = dtype or (FLOAT32 if node.weak else node.dtype)
         operand = self.astype(dtype)._node if node.weak and not record.converts else node
         result = self._graph._add(Node(op, (operand,), shape, dtype, attr, name))
-        if not node.weak and record.aliases(result._node):
-            result._alias = self._alias.view(node, record.positions(result._node))
+        if record.is_view and not node.weak:
+            result._alias = aliasing.viewing(self, result._node)
         return result
 
     def _reshape(self, shape: Shape) -> Value:
-        return self if shape == self._node.shape else self._derive("reshape", shape)
+        node = self._node
+        if shape == node.shape:
+            return self
+        result = self._derive("reshape", shape)
+        if node.op == "reshape" and node.args[0].shape == shape and node not in self._graph._names:
+            result._latest = node.args[0]  # so that a slice of it sees a concatenation there
+        return result
+
+    def _slice(self, *cuts: pieces.Cut) -> Value:
+        view = pieces.slice_node(self._node, cuts)
+        if not pieces.cuts(view):
+            return self
+        result: Value = pieces.sliced(self, *cuts)
+        result._alias = aliasing.viewing(self, view)
+        return result
+
+    def _index(self, index: Value, what: str) -> Value:
+        """Check an array that indexes the first axis."""
+        if index._node.dtype not in INTEGERS:
+            advice = ": use normc.where for a mask" if index._node.dtype is BOOL else ""
+            raise BadType(f"{what}: got dtype {index.dtype}, expected int32 or int64{advice}")
+        if not self.ndim:
+            raise BadValue(f"{what}: got an array of shape () to index, expected one with an axis")
+        message = f"{what}: got an empty axis to index, expected at least one row"
+        self._graph._require(self._node.shape[0], range(1), message)
+        return index
 
     def _broadcast(self, shape: Shape) -> Value:
         return self if shape == self._node.shape else self._derive("broadcast", shape)
@@ -290,16 +336,11 @@ class Value(Refusals):
         dtype = node.dtype if node.dtype in ARITHMETIC and not node.weak else FLOAT32
         return self._derive(op, shapes.reduced(node.shape, over), over, dtype, name)
 
-    def _overwrite(self, value: Value) -> None:
-        """Take on `value` in place, so that every name for this object sees it."""
-        self._latest = value._node
-        self._alias.write()
-
     def astype(self, dtype: object) -> Value:
-        """Round to `dtype`. Finite values saturate in int8 and the float8 types."""
+        """Round to `dtype`. Finite floats saturate in the integer and float8 types."""
         target = as_dtype(dtype, "astype")
         if target is self._node.dtype and is_exact(self._node):
-            return self
+            return Value(self._graph, self._node)
         return self._derive("cast", dtype=target)
 
     def _retype(self, dtype: DType) -> Value:
@@ -310,22 +351,42 @@ class Value(Refusals):
         return self._graph._zeros(self._node.shape, self._node.dtype)
 
     def reshape(self, *shape: Any) -> Value:
-        return self._reshape(shapes.reshaped(self._node.shape, _unpack(shape)))
+        return self._reshape(shapes.reshaped(self._node.shape, unpacked(shape)))
 
     def permute(self, *axes: Any) -> Value:
-        order = shapes.axes_of(_unpack(axes), self.ndim, "permute")
+        order = shapes.axes_of(unpacked(axes), self.ndim, "permute")
         if len(order) != self.ndim:
             raise BadValue(f"permute: got {order}, expected each of the {self.ndim} axes once")
         return self._derive("permute", tuple(self._node.shape[i] for i in order), order)
 
     def __getitem__(self, index: Any) -> Value:
-        ranges, counts, final = shapes.indexed(self._node.shape, index)
-        for (start, _), count, size in zip(ranges, counts, self._node.shape, strict=True):
-            if isinstance(size, Size) and count != size:
-                message = f"index: got {start}, expected one below the size {size}"
-                self._graph._require(size, range(start + 1), message)
-        whole = counts == self._node.shape and all(r == (0, 1) for r in ranges)
-        return (self if whole else self._derive("slice", counts, ranges))._reshape(final)
+        first, *rest = index if isinstance(index, tuple) and index else [index]
+        if isinstance(first, Value):
+            rows = self._index(self._graph._operand(first, "index"), "index")
+            return pieces.gathered(self[(slice(None), *rest)], rows)
+        selections, final = shapes.indexed(self._node.shape, index)
+        for size, least in zip(self._node.shape, (s.least for s in selections), strict=True):
+            if least:
+                message = f"index: it needs the size {size} to be at least {least}"
+                self._graph._require(size, range(least), message)
+        return self._slice(*(pieces.Cut(i, *s[:3]) for i, s in enumerate(selections)))._reshape(
+            final
+        )
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if any(
+            isinstance(item, Value) for item in (index if isinstance(index, tuple) else [index])
+        ):
+            raise BadType(
+                "x[array] = y: use normc.scatter(x, slots, y), which skips negative slots, or "
+                "normc.where for a mask"
+            )
+        if self._node.weak:
+            raise BadType("x[...] = y: got a float to write to, expected an array")
+        part, new = self[index], self._graph._operand(value, "x[...] = y")
+        if new._node is not part._node:  # as it is after `x[i] += y`
+            new = operators.stored(new, part._node.shape, self, "x[...] = y")
+            aliasing.write(part, new, "x[...] = y")
 
     def with_layout(self, layout: str) -> Value:
         """Fix the memory order that this value has as an output."""
@@ -386,10 +447,3 @@ class Value(Refusals):
     __imod__, __ipow__ = augmented("mod"), augmented("pow")
     __iand__, __ior__, __ixor__ = augmented("and"), augmented("or"), augmented("xor")
     __hash__ = object.__hash__
-
-
-def _unpack(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Take both `f(2, 3)` and `f((2, 3))`."""
-    if len(arguments) == 1 and isinstance(arguments[0], tuple | list):
-        return tuple(arguments[0])
-    return arguments

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from normc.ir.structural import STRUCTURAL
 def interpret(
     program: Program, arguments: Sequence[Any], values: Mapping[str, int]
 ) -> tuple[list[Any], list[Any]]:
-    """The outputs and the updated statistics, as new arrays. `values` binds the symbolic sizes."""
+    """The outputs and the updated inputs, as new arrays. `values` binds the symbolic sizes."""
     results = [o.node for o in program.outputs] + [new for _, new in program.updates]
     last_use: dict[Node, Node | None] = {arg: node for node in program.nodes for arg in node.args}
     last_use.update(dict.fromkeys(results))
@@ -28,7 +29,8 @@ def interpret(
         for node in program.nodes:
             if node not in known:
                 result = evaluate(node, [known[a] for a in node.args], values)
-                known[node] = np.asarray(result, dtype=node.dtype.held.numpy)
+                fits = node.op == "constant" and node.is_whole and abs(result) < 2**63
+                known[node] = np.asarray(result, dtype=np.int64 if fits else node.dtype.held.numpy)
             for arg in set(node.args):
                 if last_use[arg] is node:
                     del known[arg]
@@ -41,8 +43,10 @@ def evaluate(node: Node, args: Sequence[Any], values: Mapping[str, int]) -> Any:
     if not args:
         is_size = isinstance(node.attr, sizes.Size)
         return sizes.evaluate(node.attr, values) if is_size else node.attr
-    args = [a.astype(t.numpy, copy=False) for a, t in zip(args, node.operand_types(), strict=True)]
+    if node.op != "cast":
+        types = node.operand_types()
+        args = [a.astype(t.numpy, copy=False) for a, t in zip(args, types, strict=True)]
     if node.op in OPS:
         return OPS[node.op].numpy(np, *args)
-    shape = tuple(sizes.evaluate(dim, values) for dim in node.shape)
-    return STRUCTURAL[node.op].numpy(np, node, shape, *args)
+    shape, attr = sizes.mapped((node.shape, node.attr), lambda size: sizes.evaluate(size, values))
+    return STRUCTURAL[node.op].numpy(np, replace(node, attr=attr), shape, *args)

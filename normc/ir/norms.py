@@ -1,4 +1,4 @@
-"""The five norms, each `normalize` over its own axes with scale and shift as neighbours."""
+"""The norms. All but `l2_norm` are `normalize` over their own axes, then a scale and a shift."""
 
 from __future__ import annotations
 
@@ -45,6 +45,20 @@ def rms_norm(
     """Divide by the root mean square over `axes`, then scale."""
     over = _axes(_data(x, "rms_norm"), axes, "rms_norm")
     return _affine(x, _standardize(x, over, eps, center=False)[0], weight, None, over, "rms_norm")
+
+
+@checks_keywords
+def l2_norm(x: Value, *, axes: Axes = -1, eps: Operand = 1e-12) -> Value:
+    """Divide by the Euclidean length over `axes`, or by `eps` if that is more, as `F.normalize`."""
+    over = _axes(_data(x, "l2_norm"), axes, "l2_norm")
+    wide, least = x._retype(x._node.dtype.held), _eps(x, eps)
+    with x._graph._builtin():
+        total = wide._apply("square")._reduce("sum", over, "squares")
+        short = total._apply("sqrt") < least
+        # The root never sees a short row's total, so its gradient is finite at zero.
+        inverse = where(short, 1, total)._apply("inverse_std")
+        scale = x._graph._apply("where", short, 1 / least, inverse, name="rnorm")
+        return (wide * scale)._retype(x._node.dtype)
 
 
 @checks_keywords

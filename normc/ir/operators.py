@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from normc.errors import BadType, BadValue
-from normc.ir import shapes
-from normc.ir.dtypes import ARITHMETIC, BOOL, INT8
+from normc.ir import aliasing, pieces, shapes
+from normc.ir.dtypes import ARITHMETIC, BOOL, INT8, INTEGERS
 from normc.ir.program import Node
-from normc.ir.sizes import Size, show
+from normc.ir.sizes import Shape, Size, show
 from normc.ir.symbolic import Symbolic
 from normc.ir.views import is_exact
 
@@ -31,7 +31,7 @@ def _node_of(x: object) -> Node | None:
 
 
 def _is_integer(x: object) -> bool:
-    """Whether an operand is an int, a bool, a size, or an array of int8 or bool."""
+    """Whether an operand is an int, a bool, a size, or an array of integers or bools."""
     if node := _node_of(x):
         return not node.dtype.is_float
     return isinstance(x, numbers.Integral | Symbolic | Size)
@@ -47,12 +47,13 @@ def _described(operands: Sequence[object]) -> str:
 
 
 def require_float(name: str, *operands: object) -> None:
-    """Refuse arithmetic that torch would do in an integer type, which may wrap."""
-    if all(map(_is_integer, operands)):
+    """Refuse arithmetic that torch would do in bool or int8, and powers of integers."""
+    wide = any((node := _node_of(x)) and node.dtype in INTEGERS for x in operands)
+    if all(map(_is_integer, operands)) and (not wide or name == "pow"):
         logic = ", or use & | ^ ~ for logic" if any(map(_is_bool, operands)) else ""
         raise BadType(
             f"`{_SYMBOLS[name]}`: got {_described(operands)}, expected a float, since normc has "
-            f'no integer arithmetic: write x.astype("float32"), or 1.0 for 1{logic}'
+            f'no such integer arithmetic: write x.astype("float32"), or 1.0 for 1{logic}'
         )
 
 
@@ -111,18 +112,13 @@ def _rounded_beside(x: V, other: V) -> V:
 
 
 def augmented(name: str) -> Callable[[V, Any], V]:
-    """`x += y` gives the object `x` a new node, which every name for that object then sees."""
+    """`x += y` writes to x's memory, so every name and view of it sees the result."""
     symbol, compute = _SYMBOLS[name], getattr(operator, f"__{name}__")
 
     def method(self: V, other: Any) -> V:
         old, advice = self._node, f"write `x = x {symbol} y`"
-        if old.weak:  # a Python float, which is immutable
+        if old.weak or self._alias.memory.immutable:  # a Python float, or a JAX array
             return compute(self, other)
-        if self._alias.argument is not None:
-            raise BadType(
-                f"`{symbol}=` would write to the argument {self._alias.argument!r}, which normc "
-                f"cannot do: {advice} and return x. To store it, pass the array as out="
-            )
         new = compute(self, other)
         if new._node.shape != old.shape:
             got = f"got a result of shape {show(new._node.shape)}, expected {show(old.shape)}"
@@ -130,8 +126,19 @@ def augmented(name: str) -> Callable[[V, Any], V]:
         if new._node.dtype.is_float != old.dtype.is_float:
             got = f"got a result of dtype {new.dtype}, expected {old.dtype}"
             raise BadType(f"`{symbol}=`: {got}: {advice}")
-        new = new._retype(old.dtype)
-        self._overwrite(new._derive("layout", attr=old.attr) if old.op == "layout" else new)
+        aliasing.write(self, new._retype(old.dtype), f"`{symbol}=`")
         return self
 
     return method
+
+
+def stored(new: V, shape: Shape, target: V, what: str) -> V:
+    """`new` as it is assigned to a part of `target` that has this shape."""
+    own, dtype = new._node.shape, target._node.dtype
+    spare = max(len(own) - len(shape), 0)
+    if any(size != 1 for size in own[:spare]) or not shapes.broadcast_to([own[spare:]], shape):
+        got = f"got a value of shape {show(own)}, expected one that broadcasts to {show(shape)}"
+        raise shapes.mismatch(f"{what}: {got}", *{*own} ^ {*shape})
+    return pieces.fits(
+        new if new._node.dtype is dtype and not new._node.weak else new.astype(dtype), shape
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 Traced: TypeAlias = Any  # a `graph.Value`, which is built on this table
@@ -28,6 +28,7 @@ class Op:
     gradients: tuple[Callable[..., Traced] | None, ...]
     boolean: bool = False  # the result is a bool
     conditions: int = 0  # this many leading operands are bools
+    whole: str = ""  # the C spelling for integers, if the op keeps them integers
 
 
 OPS: dict[str, Op] = {}
@@ -140,6 +141,14 @@ _op("tanh", lambda np, x: np.tanh(x), "tanh({})", lambda g, y, x: g * (1 - y * y
 _op("erf", _erf, "erf({})",
     lambda g, y, x: g * ((-(x * x))._apply("exp") * Exact(2 / math.sqrt(math.pi))))
 _op("round", lambda np, x: np.rint(x), "rint({})", _flat)
+_op("floor", lambda np, x: np.floor(x), "floor({})", _flat)
+_op("ceil", lambda np, x: np.ceil(x), "ceil({})", _flat)
+_op("sign", lambda np, x: (x > 0).astype(x.dtype) - (x < 0), "sign({})", _flat)
+_op("sin", lambda np, x: np.sin(x), "sin({})", lambda g, y, x: g * x._apply("cos"))
+_op("cos", lambda np, x: np.cos(x), "cos({})", lambda g, y, x: g * -x._apply("sin"))
+_op("exp2", lambda np, x: np.exp2(x), "exp2({})", lambda g, y, x: g * (y * Exact(math.log(2))))
+_op("log2", lambda np, x: np.log2(x), "log2({})", lambda g, y, x: g / (x * Exact(math.log(2))))
+_op("log1p", lambda np, x: np.log1p(x), "log1p({})", lambda g, y, x: g / (x + 1))
 _op("minimum", lambda np, a, b: np.minimum(a, b), "min_nan({}, {})",
     lambda g, y, a, b: _extreme_gradient(g, a > b, a == b),
     lambda g, y, a, b: _extreme_gradient(g, a < b, a == b))
@@ -167,4 +176,16 @@ _op("normal_cdf", lambda np, x: _erf(np, x * -math.sqrt(0.5), math.erfc) / 2, "n
 _op("gelu", lambda np, x: x * OPS["normal_cdf"].numpy(np, x), "gelu({})", _gelu_gradient)
 _op("gelu_tanh", lambda np, x: x * _sigmoid(np, x * (_LINEAR + _CUBIC * x * x)), "gelu_tanh({})",
     _gelu_tanh_gradient)
+_op("relu6", lambda np, x: np.clip(x, 0, 6), "relu6({})",
+    lambda g, y, x: _where((x <= 0) | (x >= 6), 0, g))
+_op("hardswish", lambda np, x: x * np.clip(x + 3, 0, 6) / 6, "hardswish({})",
+    lambda g, y, x: _where(x <= -3, 0, _where(x < 3, g * (x * Exact(1 / 3) + Exact(0.5)), g)))
+
+_WHOLE = {
+    **{name: OPS[name].c for name in ("add", "sub", "mul", "neg", "where", "sign")},
+    **dict.fromkeys(("minimum", "at_most"), "least({}, {})"),
+    **dict.fromkeys(("maximum", "at_least"), "greatest({}, {})"),
+    "abs": "magnitude({})", "floordiv": "whole_divide({}, {})", "mod": "whole_modulo({}, {})",
+}
+OPS.update({name: replace(OPS[name], whole=c) for name, c in _WHOLE.items()})
 # fmt: on

@@ -17,10 +17,11 @@ from typing import Any
 
 from normc.errors import BadValue
 from normc.ir import sizes
-from normc.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from normc.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, INTEGERS, DType
 from normc.ir.ops import OPS
 from normc.ir.sizes import Dim, Shape, Size
 
+STATISTIC = "statistic"  # the `attr` of the detach that a running statistic is updated with
 LEAVES = ("input", "scalar", "float", "constant")
 
 
@@ -43,16 +44,29 @@ class Node:
     def type(self) -> str:
         return "float" if self.weak else f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is an array of bools or integers, a Python int or a size."""
+        if self.op == "constant":
+            return isinstance(self.attr, int | Size)
+        return not self.dtype.is_float
+
     def operand_types(self) -> tuple[DType, ...]:
         """The types that the operands are converted to before the op is applied."""
         common = self.dtype.held
-        if self.op not in OPS:
-            return (common,) * len(self.args)
+        if self.op not in OPS:  # an index or a seed stays whole, and a cast does its own converting
+            return tuple(INT64 if arg.dtype in INTEGERS else common for arg in self.args)
         op = OPS[self.op]
         if op.boolean:
             strong = [a.dtype for a in self.args if not a.weak]
             common = FLOAT64 if FLOAT64 in strong or not strong else FLOAT32
+            common = INT64 if are_integers(self.args) else common
         return tuple(BOOL if i < op.conditions else common for i in range(len(self.args)))
+
+
+def are_integers(operands: Sequence[Node]) -> bool:
+    """Whether arithmetic on these is that of integers."""
+    return all(n.is_whole for n in operands) and any(n.dtype in INTEGERS for n in operands)
 
 
 @dataclass(frozen=True)
@@ -102,6 +116,11 @@ class Program:
         return (*self.arrays, *(output.node for output in self.outputs))
 
     @cached_property
+    def writes(self) -> tuple[tuple[Node, Node], ...]:
+        """The updates that pass on gradients: all but those of running statistics."""
+        return tuple(pair for pair in self.updates if pair[1].attr != STATISTIC)
+
+    @cached_property
     def symbolic(self) -> tuple[Size, ...]:
         dims = (d for n in (*self.inputs, *self.nodes) for d in n.shape)
         numbers = (n.attr for n in self.nodes if n.op == "constant")
@@ -109,7 +128,7 @@ class Program:
 
     @cached_property
     def symbols(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(sizes.symbols(*self.symbolic)))
+        return tuple(dict.fromkeys(sizes.names(*self.symbolic)))
 
     def check_sizes(self, values: Mapping[str, int]) -> None:
         for size in self.symbolic:

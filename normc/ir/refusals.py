@@ -18,25 +18,22 @@ _REFLECTED = {
 _SPELLINGS = {
     name: spelling
     for names, spelling in {
-        "T mT t transpose swapaxes movedim": "x.permute(...)",
-        "view flatten unflatten squeeze unsqueeze": "x.reshape(...)",
-        "to type float half bfloat16 double": "x.astype(dtype)",
-        "contiguous": 'x.with_layout("contiguous")',
-        "size": "x.shape",
-        "dim": "x.ndim",
-        "pow power": "x ** y",
-        "clamp": "normc.clip(x, min, max)",
-        "amax": "normc.max(x, axes)",
+        "t": "x.T",
+        "type int": "x.astype(dtype)",
+        "power": "x ** y",
         "absolute": "normc.abs(x)",
-        "std": "normc.sqrt(normc.var(x, axes))",
+        "cat concat": "normc.concatenate(values, axis)",
+        "repeat": "normc.repeat(x, repeats, axis) for NumPy's, or normc.concatenate for torch's",
+        "add_ sub_ mul_ div_": "`+=` and its kin",
     }.items()
     for name in names.split()
 }
 # Those that are functions of normc's by the same name.
 FUNCTIONS = """
-abs batch_norm clip elu erf exp gelu group_norm instance_norm layer_norm leaky_relu log max maximum
-mean minimum mish normalize relu rms_norm round rsqrt sigmoid silu softplus sqrt square sum tanh var
-where
+abs batch_norm ceil clip concatenate cos dropout elu erf exp exp2 floor gelu group_norm hardswish
+instance_norm l2_norm layer_norm leaky_relu log log1p log2 max maximum mean min minimum mish
+normalize pad prelu relu relu6 rms_norm rope round rsqrt scatter sigmoid sign silu sin softplus sqrt
+square stack stop_gradient sum tanh var where
 """.split()  # noqa: SIM905
 
 
@@ -88,14 +85,12 @@ class Refusals:
     __matmul__ = __rmatmul__ = _refused(
         "normc has no matrix product: do `@` outside, and pass its result in"
     )
-    __setitem__ = __delitem__ = _refused(
-        "a traced value cannot be written to: use normc.where(condition, a, b)"
-    )
+    __delitem__ = _refused("`del` takes no part of a traced value: slice out what is to stay")
     __contains__ = _refused("`in` needs a traced value's elements: use normc.max(x == y) > 0")
     __reversed__ = _refused("reversed() takes no traced value: use x[::-1]")
     __round__ = _refused("round() takes no traced value: use normc.round(x)")
     __floor__ = __ceil__ = __trunc__ = _refused(
-        "the math module takes no traced value: use x // 1 to round down, or -(-x // 1) to round up"
+        "the math module takes no traced value: use normc.floor(x) or normc.ceil(x)"
     )
     __divmod__ = __rdivmod__ = _refused("divmod() takes no traced value: use x // y and x % y")
     __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refused(

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from normc.errors import BadType, BadValue
 from normc.ir import sizes
 from normc.ir.sizes import Dim, Shape, Size, show
-from normc.ir.symbolic import as_dim, as_int, needs_value
+from normc.ir.symbolic import Symbolic, as_dim, as_int, needs_value
 
 
 def mismatch(message: str, *dims: Dim) -> BadValue:
@@ -76,6 +76,15 @@ def reshaped(shape: Shape, wanted: Sequence[object]) -> Shape:
     return tuple(dims)
 
 
+def merges(old: Shape, new: Shape) -> bool:
+    """Whether a reshape joins axes, and does not only split them."""
+
+    def seams(shape: Shape) -> set[Dim]:
+        return {1, *(sizes.product(shape[i:]) for i in range(len(shape)))}
+
+    return not seams(old) <= seams(new)
+
+
 def reshaped_strides(
     strides: Sequence[int], old: Sequence[int], new: Sequence[int]
 ) -> tuple[int, ...]:
@@ -85,7 +94,7 @@ def reshaped_strides(
     result = [0] * len(new)
     for before, after in _reshape_groups(old, new):
         wide = [d for d in before if old[d] > 1] or before
-        step = min((strides[d] for d in wide), default=0)
+        step = min((strides[d] for d in wide if strides[d]), default=0)
         for dim in reversed(after):
             result[dim], step = step, step * new[dim]
     return tuple(result)
@@ -110,45 +119,84 @@ def _reshape_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[ra
         yield range(first_i, i), range(first_j, j)
 
 
-def indexed(shape: Shape, index: Any) -> tuple[tuple[tuple[int, int], ...], Shape, Shape]:
-    """Basic indexing as a slice and a reshape: each axis's (start, step), its count, the shape."""
+class Selection(NamedTuple):
+    """What basic indexing takes along one axis."""
+
+    start: Dim
+    step: int
+    length: Dim
+    least: int = 0  # the smallest size of a symbolic axis for which that is so
+
+
+def indexed(shape: Shape, index: Any) -> tuple[list[Selection], Shape]:
+    """Basic indexing as a slice and a reshape: what each axis gives, and the shape."""
     items = list(index) if isinstance(index, tuple) else [index]
     used = sum(item is not None and item is not ... for item in items)
     dots = [i for i, item in enumerate(items) if item is ...] or [len(items)]
     if used > len(shape) or len(dots) > 1:
         raise BadValue(f"index: got {index!r}, expected at most {len(shape)} indices and one ...")
     items[dots[0] : dots[0] + 1] = [slice(None)] * (len(shape) - used)
-    ranges, counts, final = [], [], []
+    selections: list[Selection] = []
+    final: list[Dim] = []
     axes = iter(shape)
     for item in items:
         if item is None:
             final.append(1)
-            continue
-        start, step, count = _select(next(axes), item)
-        ranges.append((start, step))
-        counts.append(count)
-        final += [count] if isinstance(item, slice) else []  # type: ignore[list-item]
-    return tuple(ranges), tuple(counts), tuple(final)
+        elif isinstance(item, slice):
+            selections.append(_sliced(next(axes), item))
+            final.append(selections[-1].length)
+        else:
+            selections.append(_picked(next(axes), item))
+    return selections, tuple(final)
 
 
-def _select(size: Dim, item: Any) -> tuple[int, int, Dim]:
-    if isinstance(item, slice):
-        parts = [p if p is None else as_int(p, "index") for p in (item.start, item.stop, item.step)]
-        if parts[2] == 0:
-            raise BadValue("index: got a slice step of 0, expected any other int")
-        if isinstance(size, int):
-            chosen = range(size)[slice(*parts)]
-            return (chosen.start, chosen.step, len(chosen)) if chosen else (0, 1, 0)
-        if not parts[0] and parts[1] is None and parts[2] in (None, 1):
-            return 0, 1, size
-    elif hasattr(item, "__index__") and not getattr(item, "ndim", 0):
-        position = as_int(item, "index")
-        if isinstance(size, int) and not -size <= position < size:
-            raise BadValue(f"index: got {position}, expected one within the size {size}")
-        if isinstance(size, int) or position >= 0:
-            return (position if isinstance(size, Size) else position % size), 1, 1
-    else:
-        raise BadType(f"index: got {type(item).__name__}, expected an int, a slice, None or ...")
-    raise mismatch(
-        f"index: got {item} on the symbolic size {size}, expected : or an int >= 0", size
+def _picked(size: Dim, item: Any) -> Selection:
+    if not hasattr(item, "__index__") or getattr(item, "ndim", None):
+        raise BadType(
+            f"index: got {type(item).__name__}, expected an int, a slice, None or ..., "
+            "or for the first axis alone a traced array of integers"
+        )
+    position = as_int(item, "index")
+    least = position + 1 if position >= 0 else -position
+    if isinstance(size, int) and size < least:
+        raise BadValue(f"index: got {position}, expected one within the size {size}")
+    return Selection(position if position >= 0 else sizes.plus(size, position), 1, 1, least)
+
+
+def _sliced(size: Dim, item: slice) -> Selection:
+    step = 1 if item.step is None else as_int(item.step, "index")
+    if step == 0:
+        raise BadValue("index: got a slice step of 0, expected any other int")
+    if isinstance(size, int):
+        ends = [end if end is None else as_int(end, "index") for end in (item.start, item.stop)]
+        chosen = range(size)[ends[0] : ends[1] : step]
+        return Selection(chosen.start, step, len(chosen)) if chosen else Selection(0, 1, 0)
+    start, stop = (
+        as_dim(end, "index") if isinstance(end, Symbolic) else as_int(end, "index")
+        for end in (
+            0 if item.start is None else item.start,
+            Symbolic(size) if item.stop is None else item.stop,
+        )
     )
+    if item.start is None and item.stop is None and step == -1:
+        return Selection(sizes.plus(size, -1), -1, size)
+    if isinstance(start, int) and 0 <= start < step and stop == size:
+        if (length := sizes.divide(size, step)) is not None:
+            return Selection(start, step, length)
+    elif step == 1 and (found := _symbolic_run(size, start, stop)):
+        return found
+    raise mismatch(f"index: got {item} on the symbolic size {size}, which needs its value", size)
+
+
+def _symbolic_run(size: Size, start: Dim, stop: Dim) -> Selection | None:
+    """`[start:stop]`, for sizes at which Python would not cut it short or leave it empty."""
+    ends = [sizes.plus(size, e) if isinstance(e, int) and e < 0 else e for e in (start, stop)]
+    length, least = sizes.minus(ends[1], ends[0]), 0
+    if isinstance(length, int) and length <= 0:
+        return Selection(0, 1, 0)
+    for slack, wanted in ((ends[0], 0), (sizes.minus(size, ends[1]), 0), (length, 1)):
+        if not sizes.always_at_most(0, slack):
+            if not isinstance(missing := sizes.minus(size, slack), int):
+                return None
+            least = max(least, missing + wanted)
+    return Selection(ends[0], 1, length, least)

@@ -1,19 +1,20 @@
 """Symbolic sizes, and the integer expressions of them that the host works out for a launch.
 
-An array's dimension is a `Dim`: an int, or a `Size` such as `2*n*c`. That form is canonical, so
-equal dimensions compare equal. An `Expr` may also be an `Apply`, such as `ceil_div(n, 4)`. Every
-constructor here gives a plain int when its operands are ints.
+An array's dimension is a `Dim`: an int, or a `Size` such as `2*n*c` or `c*(n + 2)`. That form is
+canonical, so equal dimensions compare equal. An `Expr` may also be an `Apply`, such as
+`ceil_div(n, 4)`. Every constructor here gives a plain int when its operands are ints.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeAlias, overload
+from typing import Any, TypeAlias, overload
 
 from normc.errors import BadValue
 
@@ -25,7 +26,7 @@ class Size:
     """`factor` times the product of `symbols`. The factor of "c split 32 ways" is a fraction."""
 
     factor: Fraction
-    symbols: tuple[str, ...]  # sorted, never empty
+    symbols: tuple[str | Sum, ...]  # sorted, never empty
 
     def __mul__(self, other: Dim) -> Dim:
         return _make(self.factor * factor(other), self.symbols + symbols(other))
@@ -34,8 +35,18 @@ class Size:
 
     def __repr__(self) -> str:
         top, bottom = self.factor.numerator, self.factor.denominator
-        text = "*".join(self.symbols if top == 1 else (str(top), *self.symbols))
+        text = "*".join(map(str, self.symbols if top == 1 else (top, *self.symbols)))
         return text if bottom == 1 else f"{text}/{bottom}"
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Products of named symbols that have no common factor. In a `Size` it acts as one symbol."""
+
+    terms: tuple[Dim, ...]
+
+    def __repr__(self) -> str:
+        return f"({' + '.join(map(str, self.terms))})".replace("+ -", "- ")
 
 
 @dataclass(frozen=True)
@@ -64,12 +75,12 @@ OPERATIONS: dict[str, Callable[[int, int], int]] = {
 }
 
 
-def _make(number: Fraction, names: Iterable[str]) -> Dim:
-    ordered = tuple(sorted(names))
+def _make(number: Fraction, names: Iterable[str | Sum]) -> Dim:
+    ordered = tuple(sorted(names, key=str))
     return Size(number, ordered) if ordered and number else int(number)
 
 
-def symbol(name: str) -> Size:
+def symbol(name: str | Sum) -> Size:
     return Size(Fraction(1), (name,))
 
 
@@ -77,8 +88,83 @@ def factor(dim: Dim) -> Fraction:
     return dim.factor if isinstance(dim, Size) else Fraction(dim)
 
 
-def symbols(*dims: Dim) -> tuple[str, ...]:
+def symbols(*dims: Dim) -> tuple[str | Sum, ...]:
     return tuple(name for dim in dims if isinstance(dim, Size) for name in dim.symbols)
+
+
+def names(*dims: Dim) -> tuple[str, ...]:
+    """The named symbols that these sizes depend on, also through sums."""
+    found = (names(*s.terms) if isinstance(s, Sum) else (s,) for s in symbols(*dims))
+    return tuple(name for group in found for name in group)
+
+
+def _polynomial(*dims: Dim) -> dict[tuple[str | Sum, ...], Fraction]:
+    """Their total, multiplied out: the factor of each product of named symbols."""
+    found: dict[tuple[str | Sum, ...], Fraction] = {}
+    pending = list(dims)
+    while pending:
+        dim = pending.pop()
+        if inner := next((s for s in symbols(dim) if isinstance(s, Sum)), None):
+            rest = list(symbols(dim))
+            rest.remove(inner)
+            outside = factor(dim)
+            pending += [_make(outside * factor(t), (*rest, *symbols(t))) for t in inner.terms]
+        else:
+            found[symbols(dim)] = found.get(symbols(dim), 0) + factor(dim)
+    return {key: number for key, number in found.items() if number}
+
+
+def terms(*dims: Dim) -> tuple[Dim, ...]:
+    """Their total as a sum of products, in one order however it was put together."""
+    if all(type(dim) is int for dim in dims):
+        return (total,) if (total := sum(dims)) else ()  # type: ignore[arg-type]
+    return tuple(_make(number, key) for key, number in sorted(_polynomial(*dims).items()))
+
+
+def plus(*dims: Dim) -> Dim:
+    """The sum as a dimension, with whatever its terms share taken out."""
+    parts = _polynomial(*dims)
+    if len(parts) < 2:
+        return next((_make(number, key) for key, number in parts.items()), 0)
+    top = math.gcd(*(number.numerator for number in parts.values()))
+    common = Fraction(top, math.lcm(*(number.denominator for number in parts.values())))
+    shared = functools.reduce(operator.and_, map(Counter, parts))
+    ordered = sorted(parts, key=lambda key: (parts[key] < 0, not key, key))
+    rest = (_make(parts[key] / common, (Counter(key) - shared).elements()) for key in ordered)
+    return _make(common, (*shared.elements(), Sum(tuple(rest))))
+
+
+def minus(left: Dim, right: Dim) -> Dim:
+    return plus(left, right * -1)
+
+
+def always_at_most(left: Dim, right: Dim) -> bool:
+    """Whether `left <= right` whatever the symbols are."""
+    if isinstance(left, int) and isinstance(right, int):
+        return left <= right
+    return all(number > 0 for number in _polynomial(right, left * -1).values())
+
+
+def mapped(value: Any, change: Callable[[Size], Dim]) -> Any:
+    """A size, or nested tuples that hold some, with each one changed."""
+    if type(value) is tuple:
+        return tuple(mapped(item, change) for item in value)
+    return change(value) if isinstance(value, Size) else value
+
+
+def zeroed(value: Any, zeros: Container[str]) -> Any:
+    """As `mapped`, with 0 in place of these symbols."""
+
+    def each(part: str | Sum) -> Dim:
+        if isinstance(part, Sum):
+            return plus(*zeroed(part.terms, zeros))
+        return 0 if part in zeros else symbol(part)
+
+    def change(size: Size) -> Dim:
+        rest = product(map(each, size.symbols))
+        return _make(size.factor * factor(rest), symbols(rest))
+
+    return mapped(value, change) if zeros else value
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -167,12 +253,20 @@ def evaluate(expr: Expr, values: Mapping[str, int], *, exact: bool = True) -> in
     if isinstance(expr, Apply):
         left = evaluate(expr.left, values, exact=exact)
         return OPERATIONS[expr.op](left, evaluate(expr.right, values, exact=exact))
-    total = expr.factor.numerator * math.prod(values[name] for name in expr.symbols)
+    total = expr.factor.numerator * math.prod(value_of(each, values) for each in expr.symbols)
     quotient, remainder = divmod(total, expr.factor.denominator)
     if remainder and exact:
-        known = ", ".join(f"{name} = {values[name]}" for name in dict.fromkeys(expr.symbols))
+        known = ", ".join(f"{name} = {values[name]}" for name in dict.fromkeys(names(expr)))
         raise BadValue(f"got {known}, expected a size divisible so that {expr} is a whole number")
     return quotient + bool(remainder)
+
+
+def value_of(part: str | Sum, values: Mapping[str, int]) -> int:
+    if isinstance(part, str):
+        return values[part]
+    return sum(
+        int(factor(term)) * math.prod(values[name] for name in names(term)) for term in part.terms
+    )
 
 
 def substitute(expr: Expr, meanings: Mapping[str, Expr]) -> Expr:
@@ -181,7 +275,7 @@ def substitute(expr: Expr, meanings: Mapping[str, Expr]) -> Expr:
         return _apply(expr.op, substitute(expr.left, meanings), substitute(expr.right, meanings))
     if isinstance(expr, int) or meanings.keys().isdisjoint(expr.symbols):
         return expr
-    factors = (meanings.get(name, symbol(name)) for name in expr.symbols)
+    factors = (meanings.get(str(name), symbol(name)) for name in expr.symbols)
     return floor_div(mul(expr.factor.numerator, *factors), expr.factor.denominator)
 
 

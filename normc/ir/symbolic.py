@@ -52,7 +52,7 @@ def standing_for(values: Mapping[str, int], hidden: bool) -> Iterator[None]:
 
 def needs_value(message: str, *dims: Dim) -> NeedsStaticSize:
     """The error for something that cannot be done with these symbolic sizes."""
-    error = NeedsStaticSize(message, sizes.symbols(*dims))
+    error = NeedsStaticSize(message, sizes.names(*dims))
     if trace := _trace.get():
         trace.needed.append(error)
     return error

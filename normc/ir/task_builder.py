@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from normc.ir.dtypes import DType
+from normc.ir.pieces import Cut
 from normc.ir.program import Node
 from normc.ir.sizes import Dim, Shape
 
@@ -22,6 +23,19 @@ class Memory(NamedTuple):
     buffer: Any
     runs: Sequence[Sequence[tuple[Dim, Dim]]]  # each dimension's (size, stride), outermost first
     offset: tuple[Dim, ...] = ()  # to be added up
+
+    @property
+    def is_strided(self) -> bool:
+        """Whether each dimension steps evenly."""
+        return all(len(runs) <= 1 for runs in self.runs)
+
+    def sliced(self, axis: int, start: Dim, step: int, count: Dim) -> Memory:
+        """A part of a dimension that has one run, or none if its size is 1."""
+        if not self.runs[axis]:
+            return self
+        ((_, stride),) = self.runs[axis]
+        runs = [*self.runs[:axis], [(count, stride * step)], *self.runs[axis + 1 :]]
+        return Memory(self.buffer, runs, (*self.offset, stride * start))
 
 
 class Reduced(NamedTuple):
@@ -68,8 +82,43 @@ class TaskBuilder(Protocol):
     def load(self, memory: Memory) -> Lowered:
         """The array in `memory`, with axes of its own."""
 
-    def store(self, value: Lowered, memory: Memory) -> None:
-        """Write to memory that has one run for each dimension."""
+    def store(self, value: Lowered, memory: Memory, index: Node | None = None) -> None:
+        """Write to strided memory; with an `index`, to those places along its first dimension."""
+
+    def window(
+        self, value: Lowered, axis: int, start: Dim, step: int, count: Dim
+    ) -> Lowered | None:
+        """The value at `start + step * i`, for i below `count`. Its loads move, and its reductions
+        along that dimension stay as they are."""
+
+    def concatenated(self, node: Node, axis: int) -> Lowered:
+        """The node's operands, end to end."""
+
+    def gathered(self, table: Node, index: Node) -> Lowered:
+        """The table's rows at `index`."""
+
+    def positions(self, shape: Shape) -> Lowered:
+        """Each element's number in row-major order."""
+
+    def combined(
+        self, value: Lowered, other: Lowered, rule: Callable[[Term, Term], Term]
+    ) -> Lowered:
+        """`rule` of the terms of `value` and of `other`, which has one element."""
+
+    def follow_reduction(self, value: Lowered) -> None:
+        """Have its concatenated axes be those of a reduction, if there is one of their size."""
+
+    def cuts_reduction(self, value: Lowered, cut: Cut) -> bool:
+        """Whether an end of `cut` falls among elements that are reduced together."""
+
+    def store_part(self, value: Lowered, cuts: Sequence[Cut], memory: Memory) -> None:
+        """Store a slice from a loop over the whole value."""
+
+    def is_input(self, memory: Memory) -> bool:
+        """Whether a store there changes an input."""
+
+    def lowered(self, node: Node) -> Lowered | None:
+        """The node's value, unless it has no elements."""
 
     def apply(self, op: str, *args: Term, attr: Any = None, name: str = "") -> Term:
         """An elementwise op or a reduction of a Task."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from normc.ir.program import Node, Program
-from normc.ir.structural import INVERTIBLE, STRUCTURAL
+from normc.ir.structural import COPYING, INVERTIBLE, STRUCTURAL
 
 
 def underlying(node: Node) -> Node:
@@ -24,9 +24,15 @@ def read_values(program: Program) -> set[Node]:
 
 def is_exact(node: Node) -> bool:
     """Whether the node's values are all representable in its dtype."""
-    while node.op in STRUCTURAL and STRUCTURAL[node.op].copies:
-        node = node.args[0]
-    return node.op in ("input", "cast") or (node.dtype is node.dtype.held and not node.weak)
+    pending, seen = [node], {node}
+    while pending:
+        node = pending.pop()
+        if node.op in COPYING:
+            pending += (sources := {*STRUCTURAL[node.op].data(node)} - seen)
+            seen |= sources
+        elif node.op not in ("input", "cast") and (node.dtype is not node.dtype.held or node.weak):
+            return False
+    return True
 
 
 def round_results(

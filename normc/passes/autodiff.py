@@ -6,7 +6,7 @@ import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from normc.errors import BadType, BadValue
-from normc.ir.dtypes import ARITHMETIC, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT64, DType
+from normc.ir.dtypes import ARITHMETIC, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT64, INTEGERS, DType
 from normc.ir.functions import where
 from normc.ir.graph import Graph, Value, finish, reopen
 from normc.ir.ops import OPS, Exact
@@ -16,6 +16,7 @@ from normc.ir.structural import REDUCTIONS, STRUCTURAL
 
 # The largest float32 that rounds to a finite value of each dtype whose casts saturate.
 _LAST_FINITE = {FLOAT8_E4M3: 464, FLOAT8_E5M2: 61440 - 2**-8}
+_WIDENED = (*ARITHMETIC, *INTEGERS)  # any op reads these in the type that holds them
 
 
 def vjp(graph: Graph, wrt: str | Sequence[str] | None = None) -> Graph:
@@ -53,7 +54,7 @@ def _chosen(program: Program, wrt: str | Sequence[str] | None) -> list[Node]:
     if not floats:
         raise BadValue("graph: it has no float array inputs, so it has no gradients")
     if wrt is None:
-        updated = {state for state, _ in program.updates}
+        updated = {state for state, _ in {*program.updates} - {*program.writes}}
         return [node for node in floats.values() if node not in updated]
     names = [wrt] if isinstance(wrt, str) else wrt
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
@@ -113,9 +114,16 @@ def pullback(
                 OPS[node.op].gradients if node.op in OPS else STRUCTURAL[node.op].gradients(node)
             )
             for arg, rule in zip(node.args, rules, strict=False):
-                if rule and arg in wanted:
-                    with graph._builtin(node.builtin):
-                        add(arg, rule(gradients[node], Value(graph, node), *operands))
+                if not rule or arg not in wanted:
+                    continue
+                g, total = gradients[node], gradients.get(arg)
+                merges = total is not None and node.op in STRUCTURAL
+                with graph._builtin(node.builtin):
+                    merged = STRUCTURAL[node.op].added_to(total, g, node) if merges else None
+                    if merged is None:
+                        add(arg, rule(g, Value(graph, node), *operands))
+                    else:
+                        gradients[arg] = merged
     return {node: gradients[node] for node in wrt if node in gradients}
 
 
@@ -124,7 +132,7 @@ def _operands(graph: Graph, node: Node, reductions: Mapping[object, Node]) -> li
 
     def read(arg: Node, dtype: DType) -> Value:
         ready = (
-            arg.weak or arg.dtype is dtype or (arg.dtype in ARITHMETIC and arg.dtype.held is dtype)
+            arg.weak or arg.dtype is dtype or (arg.dtype in _WIDENED and arg.dtype.held is dtype)
         )
         return Value(graph, arg) if ready else Value(graph, arg)._retype(dtype)
 

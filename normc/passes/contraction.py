@@ -7,11 +7,11 @@ A contracted product is not rounded, so it does not cancel against a rounded cop
 from __future__ import annotations
 
 from normc.ir.program import Node, Program
-from normc.ir.structural import VIEWS
+from normc.ir.structural import COPYING
 
 _PRODUCTS = ("mul", "square", "normalize", "silu", "gelu", "gelu_tanh", "mish")
 # Ops whose result can have the very magnitude of an operand.
-_PASSING = (*VIEWS, "retype", "neg", "abs", "max", "mean", "maximum", "minimum", "where")
+_PASSING = (*COPYING, "retype", "neg", "abs", "max", "mean", "maximum", "minimum", "where")
 
 
 def may_contract(program: Program, batch_invariant: bool) -> bool:

@@ -6,17 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
 
-from normc.passes.task import (
-    REDUCTIONS,
-    Axis,
-    Buffer,
-    Store,
-    Task,
-    Term,
-    rebuilt,
-    temporary,
-    toposort,
-)
+from normc.passes.access import Axis, Buffer, temporary
+from normc.passes.task import REDUCTIONS, Store, Task, Term, rebuilt, toposort
 
 # Past these a kernel runs out of registers, and a split plan recomputes too much.
 MAX_TERMS = 256
@@ -59,19 +50,22 @@ def _grouped(stores: Sequence[Store]) -> list[Task]:
     waits: TopologicalSorter[int] = TopologicalSorter()
     writers: dict[Buffer, list[int]] = {}
     for i, store in enumerate(stores):
-        waits.add(i, *writers.get(store.access.buffer, ()))
+        # Only a scatter can write where an earlier store has.
+        waits.add(i, *(writers.get(store.access.buffer, ()) if store.access.lookup else ()))
         writers.setdefault(store.access.buffer, []).append(i)
-    for i, terms in enumerate(needs):
-        read = (t.attr.buffer for t in terms if t.op == "load" and t.attr.buffer.slot is None)
+    for i, store in enumerate(stores):
+        read = (access.buffer for access in Task((store,)).loads if access.buffer.slot is None)
         waits.add(i, *(j for buffer in read for j in writers[buffer]))
 
     regions: list[list[int]] = []
     waits.prepare()
     while generation := waits.get_ready():
         waits.done(*generation)
-        for component in _related(sorted(generation), needs):
+        # What only fills in a constant goes last, since it suits any kernel before it.
+        ordered = sorted(generation, key=lambda i: (_fills(stores[i]), i))
+        for component in _related(ordered, needs):
             regions.append([])
-            terms = []
+            terms: list[Term] = []
             for i in component:
                 terms = list({*terms, *needs[i]})
                 full = sum(stores[j].access.axes == stores[i].access.axes for j in regions[-1])
@@ -80,6 +74,10 @@ def _grouped(stores: Sequence[Store]) -> list[Task]:
                     terms = needs[i]
                 regions[-1].append(i)
     return [Task(tuple(stores[i] for i in region)) for region in regions]
+
+
+def _fills(store: Store) -> bool:
+    return bool(store.access.axes) and not store.term.axes
 
 
 def _share_reductions(regions: list[Task], order: Callable[[Term], Sequence[Axis]]) -> list[Task]:

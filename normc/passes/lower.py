@@ -4,55 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
-from normc.ir import sizes
-from normc.ir.dtypes import BOOL, DType
+from normc.ir import pieces, sizes
+from normc.ir.dtypes import BOOL, INT64, DType
+from normc.ir.pieces import Cut
 from normc.ir.program import Node, Program
 from normc.ir.sizes import Dim, Shape
 from normc.ir.structural import REDUCTIONS, STRUCTURAL
 from normc.ir.task_builder import BUILTIN, Memory, Reduced
 from normc.ir.views import is_exact, read_values, underlying
-from normc.passes.axes import Dims, Solver, Var, flat, fresh, resolved
-from normc.passes.task import (
-    Access,
-    Array,
-    Axis,
-    Buffer,
-    Pool,
-    Store,
-    Task,
-    Term,
-    apply,
-    extent,
-    merge_runs,
-)
+from normc.passes.access import Access, Affine, Axis, Bound, Buffer, Lookup, extent
+from normc.passes.axes import Dims, Place, Solver, Var, flat, fresh, resolved, size_of
+from normc.passes.results import Results, needed_stores
+from normc.passes.substitution import Substitution
+from normc.passes.task import Array, Pool, Store, Task, Term, apply
 
-
-@dataclass(frozen=True)
-class _Place:
-    """An Access whose axes are not settled yet."""
-
-    buffer: Buffer
-    strides: tuple[tuple[Var, Dim], ...]
-    offset: tuple[Dim, ...] = ()
-
-    def steps(self, variables: Sequence[Var]) -> list[tuple[Var, Dim]]:
-        known: dict[Var, Dim] = {}
-        for var, stride in self.strides:
-            for leaf in reversed(resolved([var])):
-                known[leaf], stride = stride, stride * leaf.size
-        return [(leaf, known.get(leaf, 0)) for leaf in resolved(variables)]
-
-    def runs(self, variables: Sequence[Var]) -> list[tuple[Dim, Dim]]:
-        return merge_runs((var.size, stride) for var, stride in self.steps(variables))
+MAX_WINDOWS = 6  # each can double the terms below it, so a deeper value goes through memory
 
 
 @dataclass(frozen=True)
 class _Value:
     step: int  # the thunk that makes its term
     dims: Dims
-    place: _Place | None = None  # where it is, if it is a view of memory
+    place: Place | None = None  # where it is, if it is a view of memory
+    windows: int = 0  # the most that lie between it and a load
 
 
 def lower(
@@ -90,7 +67,9 @@ class _Lowering:
         self.values: dict[Node, _Value] = {}
         self.thunks: list[Callable[[], Term]] = []
         self.terms: list[Term] = []
-        self.stores: list[tuple[_Place, int]] = []
+        self.stores: list[tuple[Place, int]] = []
+        updated = (buffers[self.slots[state]] for state, _ in program.updates)
+        self.overwritten = {*updated, *(buffer.alias for buffer in buffers if buffer.alias)}
         self.reductions: dict[object, set[str]] = {}  # the ops, by their operand and axes
 
     def run(self) -> Task:
@@ -101,13 +80,14 @@ class _Lowering:
                 self.values[node] = seen[key] = seen.get(key) or self.lower(node)
         results = [(len(program.arrays) + i, o.node) for i, o in enumerate(program.outputs)]
         results += [(self.slots[state], new) for state, new in program.updates]
+        storing = Results(self, program)
         for slot, node in results:
             if not self.is_empty(node):
-                self.store(self.values[node], _strided(node, *self.buffers[slot]))
+                storing.store(node, _strided(node, *self.buffers[slot]))
         for thunk in self.thunks:
             self.terms.append(thunk())
         self.annotate()
-        task = Task(tuple(Store(self.access(p), self.terms[step]) for p, step in self.stores))
+        task = needed_stores([Store(self.access(p), self.terms[step]) for p, step in self.stores])
         self.pool.arrays = [self.array(node) for node in program.arrays if node in self.values]
         return task
 
@@ -159,17 +139,72 @@ class _Lowering:
         return Array(dims, strides, node.dtype)
 
     def is_empty(self, node: Node) -> bool:
-        return 0 in node.shape or not self.zeros.isdisjoint(sizes.symbols(*node.shape))
+        return 0 in sizes.zeroed(node.shape, self.zeros)
 
-    def access(self, place: _Place) -> Access:
+    def axes(self, variables: Iterable[Var]) -> tuple[Axis, ...]:
+        return tuple(map(self.axis, resolved(variables)))
+
+    def affine(self, place: Place) -> Affine:
         steps = place.steps([var for var, _ in place.strides])
         strides = sorted((self.axis(var), stride) for var, stride in steps if stride != 0)
-        return Access(place.buffer, tuple(strides), tuple(o for o in place.offset if o != 0))
+        return Affine(strides=tuple(strides), offset=sizes.terms(*place.offset))
 
-    def value(self, dims: Dims, thunk: Callable[[], Term], place: _Place | None = None) -> _Value:
+    def access(self, place: Place) -> Access:
+        affine, lookup = self.affine(place), None
+        if place.lookup:
+            lookup = Lookup(self.access(place.lookup[0]), *place.lookup[1:])
+        limits = ((self.affine(along), size) for along, size in place.bounds)
+        bounds = tuple(Bound(size, strides=a.strides, offset=a.offset) for a, size in limits)
+        return Access(place.buffer, bounds, lookup, strides=affine.strides, offset=affine.offset)
+
+    def value(
+        self, dims: Dims, thunk: Callable[[], Term], *sources: _Value, place: Place | None = None
+    ) -> _Value:
         self.thunks.append(thunk)
         self.solver.own(dims)
-        return _Value(len(self.thunks) - 1, dims, place)
+        windows = max((source.windows for source in sources), default=0)
+        return _Value(len(self.thunks) - 1, dims, place, windows)
+
+    def store_at(self, value: _Value, place: Place) -> None:
+        dtype = place.buffer.dtype
+        rounded = self.value(value.dims, lambda: self.converted(self.terms[value.step], dtype))
+        self.stores.append((place, rounded.step))
+
+    def join(self, dims: list[tuple[Var, ...]], value: _Value) -> _Value | None:
+        """Broadcast `value` against `dims`, which take in its axes."""
+        joined = list(dims)
+        for i, dim in enumerate(value.dims, len(dims) - len(value.dims)):
+            if joined[i] and dim and not self.solver.unify(joined[i], dim):
+                return None
+            # A window needs to know whether every load below steps evenly over a dimension.
+            split = joined[i] and dim and len(joined[i]) + len(dim) > 2
+            joined[i] = tuple(resolved(dim)) if split else joined[i] or dim
+        axes = flat(tuple(joined))
+        if len(set(axes)) < len(axes):
+            return None
+        dims[:] = joined
+        self.solver.own(tuple(dims))
+        return value
+
+    def strided(self, node: Node, dimensions: Iterable[int], what: str) -> Memory:
+        """The node's value in memory, where these dimensions step evenly."""
+
+        def suits(value: _Value) -> _Value | None:
+            memory = self.memory(value)
+            even = memory and all(len(memory.runs[i]) <= 1 for i in dimensions)
+            # An index is read whenever what it indexes is, so it must outlast the call's writes.
+            stale = memory and what == "an index" and memory.buffer in self.overwritten
+            return value if even and not stale else None
+
+        memory = self.memory(self.attempt(node, suits, f"is computed, and serves as {what}"))
+        assert memory is not None
+        return memory
+
+    def lookup(self, index: Node, dims: Dims, table: Memory, skips: bool) -> Any:
+        """The `Place.lookup` that takes rows of `table` by `index`, which runs over `dims`."""
+        memory = self.strided(index, range(len(index.shape)), "an index")
+        ((size, stride),) = table.runs[0] or [(1, 0)]
+        return Place.over(dims, memory), stride, size, skips
 
     # The rest is the `TaskBuilder` protocol, which says what each method does.
 
@@ -192,24 +227,20 @@ class _Lowering:
     def constant(self, number: float | Dim, node: Node) -> _Value:
         return self.value(fresh(node.shape), lambda: self.pool.const(number, node.dtype.held))
 
+    def lowered(self, node: Node) -> _Value | None:
+        return self.values.get(node)
+
     def elementwise(self, node: Node, rule: Callable[..., Term]) -> _Value:
         dims: list[tuple[Var, ...]] = [()] * len(node.shape)
+        join = partial(self.join, dims)
+        args = [self.attempt(arg, join, "is used in two arrangements") for arg in node.args]
+        return self.value(tuple(dims), lambda: rule(*(self.terms[a.step] for a in args)), *args)
 
-        def join(value: _Value) -> _Value | None:
-            joined = list(dims)
-            for i, dim in enumerate(value.dims, len(dims) - len(value.dims)):
-                if joined[i] and dim and not self.solver.unify(joined[i], dim):
-                    return None
-                joined[i] = joined[i] or dim
-            axes = flat(tuple(joined))
-            if len(set(axes)) < len(axes):
-                return None
-            dims[:] = joined
-            self.solver.own(tuple(dims))
-            return value
+    def combined(self, value: _Value, other: _Value, rule: Callable[[Term, Term], Term]) -> _Value:
+        def thunk() -> Term:
+            return rule(self.terms[value.step], self.terms[other.step])
 
-        steps = [self.attempt(a, join, "is used in two arrangements").step for a in node.args]
-        return self.value(tuple(dims), lambda: rule(*(self.terms[step] for step in steps)))
+        return self.value(value.dims, thunk, value, other)
 
     def reduction(self, node: Node, rule: Callable[[Reduced], Term]) -> _Value:
         value = self.operand(node)
@@ -224,7 +255,65 @@ class _Lowering:
             return rule(Reduced(x, axes, self.number(extent(axes), x), extent(every - axes), ops))
 
         kept = tuple(() if i in node.attr else dim for i, dim in enumerate(value.dims))
-        return self.value(kept, thunk)
+        self.solver.note_reduction(kept, over)
+        return self.value(kept, thunk, value)
+
+    def window(
+        self, value: _Value, axis: int, start: Dim, step: int, count: Dim, masked: bool = False
+    ) -> _Value | None:
+        """If `masked`, it may reach past the value's ends, where it holds anything."""
+        if not value.dims[axis]:
+            return value
+        old, *inner = value.dims[axis]
+        first, length = (sizes.divide(n, size_of(inner)) for n in (start, count))
+        if first is None or length is None or (inner and step != 1) or value.windows >= MAX_WINDOWS:
+            return None
+        new = () if length == 1 else (self.solver.standing_for(old, length),)
+
+        def thunk() -> Term:
+            move = Substitution(self.axes([old]), self.axes(new), first, step, masked)
+            return move.of_term(self.terms[value.step])
+
+        dims = (*value.dims[:axis], (*new, *inner), *value.dims[axis + 1 :])
+        return replace(self.value(dims, thunk), windows=value.windows + 1)
+
+    def concatenated(self, node: Node, axis: int) -> _Value:
+        total, dims = node.shape[axis], list[tuple[Var, ...]]([()] * len(node.shape))
+        dims[axis] = along = () if total == 1 else (self.solver.across_seams(total),)
+        found: list[tuple[_Value, Dim]] = []  # each operand, and where it ends
+        for arg, (_, start, _, length) in zip(node.args, pieces.places(node), strict=True):
+
+            def joined(value: _Value, start: Dim = start) -> _Value | None:
+                moved = self.window(value, axis, start * -1, 1, total, masked=True)
+                return moved and self.join(dims, moved)
+
+            if not self.is_empty(arg):
+                found.append(
+                    (self.attempt(arg, joined, "is concatenated"), sizes.plus(start, length))
+                )
+
+        def thunk() -> Term:
+            place = self.affine(Place(None, tuple((var, 1) for var in along)))
+            result = self.converted(self.terms[found[-1][0].step], node.dtype.held)
+            for value, end in reversed(found[:-1]):
+                inside = self.pool.make("inside", (), BOOL, Bound(end, strides=place.strides))
+                term = self.converted(self.terms[value.step], node.dtype.held)
+                result = apply("where", inside, term, result)
+            return result
+
+        return self.value(tuple(dims), thunk, *(value for value, _ in found))
+
+    def gathered(self, table: Node, index: Node) -> _Value:
+        memory, leading = self.strided(table, [0], "a table"), fresh(index.shape)
+        row = self.load(memory._replace(runs=memory.runs[1:]))
+        assert row.place is not None
+        place = replace(row.place, lookup=self.lookup(index, leading, memory, skips=False))
+        return self.value((*leading, *row.dims), lambda: self.pool.load(self.access(place)))
+
+    def positions(self, shape: Shape) -> _Value:
+        dims = fresh(shape)
+        place = Place.over(dims, _dense(None, shape))
+        return self.value(dims, lambda: self.pool.make("position", (), INT64, self.affine(place)))
 
     def rearranged(self, value: _Value, order: Iterable[int], shape: Shape) -> _Value:
         dims = tuple(value.dims[i] or new for i, new in zip(order, fresh(shape), strict=True))
@@ -250,21 +339,40 @@ class _Lowering:
         name, shape = node.given_name or node.name or "temp", node.shape
         dtype = node.dtype if is_exact(node) else node.dtype.held
         buffer = Buffer(name, dtype, count=sizes.product(shape), reason=reason)
-        return _strided(node, buffer, [sizes.product(shape[i + 1 :]) for i in range(len(shape))])
+        return _dense(buffer, shape)
 
     def load(self, memory: Memory) -> _Value:
         steps = [[(Var(size), stride) for size, stride in dim if size != 1] for dim in memory.runs]
-        place = _Place(memory.buffer, tuple(step for dim in steps for step in dim), memory.offset)
+        place = Place(memory.buffer, tuple(step for dim in steps for step in dim), memory.offset)
         dims = tuple(tuple(var for var, _ in dim) for dim in steps)
-        return self.value(dims, lambda: self.pool.load(self.access(place)), place)
+        return self.value(dims, lambda: self.pool.load(self.access(place)), place=place)
 
-    def store(self, value: _Value, memory: Memory) -> None:
-        steps = []
-        for dim, ((_, stride),) in zip(value.dims, memory.runs, strict=True):
-            for var in reversed(dim):
-                steps.append((var, stride))
-                stride = stride * var.size
-        self.stores.append((_Place(memory.buffer, tuple(steps), memory.offset), value.step))
+    def store(self, value: _Value, memory: Memory, index: Node | None = None) -> None:
+        if index is None:
+            place = Place.over(value.dims, memory)
+        else:
+            rank = len(index.shape)
+            place = Place.over(value.dims[rank:], memory._replace(runs=memory.runs[1:]))
+            place = replace(place, lookup=self.lookup(index, value.dims[:rank], memory, skips=True))
+        self.store_at(value, place)
+
+    def follow_reduction(self, value: _Value) -> None:
+        self.solver.follow_reduction(value.dims)
+
+    def cuts_reduction(self, value: _Value, cut: Cut) -> bool:
+        unit = self.solver.reduced_stretch(value.dims[cut.axis])
+        return any(sizes.divide(size, unit) is None for size in (cut.start, cut.length))
+
+    def store_part(self, value: _Value, cuts: Sequence[Cut], memory: Memory) -> None:
+        bounds = []
+        for axis, start, _, length in cuts:
+            along = Memory(None, [[(length, 1)]], (start * -1,))
+            bounds.append((Place.over((value.dims[axis],), along), length))
+            memory = memory.sliced(axis, start * -1, 1, length)
+        self.store_at(value, replace(Place.over(value.dims, memory), bounds=tuple(bounds)))
+
+    def is_input(self, memory: Memory) -> bool:
+        return memory.buffer in self.overwritten
 
     def number(self, number: float | Dim, like: Term) -> Term:
         return self.pool.const(number, like.type)
@@ -272,10 +380,16 @@ class _Lowering:
     def converted(self, term: Term, dtype: DType) -> Term:
         if dtype in (term.type, term.exact):
             return term
-        if term.op in ("const", "param") and dtype is dtype.held and dtype is not BOOL:
+        whole = term.op == "const" and isinstance(term.attr, int | sizes.Size)
+        plain = term.op in ("const", "param") and dtype is dtype.held and dtype.is_float
+        if plain or (whole and dtype is INT64):
             return self.pool.make(term.op, (), dtype, term.attr, term.hint)
         return self.pool.make("cast", (term,), dtype.held, dtype, term.hint)
 
 
 def _strided(node: Node, buffer: Buffer, strides: Sequence[Dim]) -> Memory:
     return Memory(buffer, [[run] for run in zip(node.shape, strides, strict=True)])
+
+
+def _dense(buffer: Buffer | None, shape: Shape) -> Memory:
+    return Memory(buffer, [[(size, sizes.product(shape[i + 1 :]))] for i, size in enumerate(shape)])

@@ -139,7 +139,7 @@ def partition(program: Program, needed: Iterable[int]) -> Partition:
     # A second derivative passes through a norm's statistics, which takes x and not only xhat.
     cut = _cheapest_cut(program, reads, {n: c for n, c in costs.items() if n.op != "normalize"})
 
-    # Forward overwrites a running statistic, so that is saved as a copy.
+    # Forward overwrites an updated input, so that is saved as a copy.
     kept = sorted((n for n in cut if n in places and n not in updated), key=places.__getitem__)
     added = [n for n in cut if n not in places or n in updated]
     extended = reopen(program, program.name)
@@ -187,7 +187,7 @@ def _differentiate(
 
 def _bytes(node: Node, itemsize: int) -> int:
     count = sizes.product(size or 1 for size in node.shape)
-    typical = dict.fromkeys(sizes.symbols(count), _TYPICAL_SIZE)
+    typical = dict.fromkeys(sizes.names(count), _TYPICAL_SIZE)
     return itemsize * sizes.evaluate(count, typical, exact=False) + 1
 
 
@@ -204,7 +204,7 @@ def _statistics(program: Program) -> set[Node]:
 def _determined(arrays: Iterable[Node]) -> set[str]:
     """The symbols that can be read off these arrays' shapes."""
     names = (sizes.symbols(size) for node in arrays for size in node.shape)
-    return {found[0] for found in names if len(found) == 1}
+    return {found[0] for found in names if len(found) == 1 and isinstance(found[0], str)}
 
 
 def _cheapest_cut(program: Program, reads: Sequence[Node], costs: Mapping[Node, int]) -> list[Node]:

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache
 
 from normc.ir import sizes
 from normc.ir.dtypes import FLOAT8_E4M3, FLOAT32
 from normc.ir.sizes import Size
 from normc.ir.task_builder import BUILTIN
+from normc.passes.access import Axis, extent
+from normc.passes.substitution import Substitution
 from normc.passes.task import (
     FINITE,
+    INDEXED,
     REDUCTIONS,
-    Access,
-    Axis,
     Store,
     Task,
     Term,
     apply,
-    extent,
     rebuilt,
     toposort,
 )
@@ -172,18 +171,16 @@ def split_axis(task: Task, axis: Axis, size: int) -> tuple[Task, Axis, Axis]:
     assert count is not None
     outer, inner = pool.axis(count, axis.partial), pool.axis(size)
 
-    def divided(access: Access) -> Access:
-        stride = access.stride(axis)
-        kept = [step for step in access.strides if step[0] != axis]
-        added = [(outer, stride * size), (inner, stride)] if stride != 0 else []
-        return replace(access, strides=tuple(kept + added))
+    move = Substitution((axis,), (outer, inner))
 
     def rule(term: Term, args: list[Term]) -> Term:
-        if term.op == "load":
-            return pool.load(divided(term.attr))
+        if term.op in INDEXED:
+            return move.of_leaf(term)
         if term.op in REDUCTIONS and axis in term.attr:
             return apply(term.op, *args, attr=term.attr - {axis} | {outer, inner}, name=term.name)
         return rebuilt(term, args)
 
-    stores = (Store(divided(store.access), store.term) for store in task.rewrite(rule).stores)
+    stores = (
+        Store(move.of_access(store.access), store.term) for store in task.rewrite(rule).stores
+    )
     return Task(tuple(stores)), outer, inner

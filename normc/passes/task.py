@@ -3,6 +3,9 @@
 Beside the elementwise ops of `ir.ops.OPS`, a term is one of:
 
     load       `attr` is an Access
+    position   the integer that the Affine `attr` gives
+    inside     whether the Bound `attr` holds
+    random     (seed, position): a number of `ir.philox.uniform`, from the stream `attr`
     param      the call's float number `attr`
     const      the number or symbolic size `attr`
     cast       rounds to the dtype `attr`
@@ -23,30 +26,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from normc.ir import sizes
-from normc.ir.dtypes import BOOL, DType
+from normc.ir.dtypes import BOOL, FLOAT32, DType
 from normc.ir.ops import OPS
 from normc.ir.program import Node, printed
 from normc.ir.sizes import Dim
+from normc.passes.access import Access, Axis
 
 REDUCTIONS = ("sum", "max", "moments", "merge")
 FIELDS = ("count", "mean", "m2")
+INDEXED = ("load", "position", "inside")  # their `attr` says how they follow from the axes
 FINITE = "finite"
 _LONGEST_INLINED = 60  # characters, in print
-
-
-@dataclass(frozen=True, order=True)
-class Axis:
-    index: int
-    size: Dim = field(compare=False)
-    partial: bool = field(default=False, compare=False)  # runs over partial results
-
-    def __repr__(self) -> str:
-        return f"i{self.index}"
 
 
 class InlineReduce(NamedTuple):
@@ -54,71 +49,11 @@ class InlineReduce(NamedTuple):
     axis: Axis
 
 
-def extent(axes: Iterable[Axis]) -> Dim:
-    return sizes.product(axis.size for axis in axes)
-
-
-@dataclass(frozen=True, eq=False)
-class Buffer:
-    name: str
-    dtype: DType
-    slot: int | None = None  # None for a temporary in the workspace
-    aligned: bool = True
-    alias: Buffer | None = None  # the input that is the same memory as this output
-    count: Dim = 0  # a temporary's elements
-    reason: str = ""  # why a temporary exists
-
-
-@dataclass(frozen=True)
-class Access:
-    """The element `sum(offset) + sum(index * stride)` of a buffer. No stride is zero."""
-
-    buffer: Buffer
-    strides: tuple[tuple[Axis, Dim], ...]  # sorted by axis
-    offset: tuple[Dim, ...] = ()
-
-    @cached_property
-    def axes(self) -> frozenset[Axis]:
-        return frozenset(axis for axis, _ in self.strides)
-
-    def __str__(self) -> str:
-        steps = [str(axis) if step == 1 else f"{step}*{axis}" for axis, step in self.strides]
-        index = " + ".join([*steps, *map(str, self.offset)])
-        return f"{printed(self.buffer.name)}[{index or 0}]"
-
-    def stride(self, axis: Axis) -> Dim:
-        return next((stride for known, stride in self.strides if known == axis), 0)
-
-    def runs(self, space: Sequence[Axis]) -> list[tuple[Dim, Dim]]:
-        """The (size, stride) of each stretch of `space` that steps evenly, outermost first."""
-        return merge_runs([(axis.size, self.stride(axis)) for axis in space])
-
-
-def merge_runs(steps: Iterable[tuple[Dim, Dim]]) -> list[tuple[Dim, Dim]]:
-    runs: list[tuple[Dim, Dim]] = []
-    for size, stride in steps:
-        if runs and runs[-1][1] == size * stride:
-            runs[-1] = (runs[-1][0] * size, stride)
-        else:
-            runs.append((size, stride))
-    return runs
-
-
-def dense_access(buffer: Buffer, order: Sequence[Axis]) -> Access:
-    """Steps through `order` with no gaps, outermost axis first."""
-    return Access(buffer, tuple(sorted((a, extent(order[i + 1 :])) for i, a in enumerate(order))))
-
-
-def temporary(name: str, dtype: DType, order: Sequence[Axis], reason: str = "") -> Access:
-    """A new dense buffer over `order`, outermost axis first."""
-    return dense_access(Buffer(name, dtype, count=extent(order), reason=reason), order)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Term:
     op: str
     args: tuple[Term, ...]
-    type: DType  # bool, float32 or float64
+    type: DType  # bool, int64, float32 or float64
     attr: Any
     axes: frozenset[Axis]  # those it varies over
     hint: str  # normc's own word for it, if any
@@ -176,7 +111,7 @@ class Pool:
         operands = frozenset(args) if op in ("add", "mul") else tuple(args)
         key = (op, operands, type, repr(attr) if op == "const" else attr)  # 0.0 is not -0.0
         if key not in self._terms:
-            axes = attr.axes if op == "load" else frozenset().union(*(a.axes for a in args))
+            axes = attr.axes if op in INDEXED else frozenset().union(*(a.axes for a in args))
             if op in REDUCTIONS:
                 axes -= attr
             elif op == "inline_reduce":
@@ -199,13 +134,16 @@ class Pool:
     def load(self, access: Access) -> Term:
         return self.make("load", (), access.buffer.dtype.held, access, access.buffer.name)
 
+    def has_load(self, access: Access) -> bool:
+        return ("load", (), access.buffer.dtype.held, access) in self._terms
+
     def const(self, number: float | Dim, type: DType) -> Term:
         return self.make("const", (), type, number)
 
 
 def apply(op: str, *args: Term, attr: Any = None, name: str = "") -> Term:
-    """A term of the type of its last operand, unless it is a comparison."""
-    type = BOOL if op in OPS and OPS[op].boolean else args[-1].type
+    """A term of the type of its last operand, unless it is a comparison or a random number."""
+    type = BOOL if op in OPS and OPS[op].boolean else FLOAT32 if op == "random" else args[-1].type
     return args[0].pool.make(op, args, type, attr, name)
 
 
@@ -241,7 +179,10 @@ class Task:
 
     @cached_property
     def loads(self) -> list[Access]:
-        return [term.attr for term in self.terms if term.op == "load"]
+        """All that it reads, the indices of gathers and scatters too."""
+        own = [term.attr for term in self.terms if term.op == "load"]
+        looked_up = (a.lookup for a in (*own, *(store.access for store in self.stores)))
+        return own + list(dict.fromkeys(lookup.index for lookup in looked_up if lookup))
 
     @cached_property
     def reduces(self) -> bool:
@@ -257,7 +198,8 @@ class Task:
     def __str__(self) -> str:
         """A line for each value, as a function `(...)` of its axes. Brackets index memory."""
         accesses = (*self.loads, *(store.access for store in self.stores))
-        axes = sorted({axis for access in accesses for axis in access.axes})
+        spans = [access.axes for access in accesses] + [term.axes for term in self.terms]
+        axes = sorted(frozenset().union(*spans))
         lines = [f"task({', '.join(f'{axis} < {axis.size}' for axis in axes)}):"]
         uses = Counter(arg for term in self.terms for arg in term.args)
         uses.update(store.term for store in self.stores)
@@ -291,7 +233,7 @@ def _text(term: Term, args: Sequence[str]) -> str:
     """How a term prints, given how its operands do."""
     if _is_operator(term):
         return OPS[term.op].c.format(*args)
-    if term.op in ("load", "const"):
+    if term.op in (*INDEXED, "const"):
         return str(term.attr)
     if term.op == "param":
         return printed(term.name)

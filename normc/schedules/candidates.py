@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from normc.ir.sizes import ceil_div
-from normc.passes.task import extent
+from normc.passes.access import extent
 from normc.schedules.geometry import WARP, Geometry, Wanted
 from normc.schedules.occupancy import fitted
 from normc.schedules.templates.base import Template

@@ -10,7 +10,8 @@ from itertools import product
 from typing import NamedTuple
 
 from normc.errors import BadValue
-from normc.passes.task import Task, extent
+from normc.passes.access import extent
+from normc.passes.task import Task
 from normc.schedules import size_classes
 from normc.schedules.candidates import candidates
 from normc.schedules.cost import Estimate, estimate

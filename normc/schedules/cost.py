@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from normc.ir.ops import OPS
-from normc.passes.task import REDUCTIONS, Access, Axis, Term, extent
+from normc.passes.access import Access, Axis, extent
+from normc.passes.task import REDUCTIONS, Term
 from normc.schedules.geometry import MAX_REGISTERS, SM_REGISTERS, WARP, Geometry, aggregate_bytes
 from normc.schedules.machine import Profile
 from normc.schedules.mapping import feeds_back, memory_order, operand_axes
@@ -25,7 +26,7 @@ _INSTRUCTIONS = {
     "load": 1, "cast": 2, "quotient": 5, "div": 9, "square": 1, "relu": 1, "abs": 0, "neg": 0,
     "leaky_relu": 2, "sigmoid": 4, "silu": 5, "rsqrt": 3, "minimum": 1, "maximum": 1, "exp": 8,
     "at_most": 1, "at_least": 1, "round": 2, "moments": 3, "merge": 12, "sum": 0.5, "max": 1,
-    "prescale": 5,
+    "prescale": 5, "position": 1, "inside": 0.25, "random": 8,
 }  # fmt: skip
 
 
@@ -108,7 +109,7 @@ class Estimate:
             index = 2 + divide * max(len(access.runs(mapping.along)) - 1, 0)
             if kind == "strided" or (kind == "shifted" and storing):
                 return index + width * (4 + divide * max(each, 0) * (self.template.step > 1))
-            return index + (22 if kind == "shifted" else 1)
+            return index + {"shifted": 22, "shuffled": width}.get(kind, 1) + 3 * len(access.bounds)
 
         total = special = 0.0
         for each_pass in vectors.work.passes:
@@ -130,6 +131,8 @@ class Estimate:
             way, run = "neither", 1
             for name, space in (("rows", mapping.rows), ("along", mapping.along)):
                 size, stride = (access.runs(space) or [(1, 0)])[-1]
+                if vectors.kinds[access] == "shuffled" and space is mapping.vector:
+                    size, stride = extent(space), 1
                 if stride == 1:
                     way, run = name, size if isinstance(size, int) else 1024
             found.append(

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from normc.ir.sizes import ceil_div
+from normc.passes.access import Axis, extent
 from normc.passes.simplify import rfactor
-from normc.passes.task import REDUCTIONS, Array, Axis, Task, Term, extent
+from normc.passes.task import REDUCTIONS, Array, Task, Term
 from normc.schedules.geometry import WARP, Wanted
 from normc.schedules.layouts import VECTOR_BYTES, gaps, nominal
 from normc.schedules.mapping import (

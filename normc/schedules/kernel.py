@@ -7,7 +7,8 @@ from functools import cached_property
 
 from normc.ir.dtypes import FLOAT32, FLOAT64
 from normc.ir.sizes import Dim, Expr, add, ceil_div, divide, floor_div, mul
-from normc.passes.task import Access, Buffer, Task, extent
+from normc.passes.access import Access, Buffer, extent
+from normc.passes.task import Task, Term
 from normc.schedules.cost import stagger
 from normc.schedules.geometry import Geometry
 from normc.schedules.schedule import Schedule
@@ -57,6 +58,19 @@ class Kernel:
         """One pass over one chunk reads nothing twice, so its loads can start with the kernel."""
         once = self.chunks == 1 and len(self.work.passes) == 1
         return "registers" if self.geometry.hold == "memory" and once else self.geometry.hold
+
+    def reads_ahead(self, load: Term) -> bool:
+        arrives = self.hold == "registers" or (self.hold == "shared" and len(self.work.passes) > 1)
+        return arrives and self.parts == 1 and load in self.vectors.full
+
+    @property
+    def overwrites_others_data(self) -> bool:
+        """Whether a thread stores where another thread of its block loads."""
+        return any(
+            replace(load.attr, buffer=store.access.buffer) != store.access
+            for store in self.work.passes[-1].stores
+            for load in self.work.overwritten_by(store)
+        )
 
     @property
     def pipelined(self) -> bool:

@@ -64,10 +64,10 @@ def abstract(
 
 def gaps(strides: Sequence[Dim]) -> int:
     """How many stride symbols they have. Nothing but their values orders two of those."""
-    return len({name for name in sizes.symbols(*strides) if name.startswith(_STRIDE)})
+    return len({name for name in sizes.names(*strides) if name.startswith(_STRIDE)})
 
 
 def nominal(stride: Dim) -> float:
     """A number to sort strides by. A stride symbol spans a gap, so it counts as the largest."""
-    weights = (1e30 if name.startswith(_STRIDE) else 1e3 for name in sizes.symbols(stride))
+    weights = (1e30 if str(name).startswith(_STRIDE) else 1e3 for name in sizes.symbols(stride))
     return abs(sizes.factor(stride)) * math.prod(weights)

@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
+from normc.passes.access import Access, Axis, extent
 from normc.passes.simplify import rfactor, split_axis
-from normc.passes.task import REDUCTIONS, Access, Axis, Task, Term, extent, toposort
+from normc.passes.task import REDUCTIONS, Task, Term, toposort
 from normc.schedules.layouts import VECTOR_BYTES, nominal
 from normc.schedules.shape_env import ShapeEnv
 
@@ -60,7 +61,7 @@ def memory_order(axes: Iterable[Axis], accesses: Sequence[Access]) -> Axes:
     widest = sorted(accesses, key=lambda access: -len(access.axes))
 
     def key(axis: Axis) -> tuple[float, Axis]:
-        return -next((nominal(a.stride(axis)) for a in widest if axis in a.axes), math.inf), axis
+        return -next((nominal(a.stride(axis)) for a in widest if a.stride(axis)), math.inf), axis
 
     return tuple(sorted(axes, key=key))
 

@@ -6,7 +6,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
-from normc.passes.task import REDUCTIONS, Buffer, Store, Task, temporary, toposort
+from normc.ir.sizes import always_at_most, minus, plus
+from normc.passes.access import Access, Buffer, disjoint, extent, temporary
+from normc.passes.task import REDUCTIONS, Store, Task, Term, toposort
 from normc.schedules.mapping import memory_order
 from normc.schedules.work import Work
 
@@ -17,6 +19,9 @@ class Planned(Protocol):
 
     @property
     def template_name(self) -> str: ...
+
+    def reads_ahead(self, load: Term) -> bool:
+        """Whether it reads a whole row of this before it stores any of that row."""
 
 
 K = TypeVar("K", bound=Planned)
@@ -38,49 +43,72 @@ def plan(
 
     A store into an input waits in the workspace while anything could still read the old values.
     """
-    last_read = {access.buffer: i for i, task in enumerate(regions) for access in task.loads}
+    reads: dict[Buffer, list[tuple[int, Access]]] = {}
+    for number, task in enumerate(regions):
+        for access in task.loads:
+            reads.setdefault(access.buffer, []).append((number, access))
     copies: list[Store] = []
 
-    def kernels(
-        task: Task, region: int, guarded: Collection[Buffer]
-    ) -> Iterator[tuple[Position, K]]:
+    def must_wait(kernel: K, store: Store, region: int) -> bool:
+        access, target = store.access, store.access.buffer.alias or store.access.buffer
+        if target not in inputs:
+            return False
+        if access.lookup and any(copy.access.buffer is access.buffer for copy in copies):
+            return True  # it may go where one of those does, and must come after it
+        later = (load for when, load in reads.get(target, ()) if when > region)
+        return any(not disjoint(load, access) for load in later) or _races(kernel, store, target)
+
+    def kernels(task: Task, region: int, guarded: bool) -> Iterator[tuple[Position, K]]:
         position = 0
         while task.stores:
             kernel = choose(task, Position(region, position))
-            early = {
-                store.access.buffer
-                for store in kernel.work.task.stores
-                if (target := store.access.buffer.alias or store.access.buffer) in guarded
-                and (last_read.get(target, -1) > region or _races(kernel.work, store, target))
-            }
-            if early:
-                task = Task(
-                    tuple(
-                        _diverted(s, copies) if s.access.buffer in early else s for s in task.stores
-                    )
+            made = kernel.work.task.stores if guarded else ()
+            if early := {store.access.buffer for store in made if must_wait(kernel, store, region)}:
+                stores = (
+                    _diverted(s, copies) if s.access.buffer in early else s for s in task.stores
                 )
+                task = Task(tuple(stores))
                 continue
             yield Position(region, position), kernel
             task, position = kernel.work.rest, position + 1
 
     for region, task in enumerate(regions):
-        yield from kernels(task, region, inputs)
-    for position, kernel in kernels(Task(tuple(copies)), len(regions) - 1, ()):
-        yield replace(position, index=COPYING), kernel
+        yield from kernels(task, region, guarded=True)
+    plain = Task(tuple(copy for copy in copies if not copy.access.lookup))
+    for task in (plain, *(Task((copy,)) for copy in copies if copy.access.lookup)):
+        for position, kernel in kernels(task, len(regions) - 1, guarded=False):
+            yield replace(position, index=COPYING), kernel
 
 
-def _races(work: Work, store: Store, target: Buffer) -> bool:
-    """Whether anything but the thread that makes `store` could read what it overwrites."""
-    if any(access.buffer is target for access in work.rest.loads):
+def _races(kernel: Planned, store: Store, target: Buffer) -> bool:
+    """Whether a load could see what `store` writes."""
+    work, access = kernel.work, store.access
+    if any(load.buffer is target and not disjoint(load, access) for load in work.rest.loads):
         return True
-    loads = [t for t in work.task.terms if t.op == "load" and t.attr.buffer is target]
-    if any(replace(load.attr, buffer=store.access.buffer) != store.access for load in loads):
+    loads = work.overwritten_by(store)
+    others = [load for load in loads if replace(load.attr, buffer=access.buffer) != access]
+    if access.axes == work.mapping.domain and not access.lookup:
+        return not all(kernel.reads_ahead(t) and _in_same_row(work, t.attr, access) for t in others)
+    if others:
         return True
-    if store.access.axes == work.mapping.domain:
+    rest = [s.term for s in work.task.stores if s is not store]
+    rest += [term for term in work.task.terms if term.op in REDUCTIONS]
+    return not set(loads).isdisjoint(toposort(rest))
+
+
+def _in_same_row(work: Work, load: Access, store: Access) -> bool:
+    """Whether each row reads only what that same row writes."""
+    mapping = work.mapping
+    if load.lookup or any(
+        load.stride(a) != store.stride(a) for a in (*mapping.outer, *mapping.rows)
+    ):
         return False
-    others = [s.term for s in work.task.stores if s is not store]
-    others += [term for term in work.task.terms if term.op in REDUCTIONS]
-    return not set(loads).isdisjoint(toposort(others))
+    (low, high), (least, greatest) = load.span(mapping.along), store.span(mapping.along)
+    dense = plus(minus(greatest, least), 1) == extent(mapping.along)
+    flipped = all(load.stride(a) in (store.stride(a), store.stride(a) * -1) for a in mapping.along)
+    if dense and store.is_plain:
+        return always_at_most(least, low) and always_at_most(high, greatest)
+    return flipped and load.is_plain and store.is_plain and (low, high) == (least, greatest)
 
 
 def _diverted(store: Store, copies: list[Store]) -> Store:

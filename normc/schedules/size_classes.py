@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from normc.ir import sizes
 from normc.ir.sizes import Dim, ceil_div
-from normc.passes.task import extent
+from normc.passes.access import extent
 from normc.schedules.shape_env import HUGE, ShapeEnv
 from normc.schedules.templates.base import Template
 

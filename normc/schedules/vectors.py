@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
-from normc.ir.sizes import Dim
-from normc.passes.task import Access, Axis, Term, extent
+from normc.ir.sizes import Dim, factor, terms
+from normc.passes.access import Access, Affine, Axis, Bound, Run, extent
+from normc.passes.task import Term
 from normc.schedules.layouts import VECTOR_BYTES
+from normc.schedules.mapping import AxisMapping
 from normc.schedules.shape_env import ShapeEnv
 from normc.schedules.work import Work
+
+
+class Shuffle(NamedTuple):
+    """A thread loads `elements` of them, from `back` before its first one."""
+
+    elements: int
+    back: int
+    runs: list[Run]  # within a vector
 
 
 @dataclass(frozen=True)
@@ -21,7 +32,10 @@ class Vectors:
     shifted     contiguous, but off the vector's boundary
     broadcast   one value for the whole vector
     transposed  contiguous along the rows, where vectors run across: a thread transposes a square
+    shuffled    a load whose elements all lie in one aligned vector, in another order or repeated
     strided     one instruction an element
+
+    An access whose mask or looked-up index can change within a vector is strided.
     """
 
     work: Work
@@ -29,6 +43,9 @@ class Vectors:
     kinds: dict[Access, str]
     ragged: bool = False  # the row is no multiple of the width, so its ends go element by element
     anchor: Access | None = None  # a ragged row's vectors start at this operand's boundaries
+    uniform: frozenset[Affine] = frozenset()  # the bounds that are the same all over a vector
+    whole: frozenset[Affine] = frozenset()  # the positions that count on from a multiple of `width`
+    shuffles: dict[Access, Shuffle] = field(default_factory=dict)
 
     @cached_property
     def transposes(self) -> bool:
@@ -97,7 +114,7 @@ def vectorize(work: Work, width: int, env: ShapeEnv, pinned: bool) -> Vectors | 
         whole = access.axes == mapping.domain and access.runs(mapping.along) == [
             (extent(mapping.along), 1)
         ]
-        return steady and whole and access.buffer.aligned
+        return steady and whole and access.buffer.aligned and access.is_plain
 
     anchor = next(filter(can_anchor, accesses), None) if ragged and not pinned else None
 
@@ -116,25 +133,114 @@ def vectorize(work: Work, width: int, env: ShapeEnv, pinned: bool) -> Vectors | 
         ]
         if not anchor or anchor.offset != access.offset:
             steps += [(step, 0) for step in access.offset + (anchor.offset if anchor else ())]
+        steps += [(access.lookup.stride, 0)] if access.lookup else []
         in_step = all(
             a == b or (env.multiple_of(a, width) and env.multiple_of(b, width)) for a, b in steps
         )
         return "aligned" if in_step and access.buffer.aligned else "shifted"
 
+    def is_whole(affine: Affine) -> bool:
+        inside = None if ragged else within_vector(affine, mapping.vector, width, env)
+        return (
+            bool(inside)
+            and inside == [(width, 1)]
+            and _steps_by(affine, mapping, width, width, env)
+        )
+
+    def is_uniform(bound: Bound) -> bool:
+        if bound.axes.isdisjoint(mapping.vector):
+            return True
+        if not ragged and within_vector(bound, mapping.vector, width, env) == [(width, 0)]:
+            return True
+        return is_whole(bound) and env.multiple_of(bound.size, width)
+
+    def moves_as_one(access: Access) -> bool:
+        index = access.lookup and access.lookup.index
+        return uniform.issuperset(access.bounds) and not (index and index.axes & {*mapping.vector})
+
+    affines = dict.fromkeys(affine for each in work.passes for affine in each.affines)
+    uniform = frozenset(
+        a for a in affines if isinstance(a, Bound) and (width == 1 or is_uniform(a))
+    )
+    whole = frozenset(a for a in affines if type(a) is Affine and is_whole(a))
+    stored = {store.access for store in work.passes[-1].stores}
+    shuffles: dict[Access, Shuffle] = {}
+
     def kind(access: Access) -> str:
-        result = contiguous(access, mapping.vector)
         if width == 1:
             return "aligned" if access.axes == mapping.domain else "broadcast"
-        transposes = (
-            mapping.vectors_across and result == "strided" and access.axes == mapping.domain
-        )
+        if not moves_as_one(access):
+            return "strided"
+        result = contiguous(access, mapping.vector)
+        if result == "broadcast" and access.axes == mapping.domain:  # by its index alone
+            return "strided"
+        if result != "strided":
+            return result
         if (
-            transposes
+            mapping.vectors_across
+            and access.axes == mapping.domain
+            and access.is_plain
             and not pinned
             and env.multiple_of(extent(mapping.along), width)
             and contiguous(access, mapping.along) == "aligned"
         ):
             return "transposed"
+        if not ragged and access not in stored and (found := _shuffle(access, mapping, width, env)):
+            shuffles[access] = found
+            return "shuffled"
         return result
 
-    return Vectors(work, width, {access: kind(access) for access in accesses}, ragged, anchor)
+    kinds = {access: kind(access) for access in accesses}
+    return Vectors(work, width, kinds, ragged, anchor, uniform, whole, shuffles)
+
+
+def within_vector(
+    affine: Affine, space: Sequence[Axis], width: int, env: ShapeEnv
+) -> list[Run] | None:
+    """The runs that one vector steps through, if they are the same for every vector."""
+    found: list[Run] = []
+    for size, stride in reversed(affine.runs(space)):
+        if isinstance(size, int) and size < width and width % size == 0:
+            found.insert(0, (size, stride))
+            width //= size
+        else:
+            return [(width, stride), *found] if env.multiple_of(size, width) else None
+    return None
+
+
+def _steps_by(
+    affine: Affine, mapping: AxisMapping, width: int, unit: int, env: ShapeEnv, start: int = 0
+) -> bool:
+    """Whether each vector's first element lies `start` past a multiple of `unit`."""
+    steps = [
+        *terms(*affine.offset, -start),
+        *(affine.stride(a) for a in sorted(mapping.domain - {*mapping.vector})),
+    ]
+    for size, stride in reversed(affine.runs(mapping.vector)):
+        count = size if isinstance(size, int) and size <= width else None
+        steps += [] if count else [stride * width]
+        width = width // count if count else 1
+    return all(env.multiple_of(step, unit) for step in steps)
+
+
+def _shuffle(access: Access, mapping: AxisMapping, width: int, env: ShapeEnv) -> Shuffle | None:
+    """For the partners of interleaved pairs, every other element, and repeated ones."""
+    if not access.buffer.aligned or not all(
+        stride in (-2, -1, 0, 1, 2) for _, stride in access.runs(mapping.vector)[-1:]
+    ):
+        return None
+    runs = within_vector(access, mapping.vector, width, env)
+    if not runs or not all(isinstance(number, int) for run in runs for number in run):
+        return None
+    reaches = [int(factor(size) - 1) * int(factor(stride)) for size, stride in runs]
+    before, after = -sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
+    elements = 1 << (before + after).bit_length()
+    back = sum(part for part in access.offset if isinstance(part, int)) % elements
+    fits = (
+        before <= back < elements - after
+        and elements * access.buffer.dtype.itemsize <= VECTOR_BYTES
+    )
+    rows_align = not access.lookup or env.multiple_of(access.lookup.stride, elements)
+    if fits and rows_align and _steps_by(access, mapping, width, elements, env, back):
+        return Shuffle(elements, back, runs)
+    return None

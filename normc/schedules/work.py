@@ -7,21 +7,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from normc.ir.sizes import Dim
+from normc.passes.access import Access, Affine, Axis, dense_access, disjoint, extent, temporary
 from normc.passes.simplify import rfactor
 from normc.passes.task import (
     FIELDS,
     REDUCTIONS,
-    Access,
-    Axis,
     InlineReduce,
     Store,
     Task,
     Term,
     apply,
-    dense_access,
-    extent,
     rebuilt,
-    temporary,
     toposort,
 )
 from normc.schedules.mapping import AxisMapping, operand_axes
@@ -44,6 +40,12 @@ class Pass:
     def accesses(self) -> list[Access]:
         loads = [term.attr for term in self.terms if term.op == "load"]
         return loads + [store.access for store in self.stores]
+
+    @property
+    def affines(self) -> list[Affine]:
+        """All that it works out from an element's place."""
+        own = [term.attr for term in self.terms if term.op in ("position", "inside")]
+        return own + [part for access in self.accesses for part in access.affines]
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,12 @@ class Work:
     def accesses(self) -> list[Access]:
         return [*self.task.loads, *(store.access for store in self.task.stores)]
 
+    def overwritten_by(self, store: Store) -> list[Term]:
+        """Its loads that may read where `store` writes."""
+        target = store.access.buffer.alias or store.access.buffer
+        loads = (t for t in self.task.terms if t.op == "load" and t.attr.buffer is target)
+        return [load for load in loads if not disjoint(load.attr, store.access)]
+
     @property
     def column_stores(self) -> dict[Term, Access]:
         """Where each column sum goes."""
@@ -180,7 +188,7 @@ def assign_work(task: Task, mapping: AxisMapping, parts: Dim = 1, each: int | No
     read = {access.buffer for access in task.loads}
     new = {}
     for store in done:
-        if store.term.args and store.access.buffer not in read:
+        if store.term.args and store.access.buffer not in read and store.access.is_plain:
             strides = tuple(step for step in store.access.strides if step[0] in store.term.axes)
             new[store.term] = pool.load(replace(store.access, strides=strides))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -20,7 +20,7 @@ from normc.ir.layout import memory_order
 from normc.ir.program import Output
 from normc.passes.partition import partition
 from normc.runtime.launch import Picker, picker
-from normc.torch import library
+from normc.torch import library, writes
 from normc.torch.copies import to_tensor
 from normc.torch.modes import is_observed
 from normc.torch.tensors import PLAIN, refuse_jit_trace
@@ -42,8 +42,22 @@ def call(function: Function, arguments: Sequence[Any], scan: Scan | None = None)
         if not needing_grad(arguments):
             return library.call(function, arguments)
         scan = None
+    if function.program.writes and (results := _call_with_writes(function, arguments)) is not None:
+        return results
     apply = Normc.apply if torch._C._are_functorch_transforms_active() else _apply
     return apply(*arguments, (function, scan))[: len(function.program.outputs)]
+
+
+def _call_with_writes(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...] | None:
+    """None if autograd need not follow them."""
+    key = "writes", needing_grad(arguments)
+    if key not in function.autograd_cache:
+        found = writes.functional(function.program, key[1])
+        function.autograd_cache[key] = found and (found, function.derive(found.program))
+    if not (known := function.autograd_cache[key]):
+        return None
+    function.check_writes(arguments)
+    return known[0].call(partial(call, known[1]), arguments)
 
 
 def needing_grad(arguments: Sequence[Any]) -> tuple[int, ...]:

@@ -238,7 +238,10 @@ def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
         for b, other in enumerate(views):
             if views[a].pointer != other.pointer:  # equal ones are so in every call with this key
                 scope[f"near{a}_{b}"] = near(views[a], other)
-                lines.append(f"if pointers[{a}] - pointers[{b}] in near{a}_{b}: return None")
+                # At their present distance they are apart, as the q and k of a packed array are.
+                gap = f"(gap := pointers[{a}] - pointers[{b}])"
+                lines.append(f"if {gap} in near{a}_{b} and gap != known{a}_{b}: return None")
+                scope[f"known{a}_{b}"] = views[a].pointer - other.pointer
 
     outputs = []
     for slot, (shape, strides, dtype, _) in enumerate(call.outputs, first_output):

@@ -20,7 +20,7 @@ from normc.errors import BadValue
 from normc.runtime import driver, nvrtc
 from normc.runtime.launch import Binary
 from tests import support
-from tests.aot.c_launcher import STRICT, gcc
+from tests.aot.c_launcher import STRICT, Launcher, gcc
 from tests.support import randn
 
 
@@ -274,3 +274,47 @@ class TestWithoutRunning:
         with pytest.raises(nc.NormcError, match=message):
             export(rms(), **{"path": tmp_path / "rms", **options})
         assert not any(tmp_path.iterdir())
+
+
+def serving():
+    g = nc.Graph()
+    q, k = g.input("q", ("n", 2, 32), "float32"), g.input("k", ("n", 1, 32), "float32")
+    table, positions = g.input("table", (9, 32), "float32"), g.input("positions", ("n",), "int64")
+    cos, sin = table[positions][:, None].chunk(2, -1)
+    for x in (q, k):
+        x[...] = nc.rope(nc.rms_norm(x), cos, sin)
+    g.output(nc.pad(k, [(2, 0), (0, 0), (0, 0)]))
+    return g
+
+
+def test_it_runs_in_place_on_rows_with_gaps(tmp_path, place):
+    folder = export(serving(), tmp_path, row_strides=["q", "k"])
+    assert manifest.parse(folder)["version"] == 3
+    fn, table = nc.load(folder), randn(9, 32, device=place)
+    for rows, heads in ((5, 4), (1, 3), (0, 3), (70, 7)):
+        positions, found = torch.arange(rows, device=place) % 9, []
+        for function in (fn, nc.compile(serving(), target="numpy")):
+            qkv = randn(rows, heads, 32, device=place if function is fn else "cpu")
+            y = function(qkv[:, :2], qkv[:, 2:3], table.to(qkv.device), positions.to(qkv.device))
+            found.append((qkv.cpu(), y.cpu()))
+        torch.testing.assert_close(*found)
+    odd = torch.zeros(2, 65, device=place)[:, :64].unflatten(1, (2, 32))
+    with pytest.raises(BadValue, match="q: got the row stride 65"):
+        fn(odd, torch.zeros(2, 1, 32, device=place), table, positions[:2])
+
+
+def test_the_launcher_takes_row_strides(tmp_path, no_nvrtc):
+    folder = export(serving(), tmp_path / "model", row_strides=["q", "k"])
+    c = Launcher(manifest.read(folder), folder, tmp_path)
+    good = {"in_q": 1 << 40, "in_k": (1 << 40) + 256, "stride_in_q": 128, "stride_in_k": 128}
+    good |= {"in_table": 2 << 40, "in_positions": 3 << 40, "out_0": 4 << 40, "n_n": 5}
+    good |= {"scratch": 5 << 40, "scratch_bytes": 1 << 20}
+    assert c.load() == 0 and c.launch(**good) == 0 and c.log
+    for changes, code in (
+        ({"in_k": (1 << 40) + 128}, "OVERLAP"),
+        ({"in_k": (1 << 40) + 448}, "OVERLAP"),
+        ({"stride_in_k": 96}, "OVERLAP"),
+        ({"stride_in_q": 32}, "BAD_SIZE"),
+        ({"stride_in_q": 130}, "MISALIGNED"),
+    ):
+        assert c.launch(**good | changes) == c.codes[code]

@@ -79,7 +79,7 @@ def test_calls_that_it_was_not_built_for_are_refused(gpu):
         fn(np.ascontiguousarray(x), *rest)
     with pytest.raises(BadValue, match="c = 7"):
         fn(*arguments(2, 7))
-    with pytest.raises(BadValue, match="never works in place"):
+    with pytest.raises(BadValue, match="works in place only where"):
         fn(x := nc.to_device(x), *rest, out=x)
     with pytest.raises(BadValue, match="has no backward"):
         fn(torch.ones(2, 6, 4, requires_grad=True), *rest)
@@ -133,8 +133,8 @@ def test_line_endings_and_spacing_do_not_matter(folder):
         ("manifest.json", lambda data: data.replace(b"128", b"129"), "match its checksum"),
         (
             "manifest.json",
-            lambda data: data.replace(b'n": 1', b'n": 3'),
-            "version 3.*upgrade normc",
+            lambda data: data.replace(b'n": 1', b'n": 4'),
+            "version 4.*upgrade normc",
         ),
         ("sm_90/0_first.cubin", None, "is damaged: sm_90/0_first.cubin: No such file"),
         ("sm_90/0_first.cubin", lambda data: data[:-1], "0_first.cubin does not match"),

@@ -30,9 +30,9 @@ def traces(monkeypatch):
     shapes, trace = [], tracing.trace
 
     def counted(*args):
-        program, rebuild = trace(*args)
+        program = (result := trace(*args)).program
         shapes.append(tuple(n if isinstance(n, int) else "?" for n in program.inputs[0].shape))
-        return program, rebuild
+        return result
 
     monkeypatch.setattr(tracing, "trace", counted)
     return shapes
@@ -197,7 +197,7 @@ def test_a_bad_call_is_reported_with_numbers_and_changes_nothing(traces):
     [
         (lambda x, y: x, (), BadType, "missing a required argument: 'y'"),
         (lambda x, y: x, ({1},), BadType, "y: got set"),
-        (lambda x, y: x, (np.ones(2, "int64"),), BadType, "'y': got dtype int64"),
+        (lambda x, y: x, (np.ones(2, "int16"),), BadType, "'y': got dtype int16"),
         (lambda x, p: x if p > 0.5 else -x, (0.7,), BadType, "where"),
         (lambda x: 3, (), BadValue, "no traced value"),
         (lambda x: (x, np.ones(2)), (), BadType, "returned a ndarray"),

@@ -7,10 +7,10 @@ from normc.ir.graph import finish
 from normc.ir.ops import OPS
 from normc.ir.program import LEAVES
 from normc.ir.structural import STRUCTURAL
-from tests.random_graphs import Case, check
+from tests.random_graphs import INDEXING, Case, check
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(60), *range(INDEXING, INDEXING + 30)])
 def test_a_random_case_matches_the_interpreter(seed, target):
     try:
         check(seed, target)
@@ -32,7 +32,10 @@ def test_a_seed_always_draws_the_same_case():
 
 
 def test_random_graphs_use_every_kind_of_node():
-    graphs = (Case(seed, scale=0.1, mode="vjp").graph for seed in range(400))
+    graphs = (
+        Case(seed, scale=0.1, mode="vjp").graph
+        for seed in (*range(400), *range(INDEXING, INDEXING + 100))
+    )
     seen = {node.op for graph in graphs for node in finish(graph).nodes}
     assert seen == {*OPS, *LEAVES, *STRUCTURAL}
 

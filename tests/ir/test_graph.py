@@ -78,7 +78,12 @@ def test_symbolic_sizes_multiply_and_divide():
     "use",
     [
         *(lambda x, n: n + 1, lambda x, n: n > 4, lambda x, n: n == 4, lambda x, n: n // 2),
-        *(lambda x, n: int(n), lambda x, n: x[1:], lambda x, n: x[-1], lambda x, n: x.reshape(4)),
+        *(
+            lambda x, n: int(n),
+            lambda x, n: x[::2],
+            lambda x, n: x[4:1:-1],
+            lambda x, n: x.reshape(4),
+        ),
         lambda x, n: x + new(x, (4,)),
     ],
 )
@@ -92,7 +97,7 @@ def test_what_needs_a_symbols_value_names_the_symbol(use):
 @pytest.mark.parametrize(
     ("build", "size", "message"),
     [
-        (lambda x: x[:, 3], 3, "index: got 3"),
+        (lambda x: x[:, 3], 3, "size c to be at least 4"),
         (lambda x: nc.max(x, 1), 0, "max: got an empty axis"),
         (lambda x: nc.group_norm(x, 4), 6, "c = 6"),
         (lambda x: nc.batch_norm(x.permute(1, 0)), 1, "more than 1 value per channel"),
@@ -145,7 +150,7 @@ BAD_VALUES = {
     f"at most {MAX_RANK}": lambda x: new(x, (1,) * (MAX_RANK + 1)),
 }
 BAD_TYPES = {
-    "got dtype int32": lambda x: new(x, (), "int32"),
+    "got dtype int16": lambda x: new(x, (), "int16"),
     "got the shape 'n'": lambda x: new(x, "n"),
     "got 2.0, expected an int": lambda x: new(x, (2.0,)),
     "name: got 3": lambda x: x._graph.scalar(3),
@@ -164,7 +169,7 @@ BAD_TYPES = {
     "sum: keepdims: got 2": lambda x: nc.sum(x, 1, 2),
     "training: got None": lambda x: nc.batch_norm(x, training=None),
     "not NumPy's": np.asarray,
-    "cannot be written to": lambda x: x.__setitem__(0, 1),
+    "use normc.scatter": lambda x: x.__setitem__(x > 0, 1),
     "graph: got Value": finish,
     "numpy.exp: .*use normc.exp": np.exp,
     "sigmoid: .*use normc.sigmoid": torch.sigmoid,
@@ -184,7 +189,7 @@ def test_a_bad_argument_is_named(message):
     assert isinstance(error.value, nc.NormcError)
 
 
-@pytest.mark.parametrize(("name", "advice"), [("mean", "normc.mean"), ("T", "x.permute")])
+@pytest.mark.parametrize(("name", "advice"), [("silu", "normc.silu"), ("t", "x.T")])
 def test_an_array_s_attribute_is_refused_with_what_to_write(name, advice):
     with pytest.raises(AttributeError, match=advice) as error:
         getattr(nc.Graph().input("x", (2, 4), "float32"), name)

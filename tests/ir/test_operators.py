@@ -104,7 +104,7 @@ REFUSED = {
     "write 128.0": lambda x: x.astype("int8") < 128,
     "x != 0": lambda x: ~x,
     "normc.round": round,
-    "x // 1": math.floor,
+    "normc.floor": math.floor,
     "x // y and x % y": lambda x: divmod(x, 2),
     "x == y": lambda x: 2 in x,
     r"x\[::-1\]": reversed,
@@ -121,21 +121,6 @@ REFUSED = {
 def test_a_refusal_says_what_to_write(message):
     with pytest.raises(nc.NormcError, match=message):
         REFUSED[message](nc.Graph().input("x", (3,), "float32"))
-
-
-VIEWS = [
-    *(lambda x: x[...], lambda x: x[1:], lambda x: x[None], lambda x: x.reshape(-1)[::2]),
-    *(lambda x: x.permute(1, 0), lambda x: x.astype(x.dtype), lambda x: next(iter(x))),
-    lambda x: x.with_layout("contiguous"),
-]
-
-
-@pytest.mark.parametrize("name", [*ARITHMETIC, *LOGIC])
-def test_an_argument_and_its_views_cannot_be_written_in_place(name):
-    x = nc.Graph().input("residual", (2, 3), "bool" if name in LOGIC else "bfloat16")
-    for view in [x, *(view(x) for view in VIEWS), *([] if name in LOGIC else [+x])]:
-        with pytest.raises(TypeError, match=r"argument 'residual'.*write `x = x "):
-            named(f"i{name}")(view, view)
 
 
 @pytest.mark.parametrize("name", [*ARITHMETIC, *LOGIC])
@@ -168,19 +153,6 @@ def test_a_computed_value_has_memory_of_its_own(make):
     x = torch.arange(6.0).reshape(2, 3)
     y, same, expected = run(function, x)
     torch.testing.assert_close((y, same), (expected, x))
-
-
-@pytest.mark.parametrize("view", VIEWS[1:])
-@pytest.mark.parametrize("written", [0, 1])
-def test_a_value_that_missed_a_write_cannot_be_used(view, written):
-    graph = nc.Graph()
-    h = graph.input("x", (2, 3), "bfloat16") * 2
-    pair = [h, view(h)]
-    pair[written] += 1
-    graph.output(pair[written], view(h) if written == 0 else pair[1].reshape(-1))
-    for use in (graph.output, nc.relu, lambda stale: stale[0], lambda stale: stale > 0):
-        with pytest.raises(ValueError, match="shares its memory"):
-            use(pair[1 - written])
 
 
 def test_slices_that_do_not_overlap_are_written_apart():

@@ -71,16 +71,17 @@ def test_a_statistic_that_is_read_after_its_update_is_the_new_one_with_no_gradie
     torch.testing.assert_close(*results)
 
 
-def test_a_view_from_before_the_update_is_refused():
+def test_a_view_from_before_the_update_sees_it():
     def function(x, mean, var):
         row = var[None]
-        return ours(x, mean, var, True) * row
+        return ours(x, mean, var, True), row * 1.0
 
-    with pytest.raises(ValueError, match="a norm has changed since"):
-        nc.jit(function, target="numpy")(torch.ones(6, 4), torch.ones(4), torch.ones(4))
+    var = torch.ones(4)
+    _, seen = nc.jit(function, target="numpy")(torch.ones(6, 4), torch.ones(4), var)
+    assert seen[0].tolist() == var.tolist() != [1] * 4
 
 
 def test_errors_recommend_just_the_functions_that_exist():
-    modules = ("normc.ir.functions", "normc.ir.norms")
+    modules = ("normc.ir.functions", "normc.ir.indexing", "normc.ir.norms")
     public = [name for name in nc.__all__ if getattr(nc, name).__module__ in modules]
-    assert sorted(public) == refusals.FUNCTIONS
+    assert sorted({*public} - {"repeat"}) == refusals.FUNCTIONS  # which torch means otherwise

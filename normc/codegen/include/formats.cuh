@@ -3,6 +3,12 @@
 //: Double
 using Double = double;
 
+//: Int32
+using Int32 = int;
+
+//: Int64
+using Int64 = long long;
+
 //: Half
 struct Half { unsigned short bits; };
 
@@ -31,6 +37,12 @@ __device__ __forceinline__ float unpack(float, const unsigned* words, int j) { r
 __device__ __forceinline__ double unpack(double, const unsigned* words, int j) {
   return __longlong_as_double((unsigned long long)words[2 * j + 1] << 32 | words[2 * j]);
 }
+#endif
+#if USES(Int32)
+__device__ __forceinline__ long long unpack(Int32, const unsigned* words, int j) { return int(words[j]); }
+#endif
+#if USES(Int64)
+__device__ __forceinline__ Int64 unpack(Int64, const unsigned* words, int j) { return (unsigned long long)words[2 * j + 1] << 32 | words[2 * j]; }
 #endif
 #if USES(Half)
 __device__ __forceinline__ float unpack(Half, const unsigned* words, int j) {
@@ -117,6 +129,12 @@ template <int N> __device__ __forceinline__ unsigned pack(double, const double (
   return __double_as_longlong(v[w / 2]) >> 32 * (w % 2);
 }
 #endif
+#if USES(Int32)
+template <int N> __device__ __forceinline__ unsigned pack(Int32, const long long (&v)[N], int w) { return v[w]; }
+#endif
+#if USES(Int64)
+template <int N> __device__ __forceinline__ unsigned pack(Int64, const Int64 (&v)[N], int w) { return v[w / 2] >> 32 * (w % 2); }
+#endif
 #if USES(Half)
 template <int N> __device__ __forceinline__ unsigned pack(Half, const float (&v)[N], int w) {
   return pack_half2(v[2 * w], v[(2 * w + 1) % N]);
@@ -138,4 +156,14 @@ template <class T> __device__ __forceinline__ float round_to(float x) {
   const float values[] = {x};
   const unsigned word = pack(T(), values, 0);
   return unpack(T(), &word, 0);
+}
+
+//: wrapped
+template <class T> __device__ __forceinline__ long long wrapped(long long x) { return T(x); }
+
+//: saturated
+// A float as the integer type T: truncated, held within T's range, and 0 for NaN.
+template <class T, class Float> __device__ __forceinline__ long long saturated(Float x) {
+  constexpr long long MOST = ~0ull >> (65 - 8 * sizeof(T));
+  return x != x ? 0 : x >= Float(MOST) ? MOST : x <= -Float(MOST) - 1 ? -MOST - 1 : (long long)x;
 }

@@ -128,3 +128,33 @@ template <class T> __device__ __forceinline__ T gelu(T x) { return x * normal_cd
 template <class T> __device__ __forceinline__ T gelu_tanh(T x) {
   return x * sigmoid(x * (T(1.5957691216057308) + T(0.07135481627260025) * x * x));
 }
+
+//: sign
+template <class T> __device__ __forceinline__ T sign(T x) { return (x > 0) - (x < 0); }
+
+//: relu6
+template <class T> __device__ __forceinline__ T relu6(T x) { return min_nan(relu(x), T(6)); }
+
+//: hardswish
+template <class T> __device__ __forceinline__ T hardswish(T x) { return x * (relu6(x + 3) * T(1.0 / 6)); }
+
+//: magnitude
+__device__ __forceinline__ long long magnitude(long long x) { return x < 0 ? 0ull - x : x; }
+
+//: whole_modulo
+// It takes the sign of b. As in NumPy, dividing by zero gives zero.
+__device__ __forceinline__ long long whole_modulo(long long a, long long b) {
+  const long long rest = b == 0 || b == -1 ? 0 : a % b;
+  return rest && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+//: whole_divide
+__device__ __forceinline__ long long whole_divide(long long a, long long b) {
+  return b == 0 ? 0 : b == -1 ? (long long)(0ull - a) : a / b - (a % b && (a < 0) != (b < 0));
+}
+
+//: least
+__device__ __forceinline__ long long least(long long a, long long b) { return a < b ? a : b; }
+
+//: greatest
+__device__ __forceinline__ long long greatest(long long a, long long b) { return a > b ? a : b; }

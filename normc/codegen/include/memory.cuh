@@ -83,11 +83,12 @@ template <class T, class Value> __device__ __forceinline__ void store_one(T* to,
 }
 
 //: gather
-// A vector whose element j is at from[offset(j)].
-template <int N, class T, class F> __device__ __forceinline__ Vec<T, N> gather(const T* from, F offset) {
+// A vector whose element j is at from[offset(j)], or is zero unless exists(j).
+template <int N, class T, class F, class... G> __device__ __forceinline__ Vec<T, N> gather(const T* from, F offset, G... exists) {
   Vec<T, N> vector = {};
 #pragma unroll
   for (int j = 0; j < N; ++j) {
+    if (!(exists(j) && ...)) continue;
     const Vec<T, 1> element = load(from + offset(j));
 #pragma unroll
     for (int w = 0; w < Vec<T, 1>::WORDS; ++w)
@@ -97,10 +98,26 @@ template <int N, class T, class F> __device__ __forceinline__ Vec<T, N> gather(c
 }
 
 //: scatter
-template <class T, class Value, int N, class F>
-__device__ __forceinline__ void scatter(T* to, const Value (&values)[N], F offset) {
+template <class T, class Value, int N, class F, class... G>
+__device__ __forceinline__ void scatter(T* to, const Value (&values)[N], F offset, G... exists) {
 #pragma unroll
-  for (int j = 0; j < N; ++j) store_one(to + offset(j), values[j]);
+  for (int j = 0; j < N; ++j)
+    if ((exists(j) && ...)) store_one(to + offset(j), values[j]);
+}
+
+//: shuffle
+// A vector whose element j is from[source(j)].
+template <int N, class T, int M, class F> __device__ __forceinline__ Vec<T, N> shuffle(Vec<T, M> from, F source) {
+  constexpr int BYTES = sizeof(T), WORDS = (BYTES + 3) / 4;
+  constexpr unsigned MASK = ~0u >> (BYTES < 4 ? 32 - 8 * BYTES : 0);
+  Vec<T, N> vector = {};
+#pragma unroll
+  for (int j = 0; j < N; ++j) {
+    const int old = source(j) * BYTES, own = j * BYTES;
+#pragma unroll
+    for (int w = 0; w < WORDS; ++w) vector.word[own / 4 + w] |= (from.word[old / 4 + w] >> 8 * (old % 4) & MASK) << 8 * (own % 4);
+  }
+  return vector;
 }
 
 //: load_shifted

@@ -9,7 +9,7 @@ inline float not_a_number() { return __builtin_nanf(""); }
 //: each_lane
 namespace libm {
 extern "C" double exp(double), expm1(double), log(double), log1p(double), tanh(double), erf(double), erfc(double),
-    sqrt(double), rint(double), pow(double, double), fmod(double, double);
+    sin(double), cos(double), exp2(double), log2(double), sqrt(double), rint(double), pow(double, double), fmod(double, double);
 }
 template <class F, class V, class... More> V each_lane(F function, V x, More... more) {
   for (int j = 0; j < WIDTH; ++j) x[j] = function(x[j], more[j]...);
@@ -126,7 +126,7 @@ inline Floats log(Floats x) {
 
 //: log1p
 inline Doubles log1p(Doubles x) { return each_lane(libm::log1p, x); }
-inline Floats log1p(Floats x) { return 1 + x == 1 ? x : log(1 + x) * (x / (1 + x - 1)); }
+inline Floats log1p(Floats x) { return 1 + x == 1 || x == infinity() ? x : log(1 + x) * (x / (1 + x - 1)); }
 
 //: tanh
 inline Doubles tanh(Doubles x) { return each_lane(libm::tanh, x); }
@@ -184,4 +184,62 @@ template <class V> INLINE inline V gelu(V x) { return x * normal_cdf(x); }
 template <class V> INLINE inline V gelu_tanh(V x) {
   using T = Lane<V>;
   return x / (1 + exp(x * (T(-1.5957691216057308) - T(0.07135481627260025) * x * x)));
+}
+
+//: floor
+template <class V> INLINE inline V floor(V x) { return rint(x) > x ? rint(x) - 1 : rint(x); }
+
+//: ceil
+template <class V> INLINE inline V ceil(V x) { return -floor(-x); }
+
+//: sign
+template <class V> INLINE inline V sign(V x) { return x > 0 ? V{} + 1 : x < 0 ? V{} - 1 : V{}; }
+
+//: sin
+template <class V> V sin(V x) { return each_lane(libm::sin, x); }
+
+//: cos
+template <class V> V cos(V x) { return each_lane(libm::cos, x); }
+
+//: exp2
+template <class V> V exp2(V x) { return each_lane(libm::exp2, x); }
+
+//: log2
+template <class V> V log2(V x) { return each_lane(libm::log2, x); }
+
+//: relu6
+template <class V> INLINE inline V relu6(V x) { return x > 6 ? V{} + 6 : relu(x); }
+
+//: hardswish
+template <class V> INLINE inline V hardswish(V x) { return x * (relu6(x + 3) * Lane<V>(1.0 / 6)); }
+
+//: least
+INLINE inline Longs least(Longs a, Longs b) { return a < b ? a : b; }
+
+//: greatest
+INLINE inline Longs greatest(Longs a, Longs b) { return a > b ? a : b; }
+
+//: magnitude
+INLINE inline Longs magnitude(Longs x) { return x < 0 ? -x : x; }
+
+//: whole_modulo
+// It takes the sign of b. As in NumPy, dividing by zero gives zero.
+inline Longs whole_modulo(Longs a, Longs b) {
+  const Longs rest = a % (b == 0 || b == -1 ? Longs{} + 1 : b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+//: whole_divide
+inline Longs whole_divide(Longs a, Longs b) {
+  const Longs safe = b == 0 || b == -1 ? Longs{} + 1 : b, whole = a / safe;
+  return b == 0 ? b : b == -1 ? -a : a % safe != 0 && (a < 0) != (b < 0) ? whole - 1 : whole;
+}
+
+//: saturated
+// Floats as the integer type T: truncated, held within T's range, and 0 for NaN.
+template <class T, class V> Longs saturated(V x) {
+  constexpr Int64 MOST = ~0ull >> (65 - 8 * sizeof(T));
+  Longs whole;
+  for (int j = 0; j < WIDTH; ++j) whole[j] = x[j] != x[j] ? 0 : x[j] >= double(MOST) ? MOST : x[j] <= -double(MOST) - 1 ? -MOST - 1 : Int64(x[j]);
+  return whole;
 }

@@ -9,6 +9,8 @@ using Index = long long;
 using Double = double;
 using Floats = Vector<float>;
 using Doubles = Vector<double>;
+using Int64 = long long;
+using Longs = Vector<long long>;
 using Words = Vector<unsigned>;
 using Bools = Vector<int>;  // a lane is all ones or all zeros
 
@@ -137,6 +139,14 @@ template <> struct Format<Int8> {
   static Vector<Raw> encode(Floats x) { return convert<Vector<Raw>>(convert<Bools>(x < -128 ? -128.0f : x > 127 ? 127.0f : x == x ? x : 0)); }
 };
 
+//: Int32
+using Int32 = int;
+template <> struct Format<Int32> {
+  using Raw = int;
+  INLINE static Longs decode(Vector<Raw> raw) { return convert<Longs>(raw); }
+  INLINE static Vector<Raw> encode(Longs x) { return convert<Vector<Raw>>(x); }
+};
+
 //: Bool
 struct Bool { unsigned char bits; };
 template <> struct Format<Bool> {
@@ -146,7 +156,7 @@ template <> struct Format<Bool> {
 };
 
 //: round_to
-template <class T> INLINE inline Floats round_to(Floats x) { return Format<T>::decode(Format<T>::encode(x)); }
+template <class T, class V> INLINE inline V round_to(V x) { return Format<T>::decode(Format<T>::encode(x)); }
 
 //: load
 // The first `count` lanes. The memory past them is not touched.
@@ -181,18 +191,20 @@ template <class T> INLINE inline void prefetch(const T* near, Index ahead) { __b
 template <class T> INLINE inline Decoded<T> broadcast(const T* from) { return Format<T>::decode(splat(*(const typename Format<T>::Raw*)from)); }
 
 //: gather
-// Lane j is at from[place(j)].
-template <class T, class F> INLINE inline Decoded<T> gather(const T* from, int count, F place) {
+// Lane j is at from[place(j)], or is zero unless exists(j).
+template <class T, class F, class... G> INLINE inline Decoded<T> gather(const T* from, int count, F place, G... exists) {
   alignas(Packed<T>) T lanes[WIDTH] = {};
-  for (int j = 0; j < count; ++j) lanes[j] = from[place(j)];
+  for (int j = 0; j < count; ++j)
+    if ((exists(j) && ...)) lanes[j] = from[place(j)];
   return load(lanes, WIDTH);
 }
 
 //: scatter
-template <class T, class F, class V> INLINE inline void scatter(T* to, int count, F place, V x) {
+template <class T, class F, class V, class... G> INLINE inline void scatter(T* to, int count, F place, V x, G... exists) {
   alignas(Packed<T>) T lanes[WIDTH];
   store(lanes, WIDTH, x);
-  for (int j = 0; j < count; ++j) to[place(j)] = lanes[j];
+  for (int j = 0; j < count; ++j)
+    if ((exists(j) && ...)) to[place(j)] = lanes[j];
 }
 
 //: store_one

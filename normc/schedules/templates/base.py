@@ -11,7 +11,8 @@ from typing import ClassVar
 
 from normc.ir.dtypes import FLOAT64
 from normc.ir.sizes import Expr, ceil_div, floor_div, maximum, minimum, mul
-from normc.passes.task import Term, extent
+from normc.passes.access import extent
+from normc.passes.task import Term
 from normc.schedules.device import Device
 from normc.schedules.geometry import (
     Geometry,

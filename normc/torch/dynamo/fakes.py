@@ -11,16 +11,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from normc.api import tracing
 from normc.api.constants import is_constant
 from normc.api.jit import Jit
-from normc.api.tracing import Array, Leaf, Rebuild, Static, describe, flatten, name_of
+from normc.api.tracing import Array, Leaf, Static, describe, flatten, name_of
 from normc.api.watching import Watch
 from normc.errors import NeedsStaticSize
-from normc.ir.program import Program
 from normc.torch.dynamo.nodes import expression, hint, specialize
 
 
 class Trace(NamedTuple):
-    program: Program
-    rebuild: Rebuild
+    traced: tracing.Trace
     arguments: list[Any]  # of the program
     leaves: list[Leaf]
     values: Mapping[str, int]  # of the symbols, in the call that is being compiled
@@ -45,9 +43,11 @@ def trace(function: Jit, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tr
         try:
             name = name_of(function.function)
             with _disable_current_modes():  # the body may read real tensors
-                program, rebuild = tracing.trace(form, tree, leaves, name, values, state)
+                traced = tracing.trace(form, tree, leaves, name, values, state)
             if len(known) == len(sizes) and not is_constant(function.function):
-                program.check_sizes(sizes)  # the user's code may handle a size that is refused
+                traced.program.check_sizes(
+                    sizes
+                )  # the user's code may handle a size that is refused
         except Exception as error:
             named = error.symbols if isinstance(error, NeedsStaticSize) else known
             if not (culprits := [size for name, size in known.items() if name in named]):
@@ -57,8 +57,8 @@ def trace(function: Jit, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tr
         else:
             pairs = zip(given, leaves, strict=True)
             inputs = [value for value, leaf in pairs if type(leaf) is not Static]
-            arguments = tracing.arguments(program, inputs)
-            return Trace(program, rebuild, arguments, leaves, values, state)
+            arguments = tracing.arguments(traced.program, inputs)
+            return Trace(traced, arguments, leaves, values, state)
 
 
 def _shape(

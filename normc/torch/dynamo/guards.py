@@ -22,9 +22,8 @@ from normc.api import tracing
 from normc.api.calls import own_floats
 from normc.api.constants import is_constant, is_constant_type
 from normc.api.jit import FUNCTIONS, Jit
-from normc.api.tracing import Rebuild, Static, flatten, name_of, unflatten
+from normc.api.tracing import Static, flatten, name_of, unflatten
 from normc.api.watching import ITEMS, Watch
-from normc.ir.program import Program
 from normc.torch.dynamo import fakes
 from normc.torch.dynamo.nodes import specialize
 
@@ -123,7 +122,7 @@ class _Guard:
         self._tree, self._given = flatten(self._form.arrange(args, kwargs))
         self._leaves = [... if type(leaf) is Static else leaf for leaf in trace.leaves]
         self._name, self._values, self._state = name_of(function), trace.values, trace.state
-        self._outcome = _outcome(trace.program, trace.rebuild)
+        self._outcome = _outcome(trace.traced)
 
     def holds(self) -> bool:
         if self._form.has_defaults and not self._has_same_defaults():
@@ -139,7 +138,7 @@ class _Guard:
             )
         except Exception:  # compiling again reports it
             return False
-        return _outcome(*trace) == self._outcome
+        return _outcome(trace) == self._outcome
 
     def _has_same_defaults(self) -> bool:
         """They are arguments that Dynamo does not see, and one may be a list or a dict."""
@@ -148,6 +147,5 @@ class _Guard:
         return same and self._form.is_current()
 
 
-def _outcome(program: Program, rebuild: Rebuild) -> str:
-    results = rebuild([...] * len(program.outputs))
-    return repr((tracing.structure(program), own_floats(program), results))
+def _outcome(trace: tracing.Trace) -> str:
+    return repr((tracing.structure(trace.program), own_floats(trace.program), trace.outline()))

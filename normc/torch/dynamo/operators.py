@@ -166,14 +166,16 @@ def _symbols(program: Program, tensors: Sequence[torch.Tensor]) -> dict[str, Any
     values: dict[str, Any] = {}
     for node, tensor in zip(program.arrays, tensors, strict=True):
         for dim, size in zip(node.shape, tensor.shape, strict=True):
-            if isinstance(dim, sizes.Size) and len(dim.symbols) == 1:
-                values.setdefault(
-                    dim.symbols[0], size * dim.factor.denominator // dim.factor.numerator
-                )
+            match dim:
+                case sizes.Size(factor, (str(name),)):
+                    values.setdefault(name, size * factor.denominator // factor.numerator)
     return values
 
 
 def _evaluate(dim: sizes.Dim, values: dict[str, Any]) -> Any:
     """As `sizes.evaluate`, whose test for a whole number would add a guard."""
-    factor, product = sizes.factor(dim), math.prod(values[s] for s in sizes.symbols(dim))
+    factor, product = (
+        sizes.factor(dim),
+        math.prod(sizes.value_of(s, values) for s in sizes.symbols(dim)),
+    )
     return product * factor.numerator // factor.denominator

@@ -14,6 +14,7 @@ from normc.api.constants import is_constant
 from normc.api.jit import FUNCTIONS
 from normc.api.tracing import flatten, unflatten
 from normc.errors import BadValue
+from normc.torch import writes
 from normc.torch.autograd import needing_grad
 from normc.torch.dynamo import fakes, guards
 from normc.torch.dynamo.nodes import specialize
@@ -70,13 +71,18 @@ def call(handle: str, /, *args: Any, **kwargs: Any) -> Any:
     if function.takes_out and kwargs.pop("out", None) is not None:
         raise BadValue("out: got it under torch.compile, expected none: Inductor places results")
     args, kwargs = tree_map(specialize, (args, kwargs))
-    program, rebuild, arguments, *_ = fakes.trace(function, args, kwargs)
+    traced, arguments, *_ = fakes.trace(function, args, kwargs)
     options = replace(function.options, target=function.options.target or tensors[0].device.type)
-    outputs = operator_for(program, options, needing_grad(arguments))(*arguments)
-    name = _latest[handle] = "_" + f"{handle}{rebuild([...] * len(outputs))}".encode().hex()
+    needed = needing_grad(arguments)
+    if pure := writes.functional(traced.program, needed):
+        operator = operator_for(pure.program, options, needed)
+        outputs = pure.call(lambda given: operator(*given), arguments)
+    else:
+        outputs = operator_for(traced.program, options, needed)(*arguments)
+    name = _latest[handle] = "_" + f"{handle}{traced.outline()}".encode().hex()
     if not hasattr(_Rebuilds, name):
-        setattr(_Rebuilds, name, rebuild)
-    return _tensors(rebuild(outputs))
+        setattr(_Rebuilds, name, traced.rebuild)
+    return _tensors(traced.rebuild(traced.arrays(outputs, arguments)))
 
 
 def _tensors(result: Any) -> Any:

@@ -1,0 +1,208 @@
+"""The record of a structural op, and the ops that convert or rearrange one operand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from normc.ir import pieces, shapes, sizes
+from normc.ir.ops import Traced
+from normc.ir.program import Node
+from normc.ir.task_builder import BUILTIN, Lowered, Memory, TaskBuilder, Term
+
+Ints = Sequence[int]
+
+STRUCTURAL: dict[str, Structural] = {}
+
+
+class Structural:
+    """The defaults are those of an op that passes its one operand on unchanged."""
+
+    name: ClassVar[str]
+    copies = False  # each element of the result is one of an operand's
+    is_view = False  # in torch, the result shares the operand's memory
+    is_invertible = False  # it only rearranges, and its gradient rule undoes that
+    is_differentiable = True
+    converts = False  # it changes the dtype, and so can take a Python number as it is
+    reduces = False
+    companion = ""  # a reduction of the same operand, which `gradient` takes as its last argument
+    of_empty = math.nan  # each element of the result, where the operands have none
+
+    def __init_subclass__(cls, name: str = "") -> None:
+        if name:
+            cls.name = name
+            STRUCTURAL[name] = cls()
+
+    def is_well_shaped(self, node: Node) -> bool:
+        return shapes.broadcast_to([arg.shape for arg in node.args], node.shape)
+
+    def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
+        """The result, whose shape is `shape`."""
+        return arrays[0]
+
+    def gradient(self, g: Traced, y: Traced, /, *operands: Traced) -> Traced:
+        """The first operand's gradient. `g` is that of the result `y`."""
+        return g
+
+    def gradients(self, node: Node) -> Sequence[Callable[..., Traced] | None]:
+        """A rule for each leading operand, as in `Op.gradients`."""
+        return (self.gradient,)
+
+    def added_to(self, total: Traced, g: Traced, node: Node) -> Traced | None:
+        """`total` plus the operand's gradient, if there is a better way to that than to add them."""
+        return None
+
+    def data(self, node: Node) -> Sequence[Node]:
+        """The operands that the result's elements come from, as opposed to indices."""
+        return node.args
+
+    def strides(self, node: Node, strides: Ints, old: Ints, new: Ints) -> Ints:
+        """Strides that order the result's dimensions as `strides` order the operand's."""
+        return strides
+
+    def written(self, node: Node, x: Traced, new: Traced) -> Traced:
+        """The operand `x` of a view, once the view holds `new`."""
+        return self.gradient(new, pieces.value(x, node), x)
+
+    def destinations(self, b: TaskBuilder, node: Node, memory: Memory) -> list[Memory] | None:
+        """Where to store the leading operands so that the result lies in `memory`, if that can be."""
+        return None
+
+    def overlay(self, b: TaskBuilder, node: Node, memory: Memory) -> None:
+        """Store what is left, once the operands are at their `destinations`."""
+
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
+        return b.operand(node)
+
+
+class Cast(Structural, name="cast"):
+    """Rounds to the node's dtype."""
+
+    converts = True
+
+    def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
+        return node.dtype.round(arrays[0])
+
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
+        return b.elementwise(node, lambda x: b.converted(x, node.dtype))
+
+
+class Retype(Structural, name="retype"):
+    """Takes the node's dtype without rounding."""
+
+    converts = True
+
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
+        if node.args[0].dtype.held is node.dtype.held:
+            return b.operand(node)
+        return b.elementwise(node, lambda x: b.converted(x, node.dtype.held))
+
+
+class Normalize(Structural, name="normalize"):
+    """Of (x, rstd) or (x, rstd, mean): `(x - mean) * rstd`.
+
+    Both statistics are x's own, over the axes `attr`. So the gradient goes to x alone, and
+    accounts for them.
+    """
+
+    def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
+        x, rstd, *mean = arrays
+        return (x - mean[0] if mean else x) * rstd
+
+    def gradient(self, g: Traced, xhat: Traced, /, *operands: Traced) -> Traced:
+        _, rstd, *mean = operands
+        axes = xhat._node.attr
+        centered = g - g._reduce("mean", axes) if mean else g
+        return rstd * (centered - xhat * (g * xhat)._reduce("mean", axes))
+
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
+        def rule(*operands: Term) -> Term:
+            x, rstd, *mean = (b.converted(term, node.dtype.held) for term in operands)
+            centered = b.apply("sub", x, *mean, name="centered") if mean else x
+            return b.apply("mul", centered, rstd, attr=BUILTIN, name=node.name)
+
+        return b.elementwise(node, rule)
+
+
+class ViewOp(Structural):
+    copies = is_view = True
+
+
+class Same(ViewOp):
+    def destinations(self, b: TaskBuilder, node: Node, memory: Memory) -> list[Memory] | None:
+        return [memory]
+
+
+class WithLayout(Same, name="layout"):
+    """Its operand. As an output, it is laid out as `attr` says: see `Output.order`."""
+
+    is_invertible = True
+
+
+class Detach(Same, name="detach"):
+    """Its operand, to which no gradient flows."""
+
+    is_differentiable = False
+
+
+class Broadcast(ViewOp, name="broadcast"):
+    """Repeats dimensions of size 1 to the node's shape, which has the same rank."""
+
+    def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
+        return np.broadcast_to(arrays[0], shape)
+
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
+        return b.rearranged(b.operand(node), range(len(node.shape)), node.shape)
+
+
+class Reshape(ViewOp, name="reshape"):
+    """The same elements in the same order, in the node's shape."""
+
+    is_invertible = True
+
+    def is_well_shaped(self, node: Node) -> bool:
+        return sizes.product(node.args[0].shape) == sizes.product(node.shape)
+
+    def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
+        return arrays[0].reshape(shape)
+
+    def gradient(self, g: Traced, y: Traced, /, *operands: Traced) -> Traced:
+        return g._reshape(operands[0]._node.shape)
+
+    def strides(self, node: Node, strides: Ints, old: Ints, new: Ints) -> Ints:
+        return shapes.reshaped_strides(strides, old, new)
+
+    def destinations(self, b: TaskBuilder, node: Node, memory: Memory) -> list[Memory] | None:
+        reshaped = b.regrouped(b.load(memory), node.args[0].shape)
+        found = reshaped and b.memory(reshaped)
+        return [found] if found and found.is_strided else None
+
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
+        reason = "is reshaped across its axes"
+        return b.attempt(node.args[0], lambda x: b.regrouped(x, node.shape), reason)
+
+
+class Permute(ViewOp, name="permute"):
+    """The operand's dimensions in the order `attr`."""
+
+    is_invertible = True
+
+    def is_well_shaped(self, node: Node) -> bool:
+        return node.shape == tuple(node.args[0].shape[i] for i in node.attr)
+
+    def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
+        return arrays[0].transpose(node.attr)
+
+    def gradient(self, g: Traced, y: Traced, /, *operands: Traced) -> Traced:
+        return g.permute([y._node.attr.index(i) for i in range(y.ndim)])
+
+    def strides(self, node: Node, strides: Ints, old: Ints, new: Ints) -> Ints:
+        return [strides[i] for i in node.attr]
+
+    def destinations(self, b: TaskBuilder, node: Node, memory: Memory) -> list[Memory] | None:
+        runs = [memory.runs[node.attr.index(i)] for i in range(len(node.attr))]
+        return [memory._replace(runs=runs)]
+
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
+        return b.rearranged(b.operand(node), node.attr, node.shape)

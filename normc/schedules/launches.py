@@ -1,0 +1,72 @@
+"""Horizontal fusion: kernels that write different parts of one array share a launch.
+
+That makes one launch of a result and its padding, or of the q and k of a packed array.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from normc.passes.access import Access, Buffer, disjoint
+from normc.passes.task import Task
+from normc.schedules.kernel import Kernel
+from normc.schedules.schedule import Schedule, choices
+
+_MOST_KERNELS = 16
+
+
+def grouped(kernels: Sequence[Kernel]) -> list[range]:
+    """The kernels of each launch, by their numbers."""
+    groups: list[range] = []
+    for i, kernel in enumerate(kernels):
+        if groups and _can_join([kernels[k] for k in groups[-1]], kernel):
+            groups[-1] = range(groups[-1].start, i + 1)
+        else:
+            groups.append(range(i, i + 1))
+    return groups
+
+
+def suiting(previous: Kernel, task: Task, schedule: Schedule) -> Schedule | None:
+    """`schedule` with the block size that would let the task's kernel join `previous`, if any."""
+    free = "threads" not in choices(schedule) and _works_alone(previous)
+    joins = (
+        free and _writes_beside(previous.work.task, task) and _independent(previous.work.task, task)
+    )
+    return schedule.threads(previous.geometry.threads) if joins else None
+
+
+def _can_join(group: Sequence[Kernel], kernel: Kernel) -> bool:
+    task = kernel.work.task
+    return (
+        len(group) < _MOST_KERNELS
+        and kernel.geometry.threads == group[0].geometry.threads
+        and all(map(_works_alone, (group[0], kernel)))
+        and _writes_beside(group[-1].work.task, task)
+        and all(_independent(other.work.task, task) for other in group)
+    )
+
+
+def _works_alone(kernel: Kernel) -> bool:
+    """Whether its blocks need nothing of each other."""
+    return kernel.geometry.merge_via not in ("cluster", "gang")
+
+
+def _writes_beside(a: Task, b: Task) -> bool:
+    return not {s.access.buffer for s in a.stores}.isdisjoint(s.access.buffer for s in b.stores)
+
+
+def _independent(a: Task, b: Task) -> bool:
+    """Only a scatter's stores can meet another's, but any load can."""
+
+    def memory(access: Access) -> Buffer:
+        return access.buffer.alias or access.buffer
+
+    for ours, theirs in ((a, b), (b, a)):
+        scatters = [store.access for store in theirs.stores if store.access.lookup]
+        for written in (store.access for store in ours.stores):
+            met = (
+                other for other in (*theirs.loads, *scatters) if memory(other) is memory(written)
+            )
+            if not all(disjoint(written, other) for other in met):
+                return False
+    return True
