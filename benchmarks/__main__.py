@@ -1,4 +1,4 @@
-"""Times normc on a GPU, beside the copy floor, PyTorch eager, torch.compile and Liger."""
+"""Times normc on a GPU beside the copy floor, eager PyTorch, torch.compile, Liger and cuDNN."""
 
 import argparse
 import fnmatch
@@ -11,15 +11,15 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.contenders import PEERS
+from benchmarks.contenders import OURS, PEERS
 from benchmarks.measure import Row, describe_machine, measure, warm
 from benchmarks.processes import Lost, run_in_turn, run_together
-from benchmarks.timing import gpu_works
-from benchmarks.workloads import BY_NAME, MODES, SWEEP, WORKLOADS
+from benchmarks.timing import gpu_works, warm_up
+from benchmarks.workloads import BY_NAME, MODES, NEIGHBOURS, SWEEP, WORKLOADS
 
 # Slowest to compile first. normc is last, since a worker whose kernel faults fails all its later
 # tasks. Tuning is left out, since it needs the GPU to itself.
-WARMED = ("compile", "liger", "floor", "normc", "symbolic")
+WARMED = ("compile", "liger", "floor", "backend", "normc", "symbolic")
 TUNING_SECONDS = 120
 
 
@@ -28,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(argv)
     tasks = [
         (name, mode)
-        for name in options.only or [w.name for w in (SWEEP if options.sweep else WORKLOADS)]
+        for name in options.only
+        or [w.name for w in (SWEEP if options.sweep else WORKLOADS + NEIGHBOURS)]
         for mode in options.modes
         if BY_NAME[name].target(mode)
     ]
@@ -45,12 +46,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         warmed = run_together(calls, options.workers, options.timeout)
         print(f"Compiled {warmed} of {len(calls)} in {time.monotonic() - start:.0f} s", flush=True)
 
-    calls = [describe_machine, *(partial(measure, *task, selected) for task in tasks)]
+    calls = [describe_machine, warm_up, *(partial(measure, *task, selected) for task in tasks)]
     results = run_in_turn(calls, gpu_works, options.timeout + TUNING_SECONDS * options.tuned)
     machine = next(results)
     if isinstance(machine, Lost) or not machine["card"]:
         results.close()
         sys.exit("This benchmark needs an NVIDIA GPU and a CUDA build of torch.")
+    next(results)
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     print(f"{machine['card']}; {versions}\n{report.header(selected)}", flush=True)
 
@@ -70,8 +72,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--only", type=_names(list(BY_NAME)), help="workloads or sweep rows: NAME,NAME; globs too")
     add("--sweep", action="store_true", help="time the sweep instead of the workloads")
-    add("--peers", type=_names([*PEERS, "none"]), default=PEERS, help="eager,compile,liger or none")
+    add("--peers", type=_names([*PEERS, "none"]), default=PEERS, help=f"{','.join(PEERS)} or none")
     add("--modes", type=_names(MODES), default=MODES, help="forward,train")
+    add("--no-backend", dest="backend", action="store_false", help="leave out backend='normc'")
     add("--tuned", action="store_true", help="also time normc with tune=True")
     add("--symbolic", action="store_true", help="also time normc with symbolic sizes")
     add("--json", type=Path, metavar="FILE", help="write all figures here, after each row")
@@ -97,10 +100,11 @@ def _names(known: Sequence[str]) -> Callable[[str], list[str]]:
 
 def _contenders(options: argparse.Namespace) -> list[str]:
     peers = [peer for peer in PEERS if peer in options.peers]
-    if "liger" in peers and importlib.util.find_spec("liger_kernel") is None:
-        print("Liger is left out: liger_kernel is not installed.", flush=True)
-        peers.remove("liger")
-    return ["normc", *(extra for extra in ("tuned", "symbolic") if getattr(options, extra)), *peers]
+    for peer, package in (("liger", "liger_kernel"), ("cudnn", "cudnn")):
+        if peer in peers and importlib.util.find_spec(package) is None:
+            print(f"The peer {peer} is left out: {package} is not installed.", flush=True)
+            peers.remove(peer)
+    return ["normc", *(extra for extra in OURS[1:] if getattr(options, extra)), *peers]
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def check(workload: Workload, fn: Function, mode: str, device: str = "cuda") -> 
         _silence_corner(job.before_corner, inputs)
     wide = replace(
         inputs,
-        operands=tuple(operand.double() for operand in inputs.operands),
+        operands=tuple(x.double() if x.is_floating_point() else x for x in inputs.operands),
         output_gradients=tuple(gradient.double() for gradient in inputs.output_gradients),
     )
     actual, exact = step(fn, mode, inputs), step(job.exact, mode, wide)
@@ -61,6 +61,20 @@ def check(workload: Workload, fn: Function, mode: str, device: str = "cuda") -> 
         for name, got, want in zip(outputs + gradients, actual, exact, strict=True)
     ]
     return Accuracy((*errors, *_running_errors(job, inputs, wide)))
+
+
+def check_beside(workload: Workload, fn: Function, eager: Function, mode: str) -> Accuracy:
+    """For `fn` compiled from `eager`, whose own casts round too. So it may be as far off."""
+    torch.manual_seed(0)
+    if (ours := check(workload, fn, mode)).passed:
+        return ours
+    torch.manual_seed(0)
+    errors = []
+    for error, theirs in zip(ours.errors, check(workload, eager, mode).errors, strict=True):
+        allowed = ROUNDING_MARGIN * theirs.relative_l2
+        share = min(error.share_of_tolerance, error.relative_l2 / allowed if allowed else math.inf)
+        errors.append(replace(error, share_of_tolerance=share))
+    return Accuracy(tuple(errors))
 
 
 def _silence_corner(before_corner: Function, inputs: InputSet) -> None:
@@ -92,7 +106,7 @@ def _error(name: str, actual: Tensor, exact: Tensor, by_element: bool) -> Error:
         allowed = RELATIVE_ERROR[dtype] * size
     else:
         allowed = ROUNDING_MARGIN * (exact.to(dtype).double() - exact).norm().item()
-    share = error / allowed
+    share = error and (error / allowed if allowed else math.inf)  # a copy may have no error
     if by_element:
         rtol, atol = (ELEMENT_TOLERANCE | FP8_TOLERANCE)[dtype]
         share = max(share, difference.abs_().div_(exact.abs().mul_(rtol).add_(atol)).max().item())

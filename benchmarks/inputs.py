@@ -39,7 +39,7 @@ def make_sets(workload: Workload, count: int | None = None, device: str = "cuda"
         InputSet(
             tuple(_draw(operand, device) for operand in job.operands),
             tuple(operand.trained for operand in job.operands),
-            tuple(_draw(y, device) for _ in range(job.traffic.writes)),
+            tuple(_draw(output, device) for output in job.outputs or [y] * job.traffic.writes),
         )
         for _ in range(count)
     ]
@@ -66,6 +66,11 @@ def as_tuple(results: object) -> tuple:
 
 def _draw(operand: Operand, device: str) -> Tensor:
     dtype, shape = getattr(torch, operand.dtype), operand.shape
+    if operand.role == "seed":
+        return torch.randint(2**62, shape, device=device)
+    if operand.role in ("halves", "pairs"):
+        half = torch.empty((shape[0], shape[1] // 2), dtype=dtype, device=device).uniform_(-1, 1)
+        return torch.stack([half, half], 1 if operand.role == "halves" else 2).flatten(1)
     if operand.layout == "channels_last":
         empty = torch.empty((shape[0], *shape[2:], shape[1]), dtype=dtype, device=device)
         return empty.normal_(*UNIT_SCALE[operand.role]).movedim(-1, 1).detach()

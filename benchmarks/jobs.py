@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import normc as nc
+from benchmarks import cudnn_norms
 from tests import support
 
 Function = Callable[..., Any]
@@ -21,13 +22,16 @@ LIGER_MAX_WIDTH = 65536
 
 @dataclass(frozen=True)
 class Operand:
-    """An argument of a job. Its role says how to draw it, and "mean" and "var" have no gradient."""
+    """An argument of a job. Its role says how to draw it, and whether it has a gradient.
+
+    "halves" and "pairs" are RoPE's tables, which hold each number twice.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: str
     layout: str = "contiguous"
-    role: Literal["data", "weight", "bias", "mean", "var"] = "data"
+    role: Literal["data", "weight", "bias", "mean", "var", "halves", "pairs", "seed"] = "data"
     varying: tuple[int, ...] = ()  # the axes whose size a deployed model sees change
 
     @property
@@ -36,19 +40,21 @@ class Operand:
 
     @property
     def trained(self) -> bool:
-        return self.role not in ("mean", "var")
+        return self.role in ("data", "weight", "bias")
 
 
 @dataclass(frozen=True)
 class Traffic:
     """The bytes that a job cannot avoid moving, counted in tensors of x's shape.
 
-    Backward reads one saved tensor and a gradient for each one written, and writes dx.
+    By default backward reads one saved tensor and a gradient for each one written, and writes dx.
     """
 
     reads: int = 1
     writes: int = 1
     written_dtype: str | None = None  # where it is not x's
+    backward: tuple[int, int] | None = None  # its reads and writes
+    elements: int | None = None  # in each tensor, if the floor needs tensors of its own
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,8 @@ class Job:
     before_corner: Function | None = None  # the exact input of an activation with a corner at 0
     updated: Function | None = None  # the exact running statistics after a call
     output_layout: str | None = None  # where it is not x's
+    outputs: tuple[Operand, ...] = ()  # where they have not x's shape
+    cudnn: Function | None = None
 
     @property
     def x(self) -> Operand:
@@ -91,8 +99,16 @@ def layer_norm(x: Operand) -> Job:
     def liger(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return _liger().LigerLayerNormFunction.apply(x, weight, bias, 1e-5)
 
-    operands = (x, *_affine(x.shape[-1], x.dtype))
-    return Job("layer norm", operands, normc, eager, support.layer_norm, liger)
+    operands = (x, *affine(x.shape[-1], x.dtype))
+    return Job(
+        "layer norm",
+        operands,
+        normc,
+        eager,
+        support.layer_norm,
+        liger,
+        cudnn=cudnn_norms.layer_norm,
+    )
 
 
 def channel_layer_norm(x: Operand) -> Job:
@@ -105,7 +121,7 @@ def channel_layer_norm(x: Operand) -> Job:
     def exact(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return support.layer_norm(x, weight, bias, axes=1)
 
-    operands = (x, *_affine(x.shape[1], x.dtype))
+    operands = (x, *affine(x.shape[1], x.dtype))
     return Job("layer norm over channels", operands, normc, eager, exact)
 
 
@@ -150,9 +166,10 @@ def rms_norm(x: Operand) -> Job:
         in_place = False
         return _liger().LigerRMSNormFunction.apply(x, weight, 1e-6, 0.0, "llama", in_place)
 
-    weight, _ = _affine(x.shape[-1], x.dtype)
+    weight, _ = affine(x.shape[-1], x.dtype)
     fits = x.shape[-1] <= LIGER_MAX_WIDTH
-    return Job("RMS norm", (x, weight), normc, eager, support.rms_norm, liger if fits else None)
+    job = Job("RMS norm", (x, weight), normc, eager, support.rms_norm, liger if fits else None)
+    return replace(job, cudnn=cudnn_norms.rms_norm)
 
 
 def add_rms_norm(x: Operand) -> Job:
@@ -176,7 +193,7 @@ def add_rms_norm(x: Operand) -> Job:
         function = _liger().LigerFusedAddRMSNormFunction
         return function.apply(x, residual, weight, 1e-6, 0.0, "llama", False)
 
-    weight, _ = _affine(x.shape[-1], x.dtype)
+    weight, _ = affine(x.shape[-1], x.dtype)
     operands = (x, replace(x, name="residual"), weight)
     return Job("add + RMS norm", operands, normc, eager, exact, liger, Traffic(reads=2, writes=2))
 
@@ -197,7 +214,7 @@ def rms_norm_to_fp8(x: Operand) -> Job:
         scale = (y.abs().amax(-1, keepdim=True) / FP8_MAX).clamp(min=LEAST_SCALE)
         return y / scale, scale
 
-    weight, _ = _affine(x.shape[-1], x.dtype)
+    weight, _ = affine(x.shape[-1], x.dtype)
     traffic = Traffic(written_dtype="float8_e4m3fn")
     return Job("RMS norm, scaled by row to fp8", (x, weight), normc, eager, exact, traffic=traffic)
 
@@ -219,7 +236,7 @@ def group_norm(
     def exact(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return support.group_norm(x, groups, weight, bias)
 
-    operands = (x, *_affine(x.shape[1], parameters or x.dtype))
+    operands = (x, *affine(x.shape[1], parameters or x.dtype))
     job = Job(f"group norm ({groups})", operands, normc, eager, exact, liger)
     return _activated(job, activation) if activation else job
 
@@ -231,7 +248,7 @@ def instance_norm(x: Operand, activation: str) -> Job:
     def eager(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.instance_norm(x, weight=weight, bias=bias)
 
-    operands = (x, *_affine(x.shape[1], "float32"))
+    operands = (x, *affine(x.shape[1], "float32"))
     job = Job("instance norm", operands, normc, eager, support.instance_norm)
     return _activated(job, activation)
 
@@ -243,7 +260,7 @@ def batch_norm(x: Operand, activation: str) -> Job:
     def eager(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.batch_norm(x, None, None, weight, bias, training=True)
 
-    operands = (x, *_affine(x.shape[1], "float32"))
+    operands = (x, *affine(x.shape[1], "float32"))
     return _activated(Job("batch norm", operands, normc, eager, support.batch_norm), activation)
 
 
@@ -266,7 +283,7 @@ def running_batch_norm(x: Operand, activation: str, *, training: bool = True) ->
 
     operands = (
         x,
-        *_affine(x.shape[1], "float32"),
+        *affine(x.shape[1], "float32"),
         Operand("mean", x.shape[1:2], "float32", role="mean"),
         Operand("var", x.shape[1:2], "float32", role="var"),
     )
@@ -276,9 +293,7 @@ def running_batch_norm(x: Operand, activation: str, *, training: bool = True) ->
 
 def turned(job: Job) -> Job:
     """`job` with its output in the other layout, as when the code after a norm can see strides."""
-    last = torch.channels_last if len(job.x.shape) == 4 else torch.channels_last_3d
     layout = "channels_last" if job.x.layout == "contiguous" else "contiguous"
-    order = torch.contiguous_format if layout == "contiguous" else last
 
     @functools.wraps(job.normc)
     def normc(*operands: Any, **named: Any) -> Any:
@@ -288,13 +303,12 @@ def turned(job: Job) -> Job:
         job,
         description=f"{job.description}, written {layout.replace('_', '-')}",
         normc=normc,
-        eager=lambda *operands: job.eager(*operands).contiguous(memory_format=order),
         liger=None,
         output_layout=layout,
     )
 
 
-def _affine(channels: int, dtype: str) -> tuple[Operand, Operand]:
+def affine(channels: int, dtype: str) -> tuple[Operand, Operand]:
     return (
         Operand("weight", (channels,), dtype, role="weight"),
         Operand("bias", (channels,), dtype, role="bias"),

@@ -13,12 +13,19 @@ from typing import Any
 import torch
 
 from benchmarks import contenders, timing
-from benchmarks.accuracy import Accuracy, check
-from benchmarks.floors import floor, floor_steps
+from benchmarks.accuracy import Accuracy, check, check_beside
+from benchmarks.floors import floor, floor_inputs, floor_steps
 from benchmarks.inputs import InputSet, make_sets, step
 from benchmarks.workloads import BY_NAME
 
-PACKAGES = ("normc", "triton", "liger_kernel", "cuda-bindings", "nvidia-cuda-nvrtc")
+PACKAGES = (
+    "normc",
+    "triton",
+    "liger_kernel",
+    "nvidia-cudnn-frontend",
+    "cuda-bindings",
+    "nvidia-cuda-nvrtc",
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ def warm(name: str, mode: str, contender: str) -> None:
     (inputs,) = make_sets(workload, 1)
     if contender == "floor":
         for run in floor_steps(workload, mode):
-            run(inputs)
+            run(floor_inputs(workload, inputs))
     elif (fn := contenders.build(contender, workload.job)) is not None:
         step(fn, mode, inputs)
     torch.cuda.synchronize()
@@ -87,7 +94,12 @@ def _measure_contender(row: Row, contender: str, sets: Sequence[InputSet]) -> No
     if fn is None:
         return
     run = functools.partial(step, fn, row.mode)
-    if contender in contenders.OURS:
+    if contender == "backend":
+        # It draws a seed of its own, so no reference has its mask.
+        if all(operand.role != "seed" for operand in workload.job.operands):
+            eager = contenders.build("eager", workload.job)
+            row.accuracy[contender] = check_beside(workload, fn, eager, row.mode)
+    elif contender in contenders.OURS:
         row.accuracy[contender] = check(workload, fn, row.mode)
     row.us[contender] = timing.device_time(run, sets)
     if row.mode == "train":

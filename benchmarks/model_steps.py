@@ -89,15 +89,71 @@ def _llama_block(tiny: bool) -> Built:
     return LlamaModel(config), {"inputs_embeds": torch.randn(4, tokens, width)}
 
 
+class _Decode(nn.Module):
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        self.vae = vae
+
+    def forward(self, z: Tensor) -> Tensor:
+        return self.vae.decode(z, return_dict=False)[0]
+
+
+def _wan_vae(tiny: bool) -> Built:
+    """Wan 2.1's decoder on 13 frames of 480×832."""
+    from diffusers import AutoencoderKLWan
+
+    vae = AutoencoderKLWan(**({"base_dim": 8, "num_res_blocks": 1} if tiny else {}))
+    return _Decode(vae), {"z": torch.randn((1, 16, 2, 2, 2) if tiny else (1, 16, 4, 60, 104))}
+
+
+def _qwen3(tiny: bool) -> Built:
+    """Two layers of Qwen3 0.6B."""
+    from transformers import Qwen3Config, Qwen3Model
+
+    width, tokens = (32, 8) if tiny else (1024, 2048)
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "head_dim": width // 8}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
+    config = Qwen3Config(vocab_size=8, num_hidden_layers=2, use_cache=False, **sizes, **heads)
+    return Qwen3Model(config), {"inputs_embeds": torch.randn(8, tokens, width)}
+
+
+def _bert(tiny: bool) -> Built:
+    """Two layers of BERT base, with its dropout."""
+    from transformers import BertConfig, BertModel
+
+    small = {"hidden_size": 24, "intermediate_size": 32} if tiny else {}
+    model = BertModel(BertConfig(num_hidden_layers=2, **small), add_pooling_layer=False)
+    return model, {"input_ids": torch.randint(30000, (2, 8) if tiny else (64, 512))}
+
+
+def _flux(tiny: bool) -> Built:
+    """One double block and two single ones, on a 1024×1024 image."""
+    from diffusers import FluxTransformer2DModel
+
+    heads, image, text = (1, 8, 4) if tiny else (24, 4096, 512)
+    model = FluxTransformer2DModel(num_layers=1, num_single_layers=2, num_attention_heads=heads)
+    return model, {
+        "hidden_states": torch.randn(1, image, 64),
+        "encoder_hidden_states": torch.randn(1, text, 4096),
+        "pooled_projections": torch.randn(1, 768),
+        "timestep": torch.rand(1),
+        "img_ids": torch.randint(64, (image, 3)).float(),
+        "txt_ids": torch.zeros(text, 3),
+    }
+
+
+_AS_LOADED = LAYOUTS[1:]
 MODELS = {
     "vae-decode": Model(_vae_decode, train=False, autocast=False, gigabytes=5, target=1.15),
     "vae-train": Model(_vae_train, train=True, autocast=True, gigabytes=12, target=1.15),
     "sd-unet": Model(_sd_unet, train=False, autocast=False, gigabytes=2),
     "unet-3d": Model(_unet_3d, train=True, autocast=True, gigabytes=9, target=1.15),
     "resnet-50": Model(_resnet_50, train=True, autocast=True, gigabytes=7),
-    "llama-block": Model(
-        _llama_block, train=True, autocast=False, gigabytes=4, layouts=LAYOUTS[1:]
-    ),
+    "llama-block": Model(_llama_block, train=True, autocast=False, gigabytes=4, layouts=_AS_LOADED),
+    "wan-vae": Model(_wan_vae, False, False, gigabytes=10, target=1.3, layouts=_AS_LOADED),
+    "qwen3": Model(_qwen3, True, False, gigabytes=4, target=1.0, layouts=_AS_LOADED),
+    "bert": Model(_bert, True, False, gigabytes=6, target=1.0, layouts=_AS_LOADED),
+    "flux": Model(_flux, False, False, gigabytes=3, target=1.0, layouts=_AS_LOADED),
 }
 
 

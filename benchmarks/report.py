@@ -14,7 +14,7 @@ from benchmarks.workloads import BY_NAME, MODES
 
 # A row is behind a peer when it is slower by more than both of these.
 PEER_MARGIN, PEER_MARGIN_US = 0.03, 0.5
-TUNED_GAIN, SYMBOLIC_COST = 1.05, 1.10
+TUNED_GAIN, SYMBOLIC_COST, BACKEND_COST = 1.05, 1.10, 1.10
 WEIGHED = ("normc", "eager", "compile")
 LEGEND = """\
 Times are in microseconds. gain: the best peer's time over normc's. error: the share of the
@@ -134,6 +134,10 @@ def _remarks(row: Row) -> list[str]:
         remarks.append(f"tuning gains {ratio - 1:.0%}")
     if (ratio := _ratio(row, "symbolic", "normc")) and ratio > SYMBOLIC_COST:
         remarks.append(f"symbolic sizes cost {ratio - 1:.0%}")
+    if (ratio := _ratio(row, "backend", "normc")) and ratio > BACKEND_COST:
+        remarks.append(f"the backend takes {ratio - 1:.0%} longer than `nc.jit`")
+    if (ratio := _ratio(row, "backend", "compile")) and ratio > 1 + PEER_MARGIN:
+        remarks.append(f"the backend takes {ratio - 1:.0%} longer than Inductor alone")
     ours, *peers = (row.peak_bytes.get(c) for c in WEIGHED)
     if ours and (least := min(filter(None, peers), default=ours)) < ours:
         remarks.append(f"peak memory is {(ours - least) / 1e6:.3g} MB above a peer's")

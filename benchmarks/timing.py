@@ -14,6 +14,7 @@ from benchmarks.inputs import InputSet
 Step = Callable[[InputSet], object]
 REPLAY_MS = 4.0
 FEWEST_REPLAYS = 5
+WARM_UP_SECONDS = 2.0
 # A capture cannot take memory back from torch's cache, so the cache must leave it room.
 MOST_CACHED_SHARE = 0.7
 
@@ -25,6 +26,14 @@ def device_time(run: Step, sets: Sequence[InputSet]) -> float:
     replays = max(FEWEST_REPLAYS, math.ceil(REPLAY_MS / min(_replay_ms(graph, 2))))
     # The first half brings the clocks up.
     return statistics.median(_replay_ms(graph, 2 * replays)[replays:]) * 1e3 / len(sets)
+
+
+def warm_up() -> None:
+    """Keeps the card busy for a while. One that has just started can be three times as slow."""
+    if torch.cuda.is_available():
+        x, end = torch.ones(2**28, device="cuda"), time.monotonic() + WARM_UP_SECONDS
+        while time.monotonic() < end:
+            x.neg_()[0].item()
 
 
 def count_launches(run: Step, inputs: InputSet) -> int:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from benchmarks import jobs
+from benchmarks import jobs, neighbours
 from benchmarks.jobs import Job, images, rows
 
 MODES = ("forward", "train")
@@ -75,6 +75,35 @@ _TARGETED = (
     ("unet-16", jobs.group_norm(images((2, 1280, 16, 16), FP16, LAST), "silu"), SMALL),
 )
 
+MIXED = Target(1.85), Target(1.90)
+_NEIGHBOURS = (
+    ("qk-rope", neighbours.qk_rope(rows((16384, 5120), BF16), q_heads=32), HARD_ROW),
+    ("joint-rope", neighbours.joint_rope(rows((2, 4096, 24, 128), BF16), 512), HARD_ROW),
+    ("drop-add-ln", neighbours.dropout_add_layer_norm(rows((32768, 1024), BF16)), HARD_ROW),
+    (
+        "l2-video",
+        neighbours.l2_video(images((1, 96, 4, 480, 832), BF16)),
+        (Target(1.25), Target(1.70)),
+    ),
+    ("gated-rms", neighbours.gated_rms_norm(rows((8192, 8192), BF16), 1024), HARD_ROW),
+    ("gate-modulate", neighbours.gate_modulate(rows((4, 4096, 3072), BF16)), HARD_ROW),
+    (
+        "cat-gn",
+        neighbours.cat_group_norm(images((8, 640, 64, 64), BF16, LAST), 320),
+        (Target(1.50), Target(1.70)),
+    ),
+    (
+        "mixed-unet",
+        jobs.turned(jobs.group_norm(images((32, 640, 32, 32), BF16, LAST), "silu")),
+        MIXED,
+    ),
+    (
+        "mixed-vae",
+        jobs.turned(jobs.group_norm(images((1, 128, 1024, 1024), BF16, LAST), "silu")),
+        MIXED,
+    ),
+)
+
 _SWEPT = {
     "ln-swin": jobs.layer_norm(rows((64, 3136, 96), BF16)),
     "ln-pairs": jobs.layer_norm(rows((384, 384, 128), FP32)),
@@ -130,9 +159,10 @@ _SWEPT = {
 }
 
 WORKLOADS = tuple(Workload(name, job, *targets) for name, job, targets in _TARGETED)
+NEIGHBOURS = tuple(Workload(name, job, *targets) for name, job, targets in _NEIGHBOURS)
 # The sweep looks for cliffs: a row behind a peer, or a large forward above twice the floor.
 SWEEP = tuple(
     Workload(name, job, Target(2.0) if job.x.nbytes > 32e6 else PEERS_ONLY, PEERS_ONLY)
     for name, job in _SWEPT.items()
 )
-BY_NAME = {workload.name: workload for workload in WORKLOADS + SWEEP}
+BY_NAME = {workload.name: workload for workload in WORKLOADS + NEIGHBOURS + SWEEP}

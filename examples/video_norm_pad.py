@@ -1,4 +1,4 @@
-"""What comes before each convolution of a video VAE, as one kernel: L2 norm, SiLU, causal padding."""
+"""The step before a convolution of a video VAE, as one kernel: L2 norm, SiLU, causal padding."""
 
 import torch
 import torch.nn.functional as F

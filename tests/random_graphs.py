@@ -287,7 +287,7 @@ class IndexingBuilder(Builder):
     def step(self, x):
         steps = (self.joined, self.padded, self.rotated, self.dropped, self.gathered, self.written)
         steps += (self.joined, self.rotated, self.view, self.counted, self.function)
-        fits = 0 < self.count(*x._node.shape) and x.ndim < 7
+        fits = self.count(*x._node.shape) > 0 and x.ndim < 7
         return self.rng.choice(steps)(x) if fits and self.chance(0.6) else super().step(x)
 
     def indices(self, shape, low, high, name="index"):

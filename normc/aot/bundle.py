@@ -43,7 +43,7 @@ class Bundle:
 
 
 def row_stride(slot: int, node: Node) -> Size:
-    """The stride of a strided input's first axis. Its symbol counts vectors, so rows are aligned."""
+    """A strided input's first stride. Its symbol counts vectors, so rows are aligned."""
     return Size(Fraction(VECTOR_BYTES // node.dtype.itemsize), (f"stride of {slot}",))
 
 

@@ -143,6 +143,9 @@ def _probes(program: Program) -> Iterator[Values]:
         choices.append(nearest[: int(_MOST_PROBES ** (1 / len(program.symbols)))])
     for point in sorted(itertools.product(*choices), key=lambda p: sum(far for far, _ in p)):
         values = {name: value for name, (_, value) in zip(program.symbols, point, strict=True)}
-        refused = (sizes.evaluate(check.size, values) in check.refused for check in program.checks)
-        if not values or (_largest(program, values) <= _MOST_BYTES and not any(refused)):
+        try:
+            program.check_sizes(values)
+        except BadValue:
+            continue
+        if not values or _largest(program, values) <= _MOST_BYTES:
             yield values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ from normc.ir.symbolic import as_float, as_int
 
 Out = Mapping[int, tuple[str, Any]]  # the name and the array for each slot that `out=` fills
 
-_TYPICAL_SIZE = 64
+_TYPICAL_SIZE, _MOST_TRIES = 64, 4096
 
 
 def bind_arguments(
@@ -144,6 +145,12 @@ def example_sizes(program: Program, given: object) -> dict[str, int]:
         values[name] = as_int(value, f"sizes[{name!r}]")
         if not 0 <= values[name] <= sizes.MAX_ELEMENTS:
             raise BadValue(f"sizes[{name!r}]: got {value}, expected 0 or more, and at most 2**56")
+    # A sum, such as (n + 8)/24, may be whole only for other values.
+    free = [name for name in values if name not in given]
+    for name, more in itertools.product(free, range(min(multiple, _MOST_TRIES))):
+        with suppress(BadValue):
+            program.check_sizes(tried := {**values, name: values[name] + more})
+            return tried
     try:
         program.check_sizes(values)
     except BadValue as error:

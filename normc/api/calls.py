@@ -37,7 +37,7 @@ Warm = Callable[[Sequence[Any], list[int]], "tuple[Any, ...] | None"]
 """Takes scanned values and their pointers. Returns None if arrays may overlap."""
 
 Limits = Mapping[str, tuple[float, str]]
-"""For scalar inputs that must not be negative: the largest value, and the words for what is right."""
+"""For scalar inputs that must not be negative: the largest value, and the error's words."""
 
 _EPS, _PROBABILITY = (math.inf, "an eps that is 0 or more"), (1.0, "a probability from 0 to 1")
 _Value = TypeVar("_Value")

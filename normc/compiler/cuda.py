@@ -60,7 +60,7 @@ def make_variant(
             return wary.choose(task, own, binding)
 
         for each in planner.plan(tasks, buffers[: len(program.arrays)], choose):
-            planned.append(each)  # noqa: PERF402 (`choose` reads the list meanwhile)
+            planned.append(each)  # one at a time, since `choose` reads the list
         groups = launches.grouped([kernel for _, kernel in planned])
         variant = _generate(program, layouts, buffers, planned, groups, chooser)
         keys = [(position, kernel.geometry) for position, kernel in planned]

@@ -1,4 +1,4 @@
-"""Writes to traced values. As in torch, a write to a view reaches its array and every other view."""
+"""Writes to traced values. As in torch, a write to a view reaches its array and other views."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from normc.ir.program import Node
 from normc.ir.structural import STRUCTURAL
 
 _UNCERTAIN = (
-    "torch would make a copy here for some strides and a view for others, as it does when it merges "
+    "torch would make a copy here for some strides and a view for others, as when it merges "
     "the axes of a slice; write `x = x + y`, or take the view after the write"
 )
 

@@ -142,8 +142,8 @@ def scatter(cache: Value, slots: Value, values: Operand) -> None:
 def rope(x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
     """Rotary position embedding of the first `2 * cos.shape[-1]` features, in x's dtype.
 
-    A pair (a, b) becomes (a·cos - b·sin, b·cos + a·sin). Feature i is paired with i + cos.shape[-1],
-    or if `interleaved`, 2i with 2i + 1. `cos` and `sin` broadcast against x's other axes.
+    A pair (a, b) becomes (a·cos - b·sin, b·cos + a·sin). Feature i goes with
+    i + cos.shape[-1], or if `interleaved`, 2i with 2i + 1. `cos` and `sin` broadcast to x.
     """
     graph = graph_of("rope", x)
     cos, sin = graph._operand(cos, "rope: cos"), graph._operand(sin, "rope: sin")

@@ -62,7 +62,7 @@ class Results:
         return STRUCTURAL[node.op].destinations(self._b, node, memory)
 
     def _is_masked(self, node: Node) -> bool:
-        """Whether it is a part of rows that are worked out whole, and so is stored from their loop."""
+        """Whether it is a part of rows that are worked out whole, so that their loop stores it."""
         whole = self._b.lowered(node.args[0]) if node.op == "slice" else None
         if not whole or self._b.memory(whole):
             return False

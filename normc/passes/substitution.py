@@ -15,7 +15,7 @@ A = TypeVar("A", bound=Affine)
 
 @dataclass(frozen=True)
 class Substitution:
-    """Puts `start + step * j` in the place of `i`, where i counts through `old` and j through `new`.
+    """Puts `start + step * j` in place of `i`, where i counts through `old` and j through `new`.
 
     Whatever depends on `old` must step evenly through it. If `masked`, that number may fall outside
     i's range, and loads are then given a bound.

@@ -40,7 +40,7 @@ def backend(
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="normc")`.
 
-    `options` takes the keywords of `normc.compile`, and `mode` goes to Inductor.
+    `options` takes `exclude`, `include` and the keywords of `normc.compile`. `mode` is Inductor's.
     """
     from normc.torch.dynamo.compiler import compile_graph
 

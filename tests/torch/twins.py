@@ -9,7 +9,8 @@ from tests.conftest import HAS_GPU
 from tests.support import randn
 
 # Without a GPU the interpreter stands in for the kernels, which would take most of the time.
-OPTIONS = None if HAS_GPU else {"target": "numpy"}
+DEFAULTS = {} if HAS_GPU else {"target": "numpy"}
+OPTIONS = {**DEFAULTS, "include": "*"}  # also the norms that would be faster left alone
 
 
 def compiled(model, **keywords):

@@ -77,10 +77,10 @@ __device__ __forceinline__ float unpack(Float8E5M2, const unsigned* words, int j
 template <int MANTISSA, int BIAS> __device__ unsigned encode_float8(float x, float largest) {
   constexpr int DROPPED = 23 - MANTISSA;
   const float size = fmin(fabs(x), largest);
-  const unsigned bits = __float_as_uint(size), sign = __float_as_uint(x) >> 24 & 0x80;
+  const unsigned bits = __float_as_uint(size), top = __float_as_uint(x) >> 24 & 0x80;
   if (x != x) return 0x7f;
-  if (bits < (128 - BIAS) << 23) return sign | unsigned(rint(size * (1 << (BIAS - 1 + MANTISSA))));
-  return sign | (bits - ((127 - BIAS) << 23) + (1 << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED;
+  if (bits < (128 - BIAS) << 23) return top | unsigned(rint(size * (1 << (BIAS - 1 + MANTISSA))));
+  return top | (bits - ((127 - BIAS) << 23) + (1 << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED;
 }
 
 //: encode_int8

@@ -50,7 +50,7 @@ class Structural:
         return (self.gradient,)
 
     def added_to(self, total: Traced, g: Traced, node: Node) -> Traced | None:
-        """`total` plus the operand's gradient, if there is a better way to that than to add them."""
+        """`total` plus the operand's gradient, if there is a better way than to add them."""
         return None
 
     def data(self, node: Node) -> Sequence[Node]:
@@ -66,7 +66,7 @@ class Structural:
         return self.gradient(new, pieces.value(x, node), x)
 
     def destinations(self, b: TaskBuilder, node: Node, memory: Memory) -> list[Memory] | None:
-        """Where to store the leading operands so that the result lies in `memory`, if that can be."""
+        """Where the leading operands go so that the result lies in `memory`, if anywhere."""
         return None
 
     def overlay(self, b: TaskBuilder, node: Node, memory: Memory) -> None:

@@ -124,7 +124,7 @@ class Gather(Structural, name="gather"):
 
 
 class Scatter(Structural, name="scatter"):
-    """Of (table, values, index): the table with these rows replaced. A negative index is skipped."""
+    """Of (table, values, index): the table with these rows replaced. It skips negative ones."""
 
     copies = True
 
@@ -194,7 +194,7 @@ class Positions(Generated, name="positions"):
 
 
 class Random(Generated, name="random"):
-    """Of a seed: uniform numbers from 0 to below 1, from the stream `attr`. See `philox.uniform`."""
+    """Of a seed: uniform numbers from 0 to below 1, as `philox.uniform` of the stream `attr`."""
 
     def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
         return philox.uniform(np, int(arrays[0]), node.attr, super().numpy(np, node, shape))

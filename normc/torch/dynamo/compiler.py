@@ -7,37 +7,73 @@ import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from normc.api.jit import jit
 from normc.api.options import Options
-from normc.errors import BadValue
+from normc.errors import BadType, BadValue
 from normc.ir.graph import finish
 from normc.ir.program import Program
-from normc.torch.dynamo import canonical, inductor, nodes, regions, reporting, strides, traced
+from normc.schedules.schedule import Schedule
+from normc.torch.dynamo import (
+    canonical,
+    growth,
+    inductor,
+    nodes,
+    regions,
+    reporting,
+    strides,
+    traced,
+)
 from normc.torch.dynamo.nodes import example, op_of
-from normc.torch.dynamo.operators import operator_for, output_orders
+from normc.torch.dynamo.operators import describing, operator_for, output_orders
 from normc.torch.dynamo.regions import Region
 from normc.torch.dynamo.reporting import Norm
-from normc.torch.dynamo.translation import Unsupported, is_view, kind_of_norm
+from normc.torch.dynamo.translation import Unsupported, kind_of_norm
+from normc.torch.dynamo.views import is_view, is_whole
 
-_FOREIGN = re.compile(r"\b(\w*(layer|rms|group|batch|instance|response)_norm\w*|normalize)\b")
+_FOREIGN = re.compile(r"\b(\w*(layer|rms|group|batch|instance|response)_norm\w*)\b")
+
+
+class _Choice(NamedTuple):
+    """Patterns for the names and kinds of norms to leave, and to take even where that is slower."""
+
+    exclude: tuple[str, ...]
+    include: tuple[str, ...]
+
+
+def _patterns(given: object, what: str) -> tuple[str, ...]:
+    patterns = [given] if isinstance(given, str) else given
+    if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
+        raise BadType(f"options: {what}: got {given!r}, expected a list of norms' names or kinds")
+    return tuple(patterns)
+
+
+def _matches(norm: Node, patterns: Sequence[str]) -> bool:
+    names = reporting.name_of(norm), _kind(norm)
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
 def compile_graph(
     module: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any], mode: str | None
 ) -> Callable[..., Any]:
-    known = list(inspect.signature(jit).parameters)[1:]
+    known = [*list(inspect.signature(jit).parameters)[1:], *_Choice._fields]
     if unknown := [key for key in options if key not in known]:
         raise BadValue(f"options: got {unknown[0]!r}, expected some of {', '.join(known)}")
-    checked = jit(lambda: None, **options).options
+    checked = jit(
+        lambda: None, **{k: v for k, v in options.items() if k not in _Choice._fields}
+    ).options
+    choice = _Choice(*(_patterns(options.get(key, ()), key) for key in _Choice._fields))
+    if checked.batch_invariant or checked.tune or checked.schedule != Schedule():
+        choice = choice._replace(include=("*",))  # these are promises about normc's kernels
     found = []
     for part in module.modules():  # checkpoints and control flow keep their bodies in submodules
         if isinstance(part, GraphModule):
-            found += _rewrite(part.graph, checked, nested=part is not module)
+            found += _rewrite(part.graph, checked, choice, nested=part is not module)
             part.recompile()
     compiled = inductor.compile_rest(module, example_inputs, mode)
     # Only now, since Inductor may have Dynamo trace the frame again and call us once more.
@@ -45,15 +81,18 @@ def compile_graph(
     return compiled
 
 
-def _rewrite(graph: Graph, options: Options, nested: bool) -> list[Norm]:
+def _rewrite(graph: Graph, options: Options, choice: _Choice, nested: bool) -> list[Norm]:
     """Put an operator in the place of each norm's region. Returns what became of the norms."""
     canonical.canonicalize(graph)
-    calls, found = _collapse_regions(graph, options)
+    calls, found = _collapse_regions(graph, options, choice)
     canonical.restore_biases(graph)
 
     programs = {call: _program(call, region) for call, region in calls.items()}
     reordered: set[Node] = set()
     for call, program in programs.items():
+        wanted = zip(program.outputs, map(strides.preferred_order, call.users), strict=False)
+        outputs = tuple(replace(out, order=order or out.order) for out, order in wanted)
+        program = programs[call] = replace(program, outputs=outputs)
         natural = output_orders(program, [example(node) for node in call.args])
         results = zip(call.users, natural, strict=True)
         reordered |= {node for node, order in results if not strides.is_eager_order(node, order)}
@@ -69,36 +108,53 @@ def _rewrite(graph: Graph, options: Options, nested: bool) -> list[Norm]:
         training = any(value.requires_grad for value in example(call))
         needed = [i for i, x in enumerate(tensors) if training and x.requires_grad]
         placed = replace(options, target=options.target or tensors[0].device.type)
-        call.target = operator_for(replace(program, outputs=outputs), placed, needed)
+        program = replace(program, outputs=outputs)
+        call.target = operator_for(program, placed, needed)
+        function = describing(program, placed, tensors)
+        found[call] = [replace(norm, _function=function) for norm in found[call]]
     graph.lint()
-    return found
+    return [norm for entries in found.values() for norm in entries]
 
 
-def _collapse_regions(graph: Graph, options: Options) -> tuple[dict[Node, Region], list[Norm]]:
-    """The node that holds each region's place, and the entries for the report."""
-    found: list[Norm] = []
+def _collapse_regions(
+    graph: Graph, options: Options, choice: _Choice
+) -> tuple[dict[Node, Region], dict[Node, list[Norm]]]:
+    """The node that holds each region's place, and the entries for the report by their nodes."""
+    found: dict[Node, list[Norm]] = {}
     calls: dict[Node, Region] = {}
+    for node in graph.nodes:
+        if kind_of_norm(node) and _matches(node, choice.exclude):
+            node.meta[regions.EXCLUDED] = True
     for node in list(graph.nodes):
         if kind_of_norm(node) and not node._erased:
             try:
-                region = regions.grow(node)
+                region = growth.grow(node)
+                if not _matches(node, choice.include) and (loss := growth.loss(region)):
+                    raise Unsupported(loss)
             except Unsupported as error:
                 if options.batch_invariant:
                     left = _left(node, str(error))
                     raise BadValue(f"batch_invariant: it cannot be kept for {left}") from None
-                found.append(_left(node, str(error)))
+                found[node] = [_left(node, str(error))]
             else:
-                found += _taken(region)
-                calls[regions.collapse(region)] = region
+                for norm in region.norms:
+                    found.pop(norm, None)
+                entries = _taken(region)
+                calls[call := regions.collapse(region)], found[call] = region, entries
         elif not kind_of_norm(node) and _is_foreign_norm(node):
-            found.append(_left(node, "normc has no rule for this op"))
+            found[node] = [_left(node, "normc has no rule for this op")]
     return calls, found
 
 
 def _taken(region: Region) -> list[Norm]:
-    steps = (node for node in region.members if node in region.inner or not is_view(node))
+    steps = (
+        n for n in region.members if not is_view(n) or (n in region.inner and op_of(n) != "getitem")
+    )
     fused = tuple(kind_of_norm(node) or op_of(node) for node in steps)
-    return [Norm(reporting.name_of(norm), _kind(norm), fused, None) for norm in region.norms]
+    edges = tuple(
+        dict.fromkeys(kind_of_norm(n) or nodes.name_of_op(n) for n in growth.edges(region))
+    )
+    return [Norm(reporting.name_of(n), _kind(n), fused, None, edges) for n in region.norms]
 
 
 def _left(node: Node, reason: str) -> Norm:
@@ -106,7 +162,7 @@ def _left(node: Node, reason: str) -> Norm:
 
 
 def _is_foreign_norm(node: Node) -> bool:
-    """Whether a node that has no rule is a norm, such as `F.normalize` or an ATen operator."""
+    """Whether a node that has no rule is a norm, such as one of ATen's operators."""
     calls = node.op == "call_function" and node.target is not traced.call
     return calls and bool(_FOREIGN.search(_kind(node)))
 
@@ -148,7 +204,7 @@ def _autocast(user: Node) -> torch.dtype | None:
     found: set[Any] = set()
     if op_of(user) in (*strides.MATMULS, *nodes.CONVOLUTIONS):
         found = {example(user).dtype}
-    elif is_view(user):
+    elif is_whole(user):
         found = set(map(_autocast, _readers(user)))
     return found.pop() if found in ({torch.float16}, {torch.bfloat16}) else None
 

@@ -45,20 +45,22 @@ def register(operator: Any, run: Callable[..., Any]) -> None:
 
 
 def _with_matching_layouts(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Give operands of one shape one layout, whichever that is.
+    """Have operands that Inductor has yet to compute take the layout of others of their shape.
 
-    Kernels take any mix of layouts, but slowly. Inductor has mostly yet to compute the operand that
-    differs, such as the gradient from a pooling layer, and then this costs nothing.
+    Kernels take any mix of layouts, and do so faster than a copy would be, but one layout is best.
     """
     leaves, tree = tree_flatten(args)
     tensors = {i: x for i, x in enumerate(leaves) if isinstance(x, ir.TensorBox)}
     orders: dict[tuple[Any, ...], Sequence[int]] = {}
     for x in tensors.values():
-        fixed = ir.is_storage_and_layout(x) and isinstance(x.get_layout(), ir.FixedLayout)
-        if fixed and len(x.get_size()) > 1 and 0 not in x.get_stride():
+        if _is_fixed(x) and len(x.get_size()) > 1 and 0 not in x.get_stride():
             order = ir.get_stride_order(x.get_stride(), V.graph.sizevars.shape_env)
             orders.setdefault(tuple(x.get_size()), order)
     for i, x in tensors.items():
-        if order := orders.get(tuple(x.get_size()), ()):
+        if (order := orders.get(tuple(x.get_size()), ())) and not _is_fixed(x):
             leaves[i] = ir.ExternKernel.require_stride_order(x, order)
     return tree_unflatten(leaves, tree)
+
+
+def _is_fixed(x: ir.TensorBox) -> bool:
+    return ir.is_storage_and_layout(x) and isinstance(x.get_layout(), ir.FixedLayout)

@@ -10,12 +10,19 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 Marker = TypeVar("Marker", bound=Callable[..., Any])
 
 _MARKERS: set[object] = set()
-_TORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator")
+_TORCH_MODULES = (
+    "torch",
+    "torch.functional",
+    "torch.nn.functional",
+    "torch._C._nn",
+    "torch._C._linalg",
+    "_operator",
+)
 _AUGMENTED = (
     "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul",
     "iand", "ior", "ixor", "ilshift", "irshift",
@@ -27,6 +34,9 @@ _WRITERS = ("embedding", "embedding_bag", "fused_moving_avg_obs_fake_quant", "rr
 ALIASES = {
     "x": "input", "a": "input", "x1": "input", "x2": "other", "axis": "dim", "keepdims": "keepdim",
 }  # fmt: skip
+CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
+# No schema describes these methods. What their other arguments do shows in their result's example.
+_CAST_KEYWORDS = {"dtype", "device", "other", "tensor", "non_blocking", "copy"}
 CONVOLUTIONS = tuple(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
 
 
@@ -60,6 +70,22 @@ def op_of(node: object) -> str:
     """Its `spelling`, with an in-place form named as the plain one."""
     name = spelling(node) if isinstance(node, Node) else ""
     return name[1:] if name in _AUGMENTED else name.removesuffix("_")
+
+
+def name_of_op(node: Node) -> str:
+    """What the report calls it."""
+    if node.op == "output":
+        return "the graph's output"
+    return op_of(node) or getattr(node.target, "__name__", str(node.target))
+
+
+def is_call(node: object, *names: str) -> bool:
+    return isinstance(node, Node) and spelling(node) in names
+
+
+def is_cast(node: Any) -> bool:
+    """Whether it sets its operand's dtype or device, and not its layout."""
+    return is_call(node, *CASTS) and node.kwargs.keys() <= _CAST_KEYWORDS
 
 
 def argument(node: Node, position: int, name: str, default: object = None) -> Any:
@@ -136,6 +162,20 @@ def supersede(old: Node, function: Callable[..., Any], *args: Any) -> None:
     old.replace_all_uses_with(new, lambda user: user is not new)
 
 
+def inserted(
+    before: Node, function: Callable[..., Any], *args: Any, like: Node | None = None, **kwargs: Any
+) -> Node:
+    """A new call, with its example in the fake mode of `like`, or else of `before`."""
+    with before.graph.inserting_before(before):
+        new = before.graph.call_function(function, args, kwargs)
+    with next(
+        x for x in tree_leaves(example(like or before)) if isinstance(x, FakeTensor)
+    ).fake_mode:
+        values = tree_map(lambda x: example(x) if isinstance(x, Node) else x, args)
+        new.meta["example_value"] = function(*values, **kwargs)
+    return new
+
+
 def hint(size: int | torch.SymInt) -> int:
     """A size's value in the call being compiled, read without adding a guard."""
     if isinstance(size, int):
@@ -151,7 +191,12 @@ def expression(size: int | torch.SymInt) -> Any:
 
 
 def elements(node: Node) -> int:
-    return hint(example(node).numel())
+    """Of its tensor, or of all those of a split."""
+    return sum(hint(x.numel()) for x in tree_leaves(example(node)) if isinstance(x, torch.Tensor))
+
+
+def size_in_bytes(node: Node) -> int:
+    return elements(node) * example(node).dtype.itemsize if is_plain(node) else 0
 
 
 def known_float(value: object) -> float | None:

@@ -18,6 +18,7 @@ import torch
 from normc.api.function import Function
 from normc.api.options import Options
 from normc.compiler.plan_cache import fingerprint
+from normc.compiler.problem import from_strides
 from normc.ir import sizes
 from normc.ir.layout import memory_order, output_strides
 from normc.ir.program import Program
@@ -160,6 +161,21 @@ def output_orders(program: Program, tensors: Sequence[torch.Tensor]) -> list[tup
         memory_order([sizes.evaluate(dim, values) for dim in output.node.shape], steps)
         for output, steps in zip(program.outputs, strides, strict=True)
     ]
+
+
+def describing(
+    program: Program, options: Options, tensors: Sequence[torch.Tensor]
+) -> Callable[[], Function]:
+    """Gives a function whose `explain` and `source` are for these (fake) tensors. It keeps none."""
+    values = {name: hint(size) for name, size in _symbols(program, tensors).items()}
+    strides = {slot: tuple(map(hint, x.stride())) for slot, x in enumerate(tensors)}
+
+    def function() -> Function:
+        result = Function(program, options, values)
+        result._example = from_strides(program, values, strides, (), {}, None)
+        return result
+
+    return functools.cache(function)
 
 
 def _symbols(program: Program, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:

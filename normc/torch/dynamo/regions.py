@@ -1,7 +1,7 @@
-"""Grow a region round a norm in a Dynamo graph, and collapse it into one node.
+"""A region: nodes of a Dynamo graph that run as one operator.
 
 A region runs at one point, after its inputs are made and before its outputs are first read. A set
-of nodes with no such point is refused, so nothing else moves and no cycle can form.
+of nodes with no such point is never collapsed, so nothing else moves and no cycle can form.
 """
 
 from __future__ import annotations
@@ -10,22 +10,17 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from normc.torch.dynamo import nodes
-from normc.torch.dynamo.canonical import is_cast
-from normc.torch.dynamo.nodes import elements, example, op_of, operand
-from normc.torch.dynamo.translation import (
-    ARITHMETIC_RULES,
-    Translation,
-    Unsupported,
-    is_view,
-    kind_of_norm,
-    operands,
-)  # fmt: skip
+from normc.torch.dynamo.nodes import elements, example, op_of
+from normc.torch.dynamo.translation import Translation, Unsupported, kind_of_norm
+from normc.torch.dynamo.views import is_view, operands
 
-MAX_MEMBERS = 32
+MAX_MEMBERS = 64
 MAX_NORMS = 2
+EXCLUDED = "normc_excluded"  # in the `meta` of a norm that the user wants left
 
 
 class Region:
@@ -46,12 +41,19 @@ class Region:
         self.before = min([*readers, self.members[-1].next])
         self._check()
 
+    @property
+    def has_place(self) -> bool:
+        """Whether all inputs are made before an output is read. A larger region may have that."""
+        return max(self.translation.inputs) < self.before
+
     def _check(self) -> None:
         inputs = self.translation.inputs
-        if max(inputs) >= self.before:
-            raise Unsupported("an output is read before an input is made")
+        if any(EXCLUDED in norm.meta for norm in self.norms):
+            raise Unsupported("the option `exclude` names it")
         reductions = {
-            (n.shape, n.attr) for n in self.translation.graph._nodes if n.op == "normalize"
+            (len(n.args[0].shape), n.attr, *(n.args[0].shape[axis] for axis in n.attr))
+            for n in self.translation.graph._nodes
+            if n.op == "normalize" or n.name == "squares"
         }
         if len(self.members) > MAX_MEMBERS or len(self.norms) > MAX_NORMS or len(reductions) > 1:
             raise Unsupported("it would not be one pass over memory")
@@ -77,41 +79,6 @@ class Region:
             return None
 
 
-def grow(norm: Node) -> Region:
-    """The region round `norm`. Raises `Unsupported` if normc cannot take the norm itself."""
-    best = region = _with_operands(Region([norm]), norm, spill=True)
-    results, tried = {norm}, set[Node]()
-    while users := {user for node in results for user in node.users} - tried - {*region.members}:
-        tried.add(user := min(users))
-        if nodes.is_plain(user) and elements(user) == elements(norm):
-            if not (larger := region.extended(user)):
-                continue
-            region = _with_operands(larger, user, spill=bool(kind_of_norm(user)))
-            results.add(user)
-            # An op that costs a store of its own is cheaper in the kernel that reads it.
-            if len(results.intersection(region.outputs)) <= len(results.intersection(best.outputs)):
-                best = region
-    return best
-
-
-def _with_operands(region: Region, node: Node, spill: bool) -> Region:
-    """Take in what makes `node`'s operands. With `spill`, also what others read, as outputs."""
-    for source in operands(node):
-        chain = [source]
-        while is_view(chain[-1]) and chain[-1] not in region.members:
-            chain.append(operand(chain[-1]))
-        source = chain[-1]
-        if source in region.members or not nodes.is_plain(source):
-            continue
-        large = elements(source) == elements(region.norms[0])
-        if not large and op_of(source) not in ARITHMETIC_RULES and not is_cast(source):
-            continue  # it would be computed again for each element that it is broadcast to
-        larger = region.extended(*chain)
-        if larger and ((spill and large) or source not in larger.outputs):
-            region = _with_operands(larger, source, spill or bool(kind_of_norm(source)))
-    return region
-
-
 @nodes.marker
 def pending(*inputs: Any) -> Any:
     """Holds a region's place until the dtypes of its outputs, and so its op, are settled."""
@@ -122,8 +89,15 @@ def collapse(region: Region) -> Node:
     """Replace the members by a `pending` node, whose users pick its outputs in order."""
     graph = region.before.graph
     region.outputs += [node for node in _sums_to_save(region) if node not in region.outputs]
+    inputs, norm = list(region.translation.inputs), region.norms[0]
+    if (place := region.translation.seed_place) is not None:
+        device = example(norm).device
+        inputs.insert(
+            place,
+            nodes.inserted(region.before, torch.randint, 2**62, (1,), like=norm, device=device),
+        )
     with graph.inserting_before(region.before):
-        call = graph.call_function(pending, tuple(region.translation.inputs))
+        call = graph.call_function(pending, tuple(inputs))
         call.meta = {
             **region.norms[0].meta,
             "example_value": tuple(map(example, region.outputs)),

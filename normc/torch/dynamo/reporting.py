@@ -3,24 +3,49 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 from torch.fx import Node
+
+from normc.api.function import Function
+from normc.errors import BadValue
 
 
 @dataclass(frozen=True)
 class Norm:
-    """`fused` names the ops in its kernels. `reason` is None unless it was left to Inductor."""
+    """`fused` names the ops in its kernels, and `stopped_at` those that read their results.
+
+    `reason` is None unless it was left to Inductor.
+    """
 
     name: str
     kind: str
     fused: tuple[str, ...]
     reason: str | None
+    stopped_at: tuple[str, ...] = ()
+    _function: Callable[[], Function] | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
-        outcome = f"left to Inductor: {self.reason}" if self.reason else " + ".join(self.fused)
-        return f"{self.name} ({self.kind}): {outcome}"
+        if self.reason:
+            return f"{self.name} ({self.kind}): left to Inductor: {self.reason}"
+        stop = f", up to {' and '.join(self.stopped_at)}" if self.stopped_at else ""
+        return f"{self.name} ({self.kind}): {' + '.join(self.fused)}{stop}"
+
+    def explain(self) -> str:
+        """As a compiled function's, for the forward pass at the sizes that were first compiled."""
+        return self._compiled().explain()
+
+    @property
+    def source(self) -> str:
+        return self._compiled().source
+
+    def _compiled(self) -> Function:
+        if self._function is None:
+            raise BadValue(
+                f"{self.name}: normc has no kernels for it, since it was left to Inductor"
+            )
+        return self._function()
 
 
 class Report(tuple[Norm, ...]):

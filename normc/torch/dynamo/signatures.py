@@ -18,13 +18,22 @@ from normc.torch.dynamo import nodes
 
 # `nodes.is_in_place` reads the first, and the others only choose among torch's kernels.
 _IGNORED = ("inplace", "cudnn_enable", "cudnn_enabled")
-_RENAMED = {"self": "input", "train": "training"}  # from ATen's names to torch.nn.functional's
+# From ATen's names to torch.nn.functional's, and one name for the arguments of a split.
+_RENAMED = {
+    "self": "input",
+    "train": "training",
+    "tensor": "input",
+    "split_size_or_sections": "split_size",
+}
+_SPLIT = inspect.signature(lambda input, split_size, dim=0: None)
+_FIRST = ("self", "input", "tensors", "condition")
 _NUMBER = (Node, int, float)
 _INTS = (Node, int, tuple, list)
 # What may be given for each of ATen's types. Torch has checked the call: this only picks overloads.
 _TYPES: dict[str, Any] = {
     "Tensor": _NUMBER, "number": _NUMBER, "float": _NUMBER, "int": (Node, int), "List[int]": _INTS,
     "bool": bool, "str": str, "ScalarType": torch.dtype, "MemoryFormat": torch.memory_format,
+    "List[Tensor]": (tuple, list),
 }  # fmt: skip
 
 
@@ -45,6 +54,14 @@ def bind(node: Node, *understood: str) -> dict[str, Any] | None:
 
 def _readings(node: Node) -> Iterator[tuple[Signature, dict[str, Any]]]:
     """Each signature that the call fits, with the arguments that it gives."""
+    if node.target is torch.split:  # as the method, whatever it calls its arguments
+        yield (
+            _SPLIT,
+            _SPLIT.bind(
+                *node.args, **{_RENAMED.get(k, k): v for k, v in node.kwargs.items()}
+            ).arguments,
+        )
+        return
     if inspect.isfunction(node.target):
         signature = inspect.signature(node.target)
         yield signature, signature.bind(*node.args, **node.kwargs).arguments
@@ -73,7 +90,7 @@ def _fits(value: object, parameter: Parameter) -> bool:
 def _overloads(name: str) -> list[Signature]:
     schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
     # TorchScript's overloads, such as the sum of two lists, name their first argument otherwise.
-    on_tensors = (s for s in schemas if s.arguments and s.arguments[0].name in ("self", "input"))
+    on_tensors = (s for s in schemas if s.arguments and s.arguments[0].name in _FIRST)
     return [
         Signature([*map(_parameter, schema.arguments)], __validate_parameters__=False)
         for schema in on_tensors

@@ -16,21 +16,22 @@ from torch.fx import Graph, Node
 
 from normc.ir.layout import memory_order
 from normc.torch.dynamo import nodes
-from normc.torch.dynamo.canonical import CASTS, is_cast
-from normc.torch.dynamo.nodes import example, hint, op_of, operand
+from normc.torch.dynamo.nodes import CASTS, example, hint, is_cast, op_of, operand
 from normc.torch.dynamo.regions import pending
+from normc.torch.dynamo.rules import ELEMENTWISE
 from normc.torch.dynamo.signatures import bind
-from normc.torch.dynamo.translation import ELEMENTWISE
+from normc.torch.dynamo.views import PERMUTATIONS, SPLITS
 
 MATMULS = ("linear", "matmul", "mm", "bmm")
+CUDNN_DEVICES = ("cuda",)
 _RESHAPES = ("view", "reshape", "flatten", "contiguous")
 _QUERIES = ("size", "dim", "numel", "setitem")
 # These take any strides, and their result may inherit them.
 _INDIFFERENT = (
-    *ELEMENTWISE, "permute", "transpose", "getitem", "unsqueeze", "squeeze", "chunk",
-    "split", "cat", "concat", "pad", "interpolate", "clone", "detach", "dropout", "dropout1d",
-    "dropout2d", "dropout3d", "prelu", "relu6", "hardtanh", "hardswish", "hardsigmoid", "glu",
-    "clamp", "where", "mean", "sum", "amax",
+    *ELEMENTWISE.keys() - {"complex_product"},
+    *PERMUTATIONS, *SPLITS, "getitem", "unsqueeze", "squeeze", "cat", "concat", "pad",
+    "interpolate", "detach", "dropout", "dropout1d", "dropout2d", "dropout3d", "hardsigmoid", "glu",
+    "mean", "sum", "amax",
     *(f"{a}{kind}_pool{n}d" for a in ("", "adaptive_") for kind in ("max", "avg") for n in "123"),
 )  # fmt: skip
 
@@ -60,6 +61,17 @@ def restore_where_seen(graph: Graph, reordered: set[Node]) -> dict[Node, tuple[i
         else:  # the output of a convolution, which nothing aliases yet
             _restore(node)
     return orders
+
+
+def preferred_order(output: Node) -> tuple[int, ...] | None:
+    """Channels-last for what only 3D convolutions read. cuDNN would otherwise transpose it and the
+    result, and Inductor sees to that only for 2D ones."""
+    value = example(output)
+    reads = [op_of(user) == "conv3d" and operand(user) is output for user in output.users]
+    fast = value.device.type in CUDNN_DEVICES and all(
+        example(n).itemsize == 2 for n in output.users if nodes.is_plain(n)
+    )
+    return (0, 2, 3, 4, 1) if reads and all(reads) and fast and value.ndim == 5 else None
 
 
 def _restore(node: Node) -> None:

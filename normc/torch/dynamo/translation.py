@@ -1,130 +1,33 @@
-"""Translate nodes of a Dynamo graph into normc's IR.
-
-A rule's parameters are the arguments of its torch op that it understands, under torch's names.
-A call that sets any other is left to Inductor.
-"""
+"""Translate nodes of a Dynamo graph into normc's IR."""
 
 from __future__ import annotations
 
 import inspect
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._inductor import config
 from torch.fx import Node
 
 from normc.api.jit import FUNCTIONS
 from normc.errors import NormcError
-from normc.ir import functions, norms
-from normc.ir.dtypes import ARITHMETIC, as_dtype
+from normc.ir import indexing
+from normc.ir.dtypes import ARITHMETIC, BOOL, INTEGERS, as_dtype
 from normc.ir.graph import Graph, Value
 from normc.torch import functional
-from normc.torch.dynamo import nodes, traced
-from normc.torch.dynamo.canonical import is_cast
-from normc.torch.dynamo.nodes import example, op_of, operand
+from normc.torch.dynamo import nodes, traced, views
+from normc.torch.dynamo.nodes import example, is_call, is_cast, op_of, operand
+from normc.torch.dynamo.rules import ARITHMETIC_RULES, BY_CHANNEL, ELEMENTWISE, JOINS, NORMS, RULES
 from normc.torch.dynamo.signatures import bind
+from normc.torch.dynamo.views import is_view, operands
 
-_DTYPES = {getattr(torch, dtype.name) for dtype in ARITHMETIC}
+_FLOATS = {getattr(torch, dtype.name) for dtype in ARITHMETIC}
+_OPERANDS = _FLOATS | {getattr(torch, dtype.name) for dtype in (BOOL, *INTEGERS)}
 
 
 class Unsupported(NormcError):
     """These nodes cannot be one region. The message says why, for the report."""
-
-
-def _trailing(shape: Any) -> tuple[int, ...]:
-    return tuple(range(-len(shape), 0))
-
-
-def _layer_norm(input: Value, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Value:
-    return norms.layer_norm(input, weight, bias, axes=_trailing(normalized_shape), eps=eps)
-
-
-def _rms_norm(input: Value, normalized_shape: Any, weight: Any, eps: float | None) -> Value:
-    eps = functional.default_eps(input.dtype == "float64") if eps is None else eps
-    return norms.rms_norm(input, weight, axes=_trailing(normalized_shape), eps=eps)
-
-
-def _group_norm(input: Value, num_groups: int, weight: Any, bias: Any, eps: float) -> Value:
-    return norms.group_norm(input, num_groups, weight, bias, eps=eps)
-
-
-def _batch_norm(
-    input: Value, running_mean: Any, running_var: Any, weight: Any, bias: Any, training: bool,
-    momentum: float, eps: float,
-) -> Value:  # fmt: skip
-    state = {"running_mean": running_mean, "running_var": running_var, "momentum": momentum}
-    return norms.batch_norm(input, weight, bias, eps=eps, training=training, **state)
-
-
-def _instance_norm(
-    input: Value, running_mean: Any, running_var: Any, weight: Any, bias: Any,
-    use_input_stats: bool, momentum: float, eps: float,
-) -> Value:  # fmt: skip
-    state = {"running_mean": running_mean, "running_var": running_var, "momentum": momentum}
-    return norms.instance_norm(input, weight, bias, eps=eps, training=use_input_stats, **state)
-
-
-def _transpose(input: Value, dim0: int, dim1: int) -> Value:
-    order = list(range(input.ndim))
-    if order:
-        order[dim0], order[dim1] = order[dim1], order[dim0]
-    return input.permute(order)
-
-
-def _scale(apply: Callable[[Any, Any], Value]) -> Callable[..., Value]:
-    # Diffusers divides every residual sum by a factor of 1.
-    return lambda input, other: (
-        input if not isinstance(other, Value) and other == 1 else apply(input, other)
-    )
-
-
-def _unary(function: Callable[[Value], Value]) -> Callable[..., Value]:
-    return lambda input: function(input)
-
-
-NORMS: dict[str, Callable[..., Value]] = {
-    "layer_norm": _layer_norm,
-    "rms_norm": _rms_norm,
-    "group_norm": _group_norm,
-    "batch_norm": _batch_norm,
-    "instance_norm": _instance_norm,
-    "hand_written_norm": lambda input, axes, eps, center, by_var, dtype: (
-        norms.normalize_by_var(input, axes, eps)
-        if by_var
-        else norms.normalize(input, axes, eps=eps, center=center)
-    ),
-}
-ARITHMETIC_RULES: dict[str, Callable[..., Value]] = {
-    "add": lambda input, other: input + other,
-    "sub": lambda input, other: input - other,
-    "mul": _scale(operator.mul),
-    "div": _scale(operator.truediv),
-    "truediv": _scale(operator.truediv),
-    "neg": _unary(operator.neg),
-}
-ELEMENTWISE: dict[str, Callable[..., Value]] = {
-    **ARITHMETIC_RULES,
-    **{
-        name: _unary(getattr(functions, name))
-        for name in ("relu", "silu", "sigmoid", "tanh", "mish", "erf", "exp", "abs", "square")
-    },
-    "gelu": lambda input, approximate: functions.gelu(input, approximate),
-    "leaky_relu": lambda input, negative_slope: functions.leaky_relu(input, negative_slope),
-    "elu": lambda input, alpha: functions.elu(input, alpha),
-    "softplus": lambda input: functions.softplus(input),
-    "pow": lambda input, exponent: input**exponent,
-    "conv_bias": lambda input, conv_bias, rank: input + conv_bias.reshape(-1, *[1] * rank),
-}
-_RULES: dict[str, Callable[..., Value]] = {
-    **NORMS,
-    **ELEMENTWISE,
-    "permute": lambda input, dims: input.permute(dims),
-    "transpose": _transpose,
-    "contiguous": lambda input: input,
-}
-BY_CHANNEL = ("group_norm", "instance_norm", "batch_norm")
-RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
 
 
 def _drop_in(node: Node) -> Callable[..., Value] | None:
@@ -140,45 +43,24 @@ def kind_of_norm(node: Node) -> str | None:
     return op_of(node) if op_of(node) in NORMS else None
 
 
-def is_view(node: Node) -> bool:
-    """Whether it is a view that the IR has, of the whole of its operand."""
-    name = nodes.spelling(node)
-    if name == "getitem":
-        index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
-        if not all(item is None or item is ... or item == slice(None) for item in index):
-            return False
-    elif name not in (*RESHAPES, "permute", "transpose"):
-        return False
-    x = operand(node)
-    plain = nodes.is_plain(node) and nodes.is_plain(x)
-    return (
-        plain
-        and example(node).dtype is example(x).dtype
-        and nodes.storages(node) == nodes.storages(x)
-    )
-
-
-def operands(node: Node) -> list[Node]:
-    """The tensors whose values it reads."""
-    given = [operand(node)] if is_cast(node) or is_view(node) else node.all_input_nodes
-    return [n for n in given if isinstance(example(n), torch.Tensor)]
-
-
 class Translation:
     """The IR of `members`, with no outputs chosen yet. What else they read becomes `inputs`."""
 
     def __init__(self, members: Sequence[Node]) -> None:
         self.graph = Graph()
         self.inputs: list[Node] = []
-        self.values: dict[Node, Value] = {}
+        self.values: dict[Node, Any] = {}  # a split's is a tuple
+        self.seed_place: int | None = None  # among the inputs, of the seed that dropout needs
         self._sizes: dict[object, Any] = {}
         self._equal: dict[object, Any] = {}
         for node in members:
             self._check(node)
+            _specialize_features(node)
+        for node in members:
             self._equate_sizes(node)
         for node in members:
             try:
-                self.values[node] = self._translate(node)._retype(as_dtype(example(node).dtype))
+                self.values[node] = self._typed(node, self._translate(node))
             except NormcError as error:
                 raise Unsupported(str(error)) from None
 
@@ -187,30 +69,50 @@ class Translation:
         return [n for n in self.inputs if self.graph._state(self.values[n]) in self.graph._updates]
 
     def _check(self, node: Node) -> None:
-        for tensor in (node, *operands(node)):
+        tensors = [n for n in (node, *operands(node)) if not views.is_split(n)]
+        for tensor in tensors:
             value = example(tensor)
             if "normc_reshaped" in tensor.meta:
                 raise Unsupported("the model reshapes one of its tensors in place")
             if not nodes.is_plain(tensor):
                 got = type(value).__name__
                 raise Unsupported(f"it takes a {got}, or runs inside a torch.func transform")
-            if value.dtype not in _DTYPES:
+            if value.dtype not in (_OPERANDS if tensor is not node or is_view(node) else _FLOATS):
                 raise Unsupported(f"it takes the dtype {value.dtype}")
-            if value.device.type not in ("cpu", "cuda") or value.device != example(node).device:
+            if (
+                value.device.type not in ("cpu", "cuda")
+                or value.device != example(tensors[0]).device
+            ):
                 raise Unsupported(f"it takes a tensor on {value.device}")
         if nodes.is_in_place(node) and "normc_pure" not in node.meta:
             raise Unsupported("it writes to memory that others read")
 
-    def _translate(self, node: Node) -> Value:
+    def _typed(self, node: Node, result: Any) -> Any:
+        """`result` in the node's dtype. Its sizes come to stand for those of Dynamo's."""
+        if views.is_split(node):
+            return result
+        for size, found in zip(example(node).shape, result.shape, strict=True):
+            self._size(size, found)
+        return result._retype(as_dtype(example(node).dtype))
+
+    def _translate(self, node: Node) -> Any:
         name = op_of(node)
-        if is_view(node) and name not in ("permute", "transpose"):
+        if is_call(node, "getitem") and not views.is_whole(node):
+            return self._index(node)
+        if is_call(node, "getitem", *views.RESHAPES) and (is_view(node) or name != "contiguous"):
+            if example(node).dtype is not example(operand(node)).dtype:
+                raise Unsupported("it takes the bits of one dtype for another")
             return self._reshape(node, self._value(operand(node), "x"))
+        if name == "dropout":
+            return self._dropout(node)
+        if name == "interpolate":
+            return self._upsample(node)
         if is_cast(node):
             return self._value(operand(node), "x").astype(example(node).dtype)
         given: dict[str, Any] | None
         if rule := _drop_in(node):
             given = inspect.signature(rule).bind(*node.args[1:], **node.kwargs).arguments
-        elif rule := _RULES.get(name):
+        elif rule := RULES.get(name):
             given = bind(node, *inspect.signature(rule).parameters)
         else:
             raise Unsupported(f"{name or node.target} is not an op of normc's")
@@ -219,11 +121,63 @@ class Translation:
         values = {key: self._argument(node, key, value) for key, value in given.items()}
         if name in NORMS:  # autocast widens a norm's input without leaving a node
             values["input"] = values["input"]._retype(as_dtype(example(node).dtype))
-        return rule(**values)
+        checks = len(self.graph._checks)
+        result = rule(**values)
+        if views.is_part(node) and len(self.graph._checks) > checks:
+            raise Unsupported("it slices an axis whose size varies")
+        return result
+
+    def _index(self, node: Node) -> Value:
+        if views.is_split(operand(node)):
+            return self.values[operand(node)][node.args[1]]
+        if not nodes.is_plain(operand(node)):
+            raise Unsupported("it picks one of another op's results")
+        table, index = self._value(operand(node), "x"), views.index_of(node)
+        if index and isinstance(example(index[0]), torch.Tensor):
+            _refuse_trained(operand(node))
+            return table[(self._value(index[0], "index"), *map(_fixed, index[1:]))]
+        checks = len(self.graph._checks)
+        result = table[tuple(map(_fixed, index))]
+        if len(self.graph._checks) > checks:
+            raise Unsupported("it slices an axis whose size varies")
+        return result
+
+    def _dropout(self, node: Node) -> Value:
+        given = bind(node, "input", "p", "training")
+        if not given or given["training"] is not True or config.fallback_random:
+            raise Unsupported("its dropout must draw eager's random numbers")
+        x = self._value(given["input"], "x")
+        if self.seed_place is None:
+            self.seed_place = len(self.inputs)
+            self._seed = self.graph.input("seed", (1,), "int64")
+        return indexing.dropout(x, float(self._argument(node, "p", given["p"])), self._seed)
+
+    def _upsample(self, node: Node) -> Value:
+        given = bind(node, "input", "size", "scale_factor", "mode")
+        if not given or given["mode"] not in ("nearest", "nearest-exact"):
+            raise Unsupported("it is no nearest upsampling")
+        x, scales = self._value(given["input"], "x"), given["scale_factor"]
+        scales = scales if isinstance(scales, tuple | list) else [scales] * (x.ndim - 2)
+        for axis, scale in enumerate(scales, 2):
+            if scale is None:
+                new, old = (
+                    nodes.expression(example(n).shape[axis]) for n in (node, given["input"])
+                )
+                scale = new / old if isinstance(new, int) and isinstance(old, int) else 0.5
+            if not isinstance(scale, int | float) or scale % 1:
+                raise Unsupported("it upsamples by no whole factor")
+            x = indexing.repeat(x, int(scale), axis)
+        return x
 
     def _argument(self, node: Node, name: str, given: Any) -> Any:
+        if name == "tensors":
+            return [self._value(tensor, "x") for tensor in given]
         if isinstance(example(given), torch.Tensor):
+            if (op_of(node), name) in (("embedding", "weight"), ("index_select", "input")):
+                _refuse_trained(given)
             return self._value(given, "x" if name == "input" else name)
+        if is_view(node) or op_of(node) in JOINS:  # a guard on a size would compile for each one
+            return _fixed(given)
         # A guard on a factor that changes would compile the whole graph again for each value.
         free = op_of(node) in ARITHMETIC_RULES and nodes.known_float(given) != 1
         value = given if free else nodes.specialize(given)
@@ -241,11 +195,9 @@ class Translation:
         return self.values[node]
 
     def _size(self, size: int | torch.SymInt, unknown: Any) -> Any:
-        """A number, or one symbol for each of Dynamo's expressions."""
+        """A number, or one size for each of Dynamo's expressions: `unknown` for a new one."""
         expr = self._expression(size)
-        if isinstance(expr, int):
-            return expr
-        return self._sizes.get(expr, -1) if unknown == -1 else self._sizes.setdefault(expr, unknown)
+        return expr if isinstance(expr, int) else self._sizes.setdefault(expr, unknown)
 
     def _expression(self, size: int | torch.SymInt) -> Any:
         expr = nodes.expression(size)
@@ -255,9 +207,8 @@ class Translation:
 
     def _equate_sizes(self, node: Node) -> None:
         """Dynamo guards that sizes which meet in an op are equal, but may spell them apart."""
-        for i, source in enumerate(
-            [] if is_view(node) or op_of(node) == "conv_bias" else operands(node)
-        ):
+        alike = kind_of_norm(node) or op_of(node) in ELEMENTWISE.keys() - {"conv_bias", "prelu"}
+        for i, source in enumerate(operands(node) if alike or op_of(node) == "cat" else []):
             per_channel = i and kind_of_norm(node) in BY_CHANNEL
             shape = example(node).shape[: 2 if per_channel else None]
             for pair in zip(example(source).shape[::-1], shape[::-1], strict=False):
@@ -271,8 +222,34 @@ class Translation:
 
     def _reshape(self, node: Node, x: Value) -> Value:
         """A view that keeps the order of the elements: its example tells all that it does."""
-        shape = example(node).shape
-        result = x.reshape([self._size(size, -1) for size in shape])
-        for size, found in zip(shape, result.shape, strict=True):
-            self._size(size, found)
-        return result
+        dims = map(self._expression, example(node).shape)
+        return x.reshape([d if isinstance(d, int) else self._sizes.get(d, -1) for d in dims])
+
+
+def _fixed(value: Any) -> Any:
+    """An index or a size, with numbers in place of any nodes."""
+    if isinstance(value, slice):
+        return slice(*map(_fixed, (value.start, value.stop, value.step)))
+    if isinstance(value, tuple | list):
+        return [*map(_fixed, value)]
+    if not isinstance(value, Node):
+        return value
+    if isinstance(given := example(value), int | torch.SymInt) and isinstance(
+        size := nodes.expression(given), int
+    ):
+        return size
+    raise Unsupported("it takes an index or a size that varies")
+
+
+def _refuse_trained(table: Node) -> None:
+    if example(table).requires_grad:
+        raise Unsupported("torch finds the gradient of a gathered table much faster")
+
+
+def _specialize_features(node: Node) -> None:
+    """A slice of the last axis needs its size, which is one of the model's and does not vary."""
+    if views.is_part(node) and not views.is_split(source := operand(node)):
+        first = example(node)[0] if views.is_split(node) else example(node)
+        whole = example(source).shape
+        if first.ndim == len(whole) and nodes.hint(first.shape[-1]) != nodes.hint(whole[-1]):
+            nodes.specialize(whole[-1])

@@ -73,7 +73,7 @@ def in_place(x, r, w):
         (lambda x, r, w: norm(norm(x) + r), ["layer_norm add layer_norm"] * 2),
         (lambda x, r, w: norm(x.view(2, 3, 2, 4)).flatten(2) + r, ["layer_norm flatten add"]),
         (lambda x, r, w: torch.add(norm(x), r, alpha=2), ["layer_norm"]),
-        (lambda x, r, w: F.normalize(x), ["normc has no rule for this op"]),
+        (lambda x, r, w: F.normalize(x), ["normalize"]),
     ],
 )
 def test_a_norm_takes_in_its_neighbours(leaf, function, fused):
@@ -253,7 +253,7 @@ def test_the_report_names_modules_and_reasons(device):
     compiled(norm)(torch.ones(2, 8, device="meta"))
     assert str(normc.torch.report(clear=True)).splitlines() == [
         "normc took 1 of 2 norms",
-        "  0.0 (layer_norm): layer_norm + gelu",
+        "  0.0 (layer_norm): layer_norm + gelu, up to the graph's output",
         "  layer_norm (layer_norm): left to Inductor: it takes a tensor on meta",
     ]
     assert not normc.torch.report()

@@ -70,7 +70,7 @@ NEIGHBOURS = [
     (lambda y, r: y[None].to(memory_format=torch.channels_last).relu(), ""),
     (lambda y, r: y[None].contiguous(memory_format=torch.channels_last).relu(), ""),
     (lambda y, r: torch.dropout(train=False, p=0.5, input=y).relu(), "relu"),
-    (lambda y, r: F.dropout(y, 1.0), ""),
+    (lambda y, r: F.dropout(y, 1.0), "dropout"),
     (lambda y, r: y.detach().view(torch.int64).sign() * r, ""),
 ]
 
