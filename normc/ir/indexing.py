@@ -130,7 +130,7 @@ def repeat(x: Value, repeats: int, axis: int) -> Value:
 
 
 def scatter(cache: Value, slots: Value, values: Operand) -> None:
-    """`cache[slots] = values`, in place. A negative slot is skipped; the others must be distinct."""
+    """`cache[slots] = values`, in place. A negative slot is skipped; others must be distinct."""
     graph = graph_of("scatter", cache)
     slots = cache._index(graph._operand(slots, "scatter: slots"), "scatter: slots")
     shape = (*slots._node.shape, *cache._node.shape[1:])

@@ -111,6 +111,9 @@ class TaskBuilder(Protocol):
     def cuts_reduction(self, value: Lowered, cut: Cut) -> bool:
         """Whether an end of `cut` falls among elements that are reduced together."""
 
+    def taken_apart(self, value: Lowered) -> list[tuple[Cut, Lowered]]:
+        """If the value follows from a concatenation of reductions' rows, its part for each."""
+
     def store_part(self, value: Lowered, cuts: Sequence[Cut], memory: Memory) -> None:
         """Store a slice from a loop over the whole value."""
 

@@ -110,6 +110,11 @@ class Bound(Affine):
             sizes.plus(greatest, 1), self.size
         )
 
+    @property
+    def never_holds(self) -> bool:
+        least, greatest = self.span()
+        return sizes.always_at_most(greatest, -1) or sizes.always_at_most(self.size, least)
+
 
 class Lookup(NamedTuple):
     """Adds `stride` times the number at `index`, which must be below `size`.

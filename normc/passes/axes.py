@@ -117,6 +117,10 @@ class Solver:
             if fits and not {*resolved(self._seamed)}.isdisjoint(ours):
                 self.unify(ours, theirs)
 
+    def counts_rows(self, dim: Sequence[Var]) -> bool:
+        """Whether some reduction has a result for each index along it."""
+        return any(not {*flat(kept)}.isdisjoint(resolved(dim)) for kept, _ in self._reductions)
+
     def reduced_stretch(self, dim: Sequence[Var]) -> Dim:
         """The size of a dimension from its outermost reduced axis inwards."""
         reduced, leaves = {var for _, over in self._reductions for var in flat(over)}, resolved(dim)

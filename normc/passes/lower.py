@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 from normc.ir import pieces, sizes
@@ -70,6 +71,8 @@ class _Lowering:
         self.stores: list[tuple[Place, int]] = []
         updated = (buffers[self.slots[state]] for state, _ in program.updates)
         self.overwritten = {*updated, *(buffer.alias for buffer in buffers if buffer.alias)}
+        # Each concatenation of a reduction's rows: its axis, and each piece's own.
+        self.seams: list[tuple[tuple[Var, ...], dict[Cut, tuple[Var, ...]]]] = []
         self.reductions: dict[object, set[str]] = {}  # the ops, by their operand and axes
 
     def run(self) -> Task:
@@ -281,16 +284,22 @@ class _Lowering:
         total, dims = node.shape[axis], list[tuple[Var, ...]]([()] * len(node.shape))
         dims[axis] = along = () if total == 1 else (self.solver.across_seams(total),)
         found: list[tuple[_Value, Dim]] = []  # each operand, and where it ends
-        for arg, (_, start, _, length) in zip(node.args, pieces.places(node), strict=True):
+        own: dict[Cut, tuple[Var, ...]] = {}  # each operand's own axes along it
+        for arg, cut in zip(node.args, pieces.places(node), strict=True):
+            _, start, _, length = cut
 
-            def joined(value: _Value, start: Dim = start) -> _Value | None:
-                moved = self.window(value, axis, start * -1, 1, total, masked=True)
+            def joined(value: _Value, cut: Cut = cut) -> _Value | None:
+                own[cut] = value.dims[axis]
+                moved = self.window(value, axis, cut.start * -1, 1, total, masked=True)
                 return moved and self.join(dims, moved)
 
             if not self.is_empty(arg):
                 found.append(
                     (self.attempt(arg, joined, "is concatenated"), sizes.plus(start, length))
                 )
+
+        if any(map(self.solver.counts_rows, own.values())):
+            self.seams.append((along, own))
 
         def thunk() -> Term:
             place = self.affine(Place(None, tuple((var, 1) for var in along)))
@@ -302,6 +311,18 @@ class _Lowering:
             return result
 
         return self.value(tuple(dims), thunk, *(value for value, _ in found))
+
+    def taken_apart(self, value: _Value) -> list[tuple[Cut, _Value]]:
+        for (along, own), (axis, dim) in product(self.seams, enumerate(value.dims)):
+            if resolved(dim) != resolved(along) or self.solver.reduced_stretch(dim) != 1:
+                continue
+            cuts = [cut._replace(axis=axis) for cut in own]
+            if all(parts := [self.window(value, *cut) for cut in cuts]):
+                found = [(cut, part) for cut, part in zip(cuts, parts, strict=True) if part]
+                for (_, part), original in zip(found, own.values(), strict=True):
+                    self.solver.unify(part.dims[axis], original)
+                return found
+        return []
 
     def gathered(self, table: Node, index: Node) -> _Value:
         memory, leading = self.strided(table, [0], "a table"), fresh(index.shape)

@@ -39,6 +39,9 @@ class Results:
                     pending += [(arg, place, False) for arg, place in pairs][::-1]
                 elif self._is_masked(node):
                     b.store_part(b.operand(node), pieces.cuts(node), memory)
+                elif node not in self._operands and (parts := b.taken_apart(value)):
+                    for cut, part in parts:
+                        b.store(part, memory.sliced(*cut))
                 else:
                     b.store(value, memory)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from normc.ir import sizes
 from normc.ir.sizes import Dim
 from normc.passes.access import Access, Affine, Axis, Bound, extent
-from normc.passes.task import INDEXED, Pool, Term, rebuilt, toposort
+from normc.passes.task import INDEXED, REDUCTIONS, Pool, Term, rebuilt, toposort
 
 A = TypeVar("A", bound=Affine)
 
@@ -34,9 +35,15 @@ class Substitution:
             return term.axes.isdisjoint(self.old)
 
         moved: dict[Term, Term] = {}
-        for term in toposort([root], stop=is_fixed):
+        terms = toposort([root], stop=is_fixed)
+        # A reduction's operand must keep its axes, so no branch is dropped below one.
+        reductions = (t for t in terms if t.op in REDUCTIONS and not is_fixed(t))
+        reduced = set(toposort(reductions, stop=is_fixed))
+        for term in terms:
             if is_fixed(term):
                 moved[term] = term
+            elif term.op == "where" and term not in reduced and (taken := _branch(term, moved)):
+                moved[term] = taken
             elif term.op in INDEXED:
                 moved[term] = self.of_leaf(term)
             else:
@@ -65,6 +72,14 @@ class Substitution:
             strides.append((axis, stride * self.step * extent(self.new[i + 1 :])))
         offset = sizes.terms(*affine.offset, stride * self.start)
         return replace(affine, strides=tuple(sorted(strides)), offset=offset)
+
+
+def _branch(where: Term, moved: Mapping[Term, Term]) -> Term | None:
+    """The piece of a concatenation that the new index keeps to, if there is one."""
+    condition, yes, no = (moved[arg] for arg in where.args)
+    if condition.op != "inside":
+        return None
+    return yes if condition.attr.always_holds else no if condition.attr.never_holds else None
 
 
 def _without_needless_bounds(access: Access, pool: Pool) -> Access:

@@ -236,10 +236,9 @@ def _shuffle(access: Access, mapping: AxisMapping, width: int, env: ShapeEnv) ->
     before, after = -sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
     elements = 1 << (before + after).bit_length()
     back = sum(part for part in access.offset if isinstance(part, int)) % elements
-    fits = (
-        before <= back < elements - after
-        and elements * access.buffer.dtype.itemsize <= VECTOR_BYTES
-    )
+    # Each instruction of the load reads an element that is needed, so none leaves the array.
+    spare = back - before, elements - 1 - after - back
+    fits = all(0 <= count < VECTOR_BYTES // access.buffer.dtype.itemsize for count in spare)
     rows_align = not access.lookup or env.multiple_of(access.lookup.stride, elements)
     if fits and rows_align and _steps_by(access, mapping, width, elements, env, back):
         return Shuffle(elements, back, runs)
