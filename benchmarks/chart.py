@@ -7,12 +7,22 @@ from xml.sax.saxutils import escape
 from benchmarks.measure import Row
 from benchmarks.workloads import MODES
 
-TITLES = {"eager": "eager", "compile": "torch.compile", "liger": "Liger", "normc": "normc"}
+TITLES = {
+    "eager": "eager",
+    "compile": "torch.compile",
+    "liger": "Liger",
+    "cudnn": "cuDNN",
+    "backend": "normc backend",
+    "normc": "normc",
+}
 # Shapes differ as well as colours, for readers who cannot tell the colours apart.
 MARKS = {
     "eager": '<path d="M-3.5-3.5l7 7m0-7l-7 7" stroke="#666" stroke-width="1.6"/>',
     "compile": '<path d="M-4-4h8v8h-8z" fill="#e69f00"/>',
     "liger": '<path d="M0-5l5 9h-10z" fill="#cc79a7"/>',
+    "cudnn": '<path d="M0-5l5 5l-5 5l-5-5z" fill="#009e73"/>',
+    # A ring, so that it shows round normc's dot where the two times are equal.
+    "backend": '<circle r="5.5" fill="none" stroke="#56b4e9" stroke-width="1.6"/>',
     "normc": '<circle r="4" fill="#0072b2"/>',
 }
 LABELS, PANEL, GAP, TOP, PITCH = 100, 340, 30, 84, 15  # pixels
@@ -37,7 +47,7 @@ def draw(card: str, rows: Sequence[Row]) -> str:
     ]
     present = [c for c in reversed(MARKS) if any(c in row.us for row in rows)]
     for i, contender in enumerate(present):
-        x = LABELS + 5 + 110 * i
+        x = LABELS + 5 + 120 * i
         parts += [_mark(contender, x, 42), _text(x + 10, 46, TITLES[contender], "start")]
     parts += [_text(LABELS - 8, _level(i) + 4, name, "end") for i, name in enumerate(names)]
     for i, mode in enumerate(modes):
@@ -63,8 +73,8 @@ def _panel(
         yield f'<path d="M{place(multiple)} {TOP}V{bottom}" stroke="{colour}"/>'
         yield _text(place(multiple), bottom + 16, label, "middle")
     for row in rows:
-        y = _level(names.index(row.name))
-        yield from (_mark(c, place(row.us[c] / row.us["floor"]), y) for c in MARKS if c in row.us)
+        level, floor = _level(names.index(row.name)), row.us["floor"]
+        yield from (_mark(c, place(row.us[c] / floor), level) for c in MARKS if c in row.us)
 
 
 def _level(line: int) -> float:

@@ -1,25 +1,28 @@
 """Puts the benchmarks' JSON into the docs: the chart, the tables and the README's headline."""
 
 import argparse
+import itertools
 import json
 import re
 import statistics
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks import chart, models, report
 from benchmarks.accuracy import Accuracy, Error
-from benchmarks.contenders import PEERS
+from benchmarks.contenders import OURS, PEERS
 from benchmarks.measure import Row
 from benchmarks.report import _number, _ratio, _remarks
-from benchmarks.workloads import BY_NAME, MODES, SWEEP, WORKLOADS, Workload
+from benchmarks.workloads import BY_NAME, MODES, NEIGHBOURS, SWEEP, WORKLOADS, Workload
 
 Document = dict[str, Any]
 CHART = "chart.svg"
-TITLES = {**chart.TITLES, "floor": "Floor", "tuned": "Tuned", "symbolic": "Symbolic"}
-NOT_MEASURED = "Not measured in this run."
+TITLES = {**chart.TITLES, "backend": "Backend", "tuned": "Tuned", "symbolic": "Symbolic"}
+SETS = {"workloads": WORKLOADS, "neighbours": NEIGHBOURS, "sweep": SWEEP}  # by their sections
+EARLIER = "From an earlier run: "
 
 
 class Refused(Exception):
@@ -43,37 +46,31 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def pages(root: Path, results: Sequence[Path], whole_models: Sequence[Path]) -> dict[Path, str]:
-    """The new text of each file. Without `whole_models`, their table stays as it is."""
+    """The new text of each file. What the given files have no rows for stays as it is."""
     documents = _read(results, "versions", "python -m benchmarks")
     card, rows = documents[0]["card"], merged(documents)
-    targeted, swept = _among(WORKLOADS, rows), _among(SWEEP, rows)
-    if not (gains := report.geometric_means(targeted)):
+    sets = {name: _among(workloads, rows) for name, workloads in SETS.items()}
+    targeted, timed = sets["workloads"], [row for chosen in sets.values() for row in chosen]
+    if not report.geometric_means(targeted or timed):
         raise Refused("no workload has a right result beside a peer's time")
+    page, readme = root / "docs" / "performance.md", root / "README.md"
+    text, kept = page.read_text(encoding="utf-8"), [name for name in SETS if not sets[name]]
+    summary, losses = (_section(page, text, name)[1].strip() for name in ("summary", "losses"))
+    picture = [f"![{chart.caption(card)}]({CHART})"] if targeted else re.findall("^!.*", summary)
     sections = {
-        "summary": f"![{chart.caption(card)}]({CHART})\n\n{_summary(documents, targeted, swept)}",
-        "losses": _losses(targeted + swept),
-        "workloads": _times(targeted),
+        "summary": "\n\n".join([*picture, _summary(documents, sets), *_earlier(summary, kept)]),
+        "losses": _losses(timed, losses, kept),
+        **{name: _times(chosen) for name, chosen in sets.items()},
         "memory": _memory(targeted),
-        "sweep": _times(swept),
-        "jobs": _jobs(targeted + swept),
+        "jobs": _jobs(),
     }
     if whole_models:
         sections["models"] = _models(_read(whole_models, "torch", "python -m benchmarks.models"))
-    means = " and ".join(f"{gains[m]:.2f}× ({m})" for m in MODES if m in gains)
-    headline = (
-        f"![{chart.caption(card)}](docs/{CHART})\n\n"
-        f"On an {card}, without tuning, normc's speed over the best of its peers is {means}, "
-        f"as geometric means. Of the {len(targeted)} timings, {_count(targeted, 'met')} meet their "
-        f"targets. Timings that trail a peer by over {report.PEER_MARGIN:.0%} and "
-        f"{report.PEER_MARGIN_US} µs: {sum(map(_behind, targeted))}. "
-        "[Every loss is listed](docs/performance.md#losses)."
-    )
-    page, readme = root / "docs" / "performance.md", root / "README.md"
-    return {
-        root / "docs" / CHART: chart.draw(card, [row for row in targeted if _counts(row)]),
-        page: _filled(page, sections),
-        readme: _filled(readme, {"headline": headline}),
-    }
+    files = {page: _filled(page, sections)}
+    if targeted:
+        files[root / "docs" / CHART] = chart.draw(card, [row for row in targeted if _counts(row)])
+        files[readme] = _filled(readme, {"headline": _headline(card, targeted)})
+    return files
 
 
 def merged(documents: Iterable[Document]) -> dict[tuple[str, str], Row]:
@@ -105,7 +102,7 @@ def merged(documents: Iterable[Document]) -> dict[tuple[str, str], Row]:
 
 
 def _read(paths: Sequence[Path], key: str, command: str) -> list[Document]:
-    documents = []
+    documents: list[Document] = []
     for path in paths:
         try:
             document = json.loads(path.read_bytes())
@@ -120,13 +117,20 @@ def _read(paths: Sequence[Path], key: str, command: str) -> list[Document]:
 
 
 def _filled(path: Path, sections: Mapping[str, str]) -> str:
+    """The file's text with these sections. An empty one keeps the text that it has."""
     text = path.read_text(encoding="utf-8")
     for name, body in sections.items():
-        begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
-        if not (found := re.search(f"{begin}.*?{end}", text, re.S)):
-            raise Refused(f"{path} lacks {begin} and {end}")
-        text = text.replace(found[0], f"{begin}\n\n{body}\n\n{end}")
+        found = _section(path, text, name)
+        if body:
+            text = f"{text[: found.start(1)]}\n\n{body}\n\n{text[found.end(1) :]}"
     return text
+
+
+def _section(path: Path, text: str, name: str) -> re.Match[str]:
+    begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
+    if not (found := re.search(f"{begin}(.*?){end}", text, re.S)):
+        raise Refused(f"{path} lacks {begin} and {end}")
+    return found
 
 
 def _among(workloads: Sequence[Workload], rows: Mapping[tuple[str, str], Row]) -> list[Row]:
@@ -149,34 +153,76 @@ def _count(rows: Sequence[Row], verdict: str) -> int:
     return sum(report.verdict(row) == verdict for row in rows)
 
 
-def _summary(documents: Sequence[Document], targeted: Sequence[Row], swept: Sequence[Row]) -> str:
+def _backend_gain(row: Row) -> float | None:
+    return _ratio(row, report.best_peer(row), "backend")
+
+
+def _headline(card: str, rows: Sequence[Row]) -> str:
+    def by_mode(gain: Callable[[Row], float | None]) -> str:
+        gains = {m: [gain(row) for row in rows if row.mode == m and _counts(row)] for m in MODES}
+        return " and ".join(f"{_mean(found)}× ({m})" for m, found in gains.items() if any(found))
+
+    backend = by_mode(_backend_gain)
+    through = f"For PyTorch code through the backend it is {backend}. " if backend else ""
+    return (
+        f"![{chart.caption(card)}](docs/{CHART})\n\n"
+        f"On an {card}, without tuning, normc's speed over the best of its peers is "
+        f"{by_mode(report.gain)}, as geometric means. {through}"
+        f"Of the {len(rows)} timings, {_count(rows, 'met')} meet their targets. "
+        f"Timings that trail a peer by over {report.PEER_MARGIN:.0%} and "
+        f"{report.PEER_MARGIN_US} µs: {sum(map(_behind, rows))}. "
+        "[Every loss is listed](docs/performance.md#losses)."
+    )
+
+
+def _summary(documents: Sequence[Document], sets: Mapping[str, Sequence[Row]]) -> str:
     versions = dict.fromkeys(f"{k} {v}" for d in documents for k, v in d["versions"].items())
-    peers, lines = _present(PEERS, [*targeted, *swept]), []
-    for title, rows in (("Workloads", targeted), ("Sweep", swept)):
+    timed = [row for rows in sets.values() for row in rows]
+    columns: dict[str, Callable[[Row], float | None]] = {
+        "× floor": partial(_ratio, above="normc", below="floor"),
+        **{
+            f"Speed-up over {TITLES[peer]}": partial(_ratio, above=peer, below="normc")
+            for peer in _present(PEERS, timed)
+        },
+        "Over the best peer": report.gain,
+    }
+    if _present(["backend"], timed):
+        columns["Backend, × floor"] = partial(_ratio, above="backend", below="floor")
+        columns["Backend over the best peer"] = _backend_gain
+    lines = []
+    for name, rows in sets.items():
         for mode in (*MODES, "both"):
             if chosen := [row for row in rows if mode in (row.mode, "both")]:
-                right = list(filter(_counts, chosen))
-                means = [_mean(_ratio(row, "normc", "floor") for row in right)]
-                means += [_mean(_ratio(row, peer, "normc") for row in right) for peer in peers]
-                means.append(_mean(map(report.gain, right)))
+                means = [_mean(map(ratio, filter(_counts, chosen))) for ratio in columns.values()]
                 met = f"{_count(chosen, 'met')} of {len(chosen)}"
-                lines.append([f"{title}, {mode}", *means, met])
-    gains = [f"Speed-up over {TITLES[peer]}" for peer in peers]
-    table = _table(["Geometric mean", "× floor", *gains, "Over the best peer", "Met"], lines)
+                lines.append([f"{name.title()}, {mode}", *means, met])
+    table = _table(["Geometric mean", *columns, "Met"], lines)
     return f"{documents[0]['card']}; {', '.join(versions)}.\n\n{table}"
 
 
-def _losses(rows: Sequence[Row]) -> str:
+def _earlier(summary: str, kept: Sequence[str]) -> Iterator[str]:
+    """An old summary's means of the sets in `kept`, under the card and columns that they had."""
+    starts = tuple(f"| {name.title()}, " for name in kept)
+    for machine, table in itertools.pairwise(summary.split("\n\n")):
+        lines = table.splitlines()
+        if means := [line for line in lines if line.startswith(starts)]:
+            yield EARLIER + machine.removeprefix(EARLIER)
+            yield "\n".join([*lines[:2], *means])
+
+
+def _losses(rows: Sequence[Row], old: str, kept: Sequence[str]) -> str:
+    """Those of `rows`, then the lines of the `old` list that are about the sets in `kept`."""
     lines = []
     for row in rows:
         limit, found = report.limit_us(row), _remarks(row)
-        if _behind(row):
-            peer = report.best_peer(row)
+        if _behind(row) and (peer := report.best_peer(row)):
             found.insert(0, f"{row.us['normc']:.1f} µs against {TITLES[peer]}'s {row.us[peer]:.1f}")
         if report.verdict(row) == "MISSED":
             found.insert(0, f"{row.us['normc']:.1f} µs against a target of {limit:.1f}")
         if found:
             lines.append(f"- `{row.name}` {row.mode}: {'; '.join(found)}.")
+    starts = tuple(f"- `{workload.name}` " for name in kept for workload in SETS[name])
+    lines += [line for line in old.splitlines() if line.startswith(starts)]
     return "\n".join(lines) or "None: every timing meets its target, and none trails a peer."
 
 
@@ -184,7 +230,7 @@ def _times(rows: Sequence[Row]) -> str:
     tables = []
     for mode in MODES:
         if chosen := [row for row in rows if row.mode == mode]:
-            others = _present(("tuned", "symbolic", *PEERS), chosen)
+            others = _present((*OURS[1:], *PEERS), chosen)
             titles = [mode.title(), "Floor", "normc", "× floor", "Target", *map(TITLES.get, others)]
             lines = [
                 [
@@ -200,23 +246,24 @@ def _times(rows: Sequence[Row]) -> str:
                 for row in chosen
             ]
             tables.append(_table([*titles, "Gain", "Verdict"], lines))
-    return "\n\n".join(tables) or NOT_MEASURED
+    return "\n\n".join(tables)
 
 
 def _memory(rows: Sequence[Row]) -> str:
     weighed = [row for row in rows if row.peak_bytes]
-    shown = [c for c in ("normc", *PEERS) if any(c in row.peak_bytes for row in weighed)]
+    shown = [c for c in ("normc", "backend", *PEERS) if any(c in row.peak_bytes for row in weighed)]
     lines = []
     for row in weighed:
         peaks = (row.peak_bytes[c] / 1e6 if c in row.peak_bytes else None for c in shown)
         lines.append([f"`{row.name}`", *(_number(peak, 1) for peak in peaks)])
-    return _table(["Train", *map(TITLES.get, shown)], lines) if lines else NOT_MEASURED
+    return _table(["Train", *map(TITLES.get, shown)], lines) if lines else ""
 
 
-def _jobs(rows: Sequence[Row]) -> str:
+def _jobs() -> str:
+    """All of them, since the page's tables may come from several runs."""
     lines = []
-    for name in dict.fromkeys(row.name for row in rows):
-        job = BY_NAME[name].job
+    for name, workload in BY_NAME.items():
+        job = workload.job
         x = f"{'×'.join(map(str, job.x.shape))} {job.x.dtype}"
         layout = ", channels-last" * (job.x.layout == "channels_last")
         lines.append(f"| `{name}` | {job.description} | {x}{layout} |")

@@ -1,15 +1,16 @@
-"""`benchmarks.publish`, on made-up figures and a copy of the docs."""
+"""`benchmarks.publish`, on made-up figures and a copy of the docs without theirs."""
 
 import json
-import shutil
+import re
 from dataclasses import asdict
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import models, publish, report
+from benchmarks import chart, models, publish, report
 from benchmarks.accuracy import Accuracy, Error
+from benchmarks.contenders import PEERS
 from benchmarks.measure import Row
 
 ROOT = Path(__file__).parents[2]
@@ -33,7 +34,9 @@ def checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("docs").mkdir()
     for name in ("README.md", PAGE):
-        shutil.copy(ROOT / name, name)
+        text = (ROOT / name).read_text(encoding="utf-8")
+        unmeasured = re.sub(r"(<!-- begin (\w+) -->).*?(<!-- end \2)", r"\1\3", text, flags=re.S)
+        Path(name).write_text(unmeasured, encoding="utf-8")
 
 
 def saved(name, rows, card="NVIDIA <Test>"):
@@ -46,6 +49,10 @@ def published(*arguments):
     return Path(PAGE).read_text(encoding="utf-8")
 
 
+def section(page, name):
+    return page.split(f"<!-- begin {name} -->")[1].split(f"<!-- end {name} -->")[0]
+
+
 def test_it_writes_means_losses_and_memory():
     page = published(saved("a.json", ROWS))
     assert "NVIDIA <Test>; torch 0.1." in page
@@ -54,7 +61,60 @@ def test_it_writes_means_losses_and_memory():
     assert "| `ln-vit` | 2.0 | 5.0 |" in page and "| Tuned |" not in page
     readme = Path("README.md").read_text(encoding="utf-8")
     assert "1.26× (forward) and 4.00× (train)" in readme and "by over 3% and 0.5 µs: 1." in readme
+    assert "through the backend it is" not in readme and "Backend" not in section(page, "summary")
     assert published("a.json") == page
+
+
+def test_the_backend_has_its_own_figures_and_cudnn_is_a_peer():
+    rows = [
+        row("ln-vit", normc=100, backend=100, eager=800, cudnn=200),
+        row("rms-llama", normc=100, backend=400, eager=800),
+        row("ln-vit", "train", normc=100, eager=400, peaks={"normc": 2e6, "backend": 3e6}),
+    ]
+    page = published(saved("a.json", rows))
+    assert "over cuDNN | Over the best peer | Backend, × floor | Backend over the best peer" in page
+    assert "| Workloads, forward | 1.00 | 8.00 | 2.00 | 4.00 | 2.00 | 2.00 | 2 of 2 |" in page
+    assert "| Target | Backend | eager | cuDNN | Gain |" in page
+    assert "| 110.0 | 100.0 | 800.0 | 200.0 | 2.00 | met |" in page
+    assert "the backend takes 300% longer" in page and "| `ln-vit` | 2.0 | 3.0 |" in page
+    assert "the backend it is 2.00× (forward). " in Path("README.md").read_text(encoding="utf-8")
+    svg = ElementTree.parse(CHART).getroot()
+    assert {"backend", "cudnn"} <= {mark.get("class") for mark in svg.findall("{*}g")}
+
+
+def test_the_chart_can_draw_every_peer_and_both_routes():
+    assert chart.MARKS.keys() == chart.TITLES.keys() == {"normc", "backend", *PEERS}
+
+
+def test_the_neighbours_have_a_section_and_stay_out_of_the_headline():
+    page = published(saved("a.json", [*ROWS, row("qk-rope", normc=200, eager=600)]))
+    assert "| `qk-rope` | 100.0 | 200.0 | 2.00 | 125.0 |" in section(page, "neighbours")
+    assert "| Neighbours, forward | 2.00 | 3.00 | - | - | 3.00 | 0 of 1 |" in page
+    assert "`qk-rope` forward: 200.0" in page and "qk-rope" not in section(page, "workloads")
+    assert "1.26× (forward)" in Path("README.md").read_text(encoding="utf-8")
+
+
+def test_a_set_that_was_not_timed_keeps_its_table_its_means_and_its_losses():
+    first = published(saved("a.json", [*ROWS, row("bn-mlp", normc=200, eager=100)], "NVIDIA Old"))
+    page = published(saved("b.json", [row("ln-vit", normc=100, cudnn=300)]))
+    for name in ("sweep", "neighbours", "memory", "jobs"):
+        assert section(page, name) == section(first, name)
+    new, old = section(page, "summary").split("From an earlier run: NVIDIA Old; torch 0.1.")
+    assert "Sweep" not in new and "Workloads" not in old and "cuDNN" not in old
+    assert "| Sweep, forward | 2.00 | 0.50 | - | - | 0.50 | 0 of 1 |" in old
+    assert "`bn-mlp` forward" in page and "rms-llama" not in section(page, "losses")
+    assert published("b.json") == page
+    page = published("b.json", saved("c.json", [row("bn-mlp", normc=1, eager=9)]))
+    assert "NVIDIA Old" not in page and "bn-mlp" not in section(page, "losses")
+
+
+def test_without_workloads_the_chart_and_the_headline_stay():
+    first = published(saved("a.json", ROWS, "NVIDIA Old"))
+    before = [Path(name).read_bytes() for name in (CHART, "README.md")]
+    page = published(saved("b.json", [row("qk-rope", normc=100, eager=600)]))
+    assert [Path(name).read_bytes() for name in (CHART, "README.md")] == before
+    assert section(page, "workloads") == section(first, "workloads")
+    assert "on an NVIDIA Old](chart.svg)" in page and "| Neighbours, forward |" in page
 
 
 def test_the_chart_names_the_card_and_puts_slower_to_the_right():
@@ -119,6 +179,7 @@ def test_bad_files_change_nothing(files, message):
     saved("a.json", ROWS)
     saved("other.json", ROWS, "NVIDIA Other")
     saved("alone.json", [row("ln-vit", normc=100)])
+    before = Path(PAGE).read_bytes()
     with pytest.raises(SystemExit, match=message):
         published(*files)
-    assert Path(PAGE).read_bytes() == (ROOT / PAGE).read_bytes() and not Path(CHART).exists()
+    assert Path(PAGE).read_bytes() == before and not Path(CHART).exists()
