@@ -108,6 +108,12 @@ def test_the_files_that_a_page_names_exist(page):
     assert not [p for p in paths if not ((ROOT / p).exists() or (ROOT / "normc" / p).exists())]
 
 
+def test_every_public_name_is_in_the_manual():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    words = {word for code in re.findall(r"`[^`\n]+`", text) for word in re.findall(r"\w+", code)}
+    assert not set(normc.__all__) - words
+
+
 def test_every_directive_is_in_the_manual():
     text = (ROOT / "docs" / "schedules.md").read_text(encoding="utf-8")
     assert set(re.findall(r"^\| `(\w+)` \|", text, re.M)) == set(_DIRECTIVES)
