@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from benchmarks.inputs import InputSet, make_sets, step
-from benchmarks.jobs import Function, Job
+from benchmarks.jobs import Codec, Function, Job
 from benchmarks.workloads import Workload
 from tests.support import ELEMENT_TOLERANCE, RELATIVE_ERROR, ROUNDING_MARGIN
 
 # One step of the format, among normal and among subnormal values.
 FP8_TOLERANCE = {torch.float8_e4m3fn: (2**-3, 2**-9)}
+ENCODING_MARGIN = 1.02
 CORNER_WIDTH = 1e-3
 
 
@@ -53,6 +54,10 @@ def check(workload: Workload, fn: Function, mode: str, device: str = "cuda") -> 
         output_gradients=tuple(gradient.double() for gradient in inputs.output_gradients),
     )
     actual, exact = step(fn, mode, inputs), step(job.exact, mode, wide)
+    if job.codec:
+        decoded = _decoded_error(job.codec, actual[-2:], exact[-1])
+        pairs = enumerate(zip(actual[:-2], exact[:-1], strict=True))
+        return Accuracy((*(_error(f"output {i}", *pair, True) for i, pair in pairs), decoded))
 
     gradients = [f"d{o.name}" for o in job.operands if o.trained and mode == "train"]
     outputs = [f"output {i}" for i in range(len(exact) - len(gradients))]
@@ -75,6 +80,15 @@ def check_beside(workload: Workload, fn: Function, eager: Function, mode: str) -
         share = min(error.share_of_tolerance, error.relative_l2 / allowed if allowed else math.inf)
         errors.append(replace(error, share_of_tolerance=share))
     return Accuracy(tuple(errors))
+
+
+def _decoded_error(codec: Codec, encoded: tuple[Tensor, ...], exact: Tensor) -> Error:
+    """It may be hardly larger than that of encoding the exact numbers."""
+    error, least = (
+        (codec.decode(*each) - exact).norm().nan_to_num(math.inf, math.inf).item()
+        for each in (encoded, codec.encode(exact))
+    )
+    return Error("decoded values", error / exact.norm().item(), error / (ENCODING_MARGIN * least))
 
 
 def _silence_corner(before_corner: Function, inputs: InputSet) -> None:

@@ -58,6 +58,14 @@ class Traffic:
 
 
 @dataclass(frozen=True)
+class Codec:
+    """From numbers to values and scales, and back."""
+
+    encode: Function
+    decode: Function
+
+
+@dataclass(frozen=True)
 class Job:
     """One computation on given operands. Every function here takes them all, in order."""
 
@@ -73,6 +81,7 @@ class Job:
     output_layout: str | None = None  # where it is not x's
     outputs: tuple[Operand, ...] = ()  # where they have not x's shape
     cudnn: Function | None = None
+    codec: Codec | None = None  # if the last two outputs stand for the last of `exact`
 
     @property
     def x(self) -> Operand:

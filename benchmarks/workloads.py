@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from benchmarks import jobs, neighbours
+from benchmarks import jobs, neighbours, quantized
 from benchmarks.jobs import Job, images, rows
 
 MODES = ("forward", "train")
@@ -92,6 +92,13 @@ _NEIGHBOURS = (
         neighbours.cat_group_norm(images((8, 640, 64, 64), BF16, LAST), 320),
         (Target(1.50), Target(1.70)),
     ),
+    (
+        "add-rms-block8",
+        quantized.add_rms_norm(rows((8192, 7168), BF16), "fp8_block128"),
+        HARD_ROW[:1],
+    ),
+    ("add-rms-mx8", quantized.add_rms_norm(rows((16384, 4096), BF16), "mxfp8"), HARD_ROW[:1]),
+    ("add-rms-nvfp4", quantized.add_rms_norm(rows((16384, 4096), BF16), "nvfp4"), (Target(1.40),)),
     (
         "mixed-unet",
         jobs.turned(jobs.group_norm(images((32, 640, 32, 32), BF16, LAST), "silu")),

@@ -26,6 +26,7 @@ from normc.ir.indexing import concatenate, dropout, pad, repeat, rope, scatter, 
 from normc.ir.norms import (
     batch_norm, group_norm, instance_norm, l2_norm, layer_norm, normalize, rms_norm,
 )  # fmt: skip
+from normc.ir.quantization import dequantize, quantize
 from normc.passes.autodiff import vjp
 from normc.runtime.cache import cache_info
 from normc.schedules.schedule import Schedule
@@ -34,12 +35,12 @@ __version__ = VERSION
 
 __all__ = [
     "Graph", "NormcError", "Schedule", "abs", "batch_norm", "cache_info", "ceil", "clip", "compile",
-    "concatenate", "cos", "dropout", "elu", "erf", "exp", "exp2", "export", "floor", "gelu",
-    "group_norm", "hardswish", "instance_norm", "jit", "l2_norm", "layer_norm", "leaky_relu",
-    "load", "log", "log1p", "log2", "max", "maximum", "mean", "min", "minimum", "mish", "normalize",
-    "pad", "prelu", "relu", "relu6", "repeat", "rms_norm", "rope", "round", "rsqrt", "scatter",
-    "sigmoid", "sign", "silu", "sin", "softplus", "sqrt", "square", "stack", "stop_gradient", "sum",
-    "tanh", "to_device", "var", "vjp", "where",
+    "concatenate", "cos", "dequantize", "dropout", "elu", "erf", "exp", "exp2", "export", "floor",
+    "gelu", "group_norm", "hardswish", "instance_norm", "jit", "l2_norm", "layer_norm",
+    "leaky_relu", "load", "log", "log1p", "log2", "max", "maximum", "mean", "min", "minimum",
+    "mish", "normalize", "pad", "prelu", "quantize", "relu", "relu6", "repeat", "rms_norm", "rope",
+    "round", "rsqrt", "scatter", "sigmoid", "sign", "silu", "sin", "softplus", "sqrt", "square",
+    "stack", "stop_gradient", "sum", "tanh", "to_device", "var", "vjp", "where",
 ]  # fmt: skip
 
 

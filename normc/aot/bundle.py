@@ -54,8 +54,8 @@ def signature(program: Program, orders: Sequence[tuple[int, ...]]) -> Program:
     """
     arrays = {n: replace(n, attr=order) for n, order in zip(program.arrays, orders, strict=False)}
     outputs = tuple(
-        Output(Node("exported", (), output.node.shape, output.node.dtype, order), order)
-        for output, order in zip(program.outputs, orders[len(arrays) :], strict=True)
+        Output(Node("exported", (), out.node.shape, out.node.dtype, order), order, rows=out.rows)
+        for out, order in zip(program.outputs, orders[len(arrays) :], strict=True)
     )
     counts = (sizes.product(node.shape) for node in (*program.inputs, *program.nodes))
     whole = [s for s in dict.fromkeys((*program.symbolic, *counts)) if isinstance(s, Size)]

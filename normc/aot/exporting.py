@@ -100,6 +100,9 @@ def _toolchains(targets: object) -> dict[Device, Toolchain]:
     if not targets or not gpus.keys() >= set(targets):
         raise BadValue(f"targets: got {targets!r}, {expected}")
     toolchains = {gpus[name].limits(None): gpus[name] for name in targets}
-    if len({device.chip for device in toolchains}) < len(toolchains):
-        raise BadValue(f'targets: got {targets!r}, expected either "cuda" or its chip, not both')
+    if len({device.capability for device in toolchains}) < len(toolchains):
+        raise BadValue(
+            f'targets: got {targets!r}, expected one for each chip: either "cuda" or its chip, '
+            "and a chip with its suffix or without, not both"
+        )
     return toolchains

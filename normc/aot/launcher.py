@@ -16,6 +16,7 @@ from normc.ir import sizes
 from normc.ir.program import Node
 from normc.ir.sizes import Apply, Expr, Size, add
 from normc.runtime.launch import Scalar
+from normc.schedules.device import capability
 from normc.schedules.shape_env import Guard
 
 _ENDINGS = (".h", ".c", ".cubins")
@@ -70,13 +71,14 @@ def render(bundle: Bundle) -> dict[str, bytes]:
         for node, size in strides.items()
     }
 
+    def part(s: sizes.Part) -> str:
+        if isinstance(s, sizes.Ceiling):
+            return expr(sizes.ceil_div(s.top, s.bottom))
+        return (spelled.get(s) or symbols[s]) if isinstance(s, str) else expr(add(*s.terms))
+
     def numerator(size: Size) -> list[str]:
         top = size.factor.numerator
-        factors = (
-            (spelled.get(s) or symbols[s]) if isinstance(s, str) else expr(add(*s.terms))
-            for s in size.symbols
-        )
-        return [*factors] + [str(top)] * (top != 1)
+        return [*map(part, size.symbols)] + [str(top)] * (top != 1)
 
     def expr(value: Expr) -> str:
         if isinstance(value, Apply):
@@ -125,7 +127,7 @@ def render(bundle: Bundle) -> dict[str, bytes]:
         "most_steps": max([1, *(len(v.steps) for b in bundle.builds for v in b.variants)]),
         "most_args": max([1, *(len(b.code.params) for _, b in binaries)]),
     }
-    helpers = (numerator, expr, test, address, argument, byte_count)
+    helpers = (numerator, expr, test, address, argument, byte_count, capability)
     context |= {helper.__name__: helper for helper in helpers} | {"words": _words}
     templates = {end: _TEMPLATES.get_template(f"launcher{end}.j2") for end in _ENDINGS}
     return {bundle.name + end: each.render(context).encode() for end, each in templates.items()}

@@ -15,7 +15,7 @@ from normc.compiler.variant import Address, Step, Variant
 from normc.errors import BadValue
 from normc.ir.dtypes import DTYPES, INTEGERS
 from normc.ir.program import Check, Node, Output, Program
-from normc.ir.sizes import OPERATIONS, Apply, Size, Sum, symbol, symbols
+from normc.ir.sizes import OPERATIONS, Apply, Ceiling, Size, Sum, symbol, symbols
 from normc.runtime.launch import Binary, Code, Scalar
 from normc.schedules.schedule import Schedule
 from normc.schedules.shape_env import Guard
@@ -48,7 +48,10 @@ def write(bundle: Bundle, launcher: Mapping[str, bytes]) -> dict[str, bytes]:
         "name": bundle.name,
         "graph": bundle.graph.split("\n"),
         "inputs": [{"name": node.name, **argument(node)} for node in program.inputs],
-        "outputs": [array(output.node) for output in program.outputs],
+        "outputs": [
+            array(out.node) | ({} if out.rows is None else {"rows": _encode(out.rows)})
+            for out in program.outputs
+        ],
         "floats": [repr(n.attr) for n in program.floats if n.op == "float"],  # JSON has no inf
         "sizes": _encode(program.symbolic),
         "checks": [
@@ -66,11 +69,17 @@ def write(bundle: Bundle, launcher: Mapping[str, bytes]) -> dict[str, bytes]:
 def _lowest_version(bundle: Bundle, targets: list[_Json]) -> int:
     """So that an older release loads what it can, and asks for an upgrade otherwise.
 
-    Version 2 adds schedules of version 2. Version 3 adds integers, sums of sizes and row strides.
+    Version 2 adds schedules of version 2. Version 3 adds row strides, padded outputs, sums and
+    ceilings of sizes, more dtypes, and chips with a suffix.
     """
     program = bundle.signature
-    sums = any(isinstance(part, Sum) for part in symbols(*program.symbolic))
-    if sums or bundle.strided or any(node.dtype in INTEGERS for node in program.buffers):
+    if (
+        bundle.strided
+        or any(output.rows is not None for output in program.outputs)
+        or any(not isinstance(part, str) for part in symbols(*program.symbolic))
+        or any(node.dtype.stored in INTEGERS for node in program.buffers)
+        or any(build.chip[-1].isalpha() for build in bundle.builds)
+    ):
         return 3
     steps = (step for t in targets for variant in t["variants"] for step in variant["steps"])
     return 1 if all(step["schedule"]["version"] == 1 for step in steps) else 2
@@ -119,6 +128,8 @@ def _encode(value: Any) -> Any:
             return {op: _encode((left, right))}
         case Sum(terms):
             return {"sum": _encode(terms)}
+        case Ceiling(top, bottom):
+            return {"ceiling": _encode(top), "over": bottom}
         case Size(factor, (name,)) if factor == 1:
             return _encode(name)
         case Size(factor, names):
@@ -146,6 +157,8 @@ def _decode(value: Any) -> Any:
             return Size(Fraction(top, bottom), symbols(*_decode(names)))
         case {"sum": terms}:
             return symbol(Sum(_decode(terms)))
+        case {"ceiling": top, "over": int(bottom)}:
+            return symbol(Ceiling(_decode(top), bottom))
     ((op, operands),) = value.items()
     if op not in OPERATIONS:
         raise ValueError(f"the operation {op!r} is unknown")
@@ -242,7 +255,10 @@ def _signature(manifest: _Json) -> Program:
     return Program(
         tuple(inputs),
         (*(node for node in inputs if node.op == "input"), *numbers, *results),
-        tuple(Output(node, node.attr) for node in results),
+        tuple(
+            Output(node, node.attr, rows=_decode(fields.get("rows")))
+            for node, fields in zip(results, manifest["outputs"], strict=True)
+        ),
         tuple((node, node) for node, x in zip(inputs, given, strict=True) if x.get("updated")),
         tuple(
             Check(_decode(c["size"]), range(c["from"], c["below"]), c["message"])

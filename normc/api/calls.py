@@ -19,6 +19,7 @@ from normc.compiler.problem import Problem, from_strides, shape_of
 from normc.compiler.variant import WORKSPACE_ALIGNMENT
 from normc.errors import BadValue
 from normc.ir.program import Program
+from normc.ir.sizes import evaluate
 from normc.runtime import interop
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, View, as_numpy, row_major
 from normc.runtime.launch import Picker, Runner, picker
@@ -50,6 +51,7 @@ class Call:
     outputs: tuple[Blueprint, ...]
     workspace: int  # bytes
     floats_of: Picker  # takes the arguments, and gives the value of each of `Program.floats`
+    rows: Mapping[int, int]  # by slot, of the outputs that have padding after them
 
 
 def keep(table: dict[Any, _Value], key: object, value: _Value) -> _Value:
@@ -120,12 +122,19 @@ def prepare(
         Blueprint(shape_of(node, problem.values), strides, node.dtype.name, node.dtype.itemsize)
         for node, strides in zip(program.buffers, problem.strides, strict=True)
     ]
-    views = [blueprint.at(HOST, 0) for blueprint in blueprints]
+    stored = (node.dtype.stored.name for node in program.buffers)
+    views = [b._replace(dtype=name).at(HOST, 0) for b, name in zip(blueprints, stored, strict=True)]
     return Call(
         run or _interpreter(program, views, problem.values),
         tuple(blueprints[len(program.arrays) :]),
         workspace,
         _floats_of(program, limits),
+        {
+            slot: rows
+            for slot, output in enumerate(program.outputs, len(program.arrays))
+            if output.rows is not None
+            and (rows := evaluate(output.rows, problem.values)) != blueprints[slot].shape[0]
+        },
     )
 
 

@@ -32,6 +32,7 @@ from normc.ir.sizes import evaluate
 from normc.ir.symbolic import as_float
 from normc.runtime import driver, nvrtc
 from normc.runtime.arrays import HOST
+from normc.runtime.device_array import first_rows
 from normc.runtime.launch import Code
 from normc.schedules.layouts import VECTOR_BYTES
 from normc.schedules.schedule import Schedule
@@ -261,6 +262,10 @@ class Function:
                 results[slot - first_output] = given[slot].array
             elif device != HOST and not lead:
                 results[slot - first_output] = result.numpy()
+            if slot in call.rows:
+                results[slot - first_output] = first_rows(
+                    results[slot - first_output], call.rows[slot]
+                )
         return tuple(results), None if copied else call, given
 
     def _read(self, arguments: Sequence[Any], out: Out) -> tuple[dict[int, Operand], int]:
@@ -270,7 +275,8 @@ class Function:
         named = dict(enumerate((node.name, x) for node, x in pairs if node.op == "input"))
         given = {slot: operands.read(x, what) for slot, (what, x) in {**named, **out}.items()}
         for slot, (what, _, _, view) in given.items():
-            if view.dtype != (dtype := program.buffers[slot].dtype.name):
+            dtype = program.buffers[slot].dtype
+            if view.dtype not in (dtype.name, dtype.stored.name):
                 raise BadType(f"{what}: got dtype {view.dtype}, expected {dtype}")
         device = operands.common_device(given.values(), self.target, self._target.on_gpu)
         if device is None and self._target.on_gpu:

@@ -277,7 +277,11 @@ def arguments(program: Program, values: Sequence[Any]) -> list[Any]:
 
 def structure(program: Program) -> object:
     """All that a program holds but the values of its floats."""
-    return fingerprint(program), tuple(out.order for out in program.outputs), program.checks
+    return (
+        fingerprint(program),
+        tuple((out.order, out.rows) for out in program.outputs),
+        program.checks,
+    )
 
 
 def with_floats_as_inputs(program: Program) -> Program:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from normc.codegen import indices, parts, rows
 from normc.codegen.expressions import Scope, unrounded
 from normc.codegen.operands import Addresses
-from normc.codegen.signature import Signature, held_type, stored_type
+from normc.codegen.signature import Signature, added, held_type, stored_type
 from normc.ir.philox import PER_COUNTER
 from normc.passes.access import extent
 from normc.passes.task import Store, Term, toposort
@@ -148,9 +149,14 @@ class Body:
         known = {term: self._broadcast.get(term) or scalars[term] for term in each.constants}
         aggregate = self._aggregate(each.reductions, "results") if each.reductions else None
         results = [self._result(store) for store in each.stores]
-        targets = [f"{r.name}[j]{'[i]' * r.transposed} = {{}};" for r in results]
+        targets = [f"{result.element} = {{}};" for result in results]
         edges = [self._addresses.edge_store(store.access) for store in each.stores]
-        draws, drawn = self._draws(each, known)
+        stages = list(self._stages(each, known))
+        left = [term for term in each.terms if term not in known]
+        if stages:  # some terms served only those
+            roots = [*(s.term for s in each.stores), *(a for t in each.reductions for a in t.args)]
+            left = [term for term in toposort(roots, stop=known.__contains__) if term in left]
+        draws, drawn = self._draws(left, known)
         earlier = {term for other in kernel.work.passes[:number] for term in other.terms}
         weights = earlier.intersection(kernel.vectors.weights, each.terms)
         reduced = [member.name for member in aggregate.members] if aggregate else []
@@ -159,7 +165,9 @@ class Body:
             purpose=rows.purpose(each, self._signature, reduced, summed),
             before=before,
             broadcasts=broadcasts,
-            operands=[self._operands[term] for term in each.terms if term.op == "load"],
+            stages=stages,
+            operands=[self._operands[term] for term in left if term.op == "load"],
+            full=[self._operands[term] for term in each.terms if term in kernel.vectors.full],
             results=results,
             draws=draws,
             body=self._element(each, known | drawn, aggregate, targets, edge=False),
@@ -173,10 +181,57 @@ class Body:
             groups=self._groups(number + 1),
         )
 
-    def _draws(self, each: Pass, known: Mapping[Term, str]) -> tuple[list[str], dict[Term, str]]:
+    def _stages(self, each: Pass, known: dict[Term, str]) -> Iterator[parts.Stage]:
+        """One for each depth of segment ops. What they work out is added to `known`."""
+        vectors, arrays = self._kernel.vectors, dict[Term, str]()
+        stored = {store.term for store in each.stores}
+
+        def unknown(roots: Iterable[Term]) -> list[Term]:
+            return [term for term in toposort(roots, stop=known.__contains__) if term not in known]
+
+        def needed_later(terms: Sequence[Term]) -> list[Term]:
+            rest = [t for t in unknown((*stored, *each.reductions)) if t not in terms]
+            return [t for t in terms if t in stored or any(t in user.args for user in rest)]
+
+        while pending := [t for t in each.terms if t in vectors.segment_sizes and t not in known]:
+            ready = [op for op in pending if {*pending}.isdisjoint(unknown(op.args))]
+            terms = unknown(op.args[0] for op in ready)
+            kept, (draws, drawn) = needed_later(terms), self._draws(terms, known)
+            scope = Scope(self._signature, partial(self._leaf, edge=False), known | drawn)
+            body, declarations, after = scope.define(kept), [], []
+            for term in kept:
+                arrays[term] = name = self._names.new(f"{term.name or 'v'}_values")
+                declarations.append(f"{held_type(term.type)} {name}[VECTOR] = {{}};")
+                body.append(f"{name}[j] = {scope[term]};")
+                known[term] = f"{name}[j]"
+            for op in ready:
+                array, size = arrays[op.args[0]], vectors.segment_sizes[op]
+                if op.op == "pick":
+                    known[op] = f"{array}[{added(f'j / {size} * {size}', str(op.attr.number))}]"
+                elif op in vectors.per_vector:
+                    known[op] = name = self._names.new(op.name)
+                    after.append(f"const auto {name} = segment_max<{size}>({array}, 0);")
+                else:
+                    known[op] = f"segment_max<{size}>({array}, j)"
+            once = [t for t in each.terms if t in vectors.per_vector and t not in known]
+            once = needed_later([t for t in once if {*pending}.isdisjoint(unknown([t]))])
+            scope = Scope(self._signature, self._scalar, known)
+            after += scope.define(once, keep=once)
+            known.update((term, scope[term]) for term in once)
+            operands = [self._operands[term] for term in terms if term.op == "load"]
+            yield parts.Stage(declarations, operands, draws, body, after)
+
+    def _leaf(self, term: Term, edge: bool) -> str:
+        if term.op != "load":
+            return self._addresses.index(term, edge)
+        return f"{self._operands[term].edge}[0]" if edge else self._operands[term].element
+
+    def _draws(
+        self, terms: Sequence[Term], known: Mapping[Term, str]
+    ) -> tuple[list[str], dict[Term, str]]:
         """The random numbers of which one Philox call gives a whole vector, and their elements."""
         vectors, lines, elements = self._kernel.vectors, [], {}
-        for term in each.terms if vectors.width <= PER_COUNTER else ():
+        for term in terms if vectors.width <= PER_COUNTER else ():
             if (
                 term.op == "random"
                 and term.args[1].attr in vectors.whole
@@ -191,10 +246,13 @@ class Body:
     def _result(self, store: Store) -> parts.Result:
         name = self._names.new(f"{self._signature.pointer(store.access.buffer)}_values")
         transposed = self._kernel.vectors.kinds[store.access] == "transposed"
-        declaration = f"{held_type(store.term.type)} {name}{'[VECTOR]' * (1 + transposed)};"
-        return parts.Result(
-            name, declaration, self._addresses.store(store.access, name), transposed
-        )
+        run = self._kernel.work.mapping.run_of(store.access) or 1
+        length, element = "[VECTOR]" * (1 + transposed), "[j]" + "[i]" * transposed
+        if run > 1:
+            length, element = f"[{max(self._kernel.vectors.width // run, 1)}]", f"[j / {run}]"
+        declaration = f"{held_type(store.term.type)} {name}{length};"
+        store_call = self._addresses.store(store.access, name)
+        return parts.Result(name, declaration, store_call, transposed, name + element)
 
     def _element(
         self,
@@ -205,13 +263,7 @@ class Body:
         edge: bool,
     ) -> list[str]:
         """The statements for one element. `targets` are format strings for what it stores."""
-
-        def leaf(term: Term) -> str:
-            if term.op != "load":
-                return self._addresses.index(term, edge)
-            return f"{self._operands[term].edge}[0]" if edge else self._operands[term].element
-
-        scope = Scope(self._signature, leaf, known)
+        scope = Scope(self._signature, partial(self._leaf, edge=edge), known)
         stored = [store.term if store.term in known else unrounded(store) for store in each.stores]
         reduced = [arg for term in (*each.reductions, *each.column_sums) for arg in term.args]
         lines = scope.define(reduced + stored)

@@ -106,6 +106,8 @@ class Scope:
             return f"{args[0]}.{term.attr}", _ATOM
         if op == "random":
             return f"uniform(random_bits({args[0]}, {term.attr}, {args[1]}), 0)", _ATOM
+        if op == "bitcast":
+            return f"bitcast<{', '.join(map(stored_type, term.attr))}>({args[0]})", _ATOM
         if op == "cast" and term.type is INT64:
             function = "saturated" if term.args[0].type.is_float else "wrapped"
             return f"{function}<{stored_type(term.attr)}>({args[0]})", _ATOM
@@ -115,7 +117,7 @@ class Scope:
         inverts_size = op == "div" and args[0] == "1.0f" and isinstance(term.args[1].attr, Size)
         if inverts_size and self.signature.narrow:
             return f"one_over({args[1]})", _ATOM
-        if op in ("quotient", "prescale"):
+        if op in ("quotient", "prescale", "nan_if_infinite"):
             return f"{'finite_' * (term.attr == FINITE)}{op}({', '.join(args)})", _ATOM
         spelling = OPS[op].whole if term.type is INT64 else OPS[op].c
         if "(" in spelling:

@@ -57,7 +57,7 @@ class Addresses:
 
     def scalar(self, access: Access) -> str:
         offset = added(self.of_row(access), indices.looked_up(access, self._signature, self.of_row))
-        return _past(self._signature.pointer(access.buffer), offset)
+        return _past(self._signature.pointer(access.buffer), self._signature.tiled(access, offset))
 
     def scalar_load(self, access: Access, function: str) -> str:
         condition = indices.condition(access, self._signature, self.of_row)
@@ -80,7 +80,8 @@ class Addresses:
     def _looks_up_once(self, access: Access) -> bool:
         """Whether `start` can take in its looked-up index."""
         moving = (*self._mapping.along, *self._mapping.vector)
-        return access.lookup is not None and access.lookup.index.axes.isdisjoint(moving)
+        lookup = None if access.tiling else access.lookup
+        return lookup is not None and lookup.index.axes.isdisjoint(moving)
 
     def index(self, term: Term, edge: bool = False) -> str:
         """A "position" or an "inside" term, for element j or for a row's odd element."""
@@ -96,7 +97,7 @@ class Addresses:
         if access not in self._starts:
             signature = self._signature
             name = signature.pointer(access.buffer)
-            offset = self._base(access)
+            offset = "0" if access.tiling else self._base(access)
             if self._looks_up_once(access):
                 offset = added(offset, indices.looked_up(access, signature, self._base))
             own = name if offset == "0" else signature.names.new(f"{name}_start")
@@ -115,6 +116,8 @@ class Addresses:
         if self._looks_up_once(access):
             return self._stepped(access, step, at)
         row = indices.looked_up(access, self._signature, self._place(step, at))
+        if access.tiling:
+            return self._signature.tiled(access, added(self._place(step, at)(access), row))
         return added(self._stepped(access, step, at), row)
 
     def _stepped(self, access: Affine, step: str, at: str) -> str:
@@ -123,9 +126,9 @@ class Addresses:
             return added(offset(access, along, at), offset(access, rows, f"channel{step}"))
         return offset(access, along, at + step)
 
-    def _offsets(self, access: Access) -> str:
+    def _offsets(self, access: Access, step: str = " + j") -> str:
         """What `gather` and `scatter` take: each element's offset, and perhaps its condition."""
-        texts = self._offset(access, " + j"), self._condition(access, " + j")
+        texts = self._offset(access, step), self._condition(access, step)
         return ", ".join(f"[&](int j) {{ return {text}; }}" for text in texts if text)
 
     def _condition(self, access: Access, step: str = "", at: str = "at") -> str:
@@ -178,13 +181,18 @@ class Addresses:
 
     def store(self, access: Access, values: str) -> str:
         """Writes the vector at `at`. Transposed, it writes channel `j`'s run from `start`."""
-        kind = self._kinds[access]
+        kind, run = self._kinds[access], self._mapping.run_of(access) or 1
+        if run > 1 and run >= (width := self._kernel.vectors.width):
+            tests = [f"at % {run} == 0" * (run > width), self._condition(access)]
+            store = f"store({self.address(access)}, {values});"
+            return indices.guarded(" && ".join(filter(None, tests)), store)
         if kind == "aligned":
             store = f"store({self.address(access)}, {values});"
             return indices.guarded(self._condition(access), store)
         if kind == "transposed":
             return f"store({self.address(access, ' + j', 'start')}, {values}[j]);"
-        return f"scatter({self.start(access)}, {values}, {self._offsets(access)});"
+        offsets = self._offsets(access, f" + j * {run}" if run > 1 else " + j")
+        return f"scatter({self.start(access)}, {values}, {offsets});"
 
     def edge_store(self, access: Access) -> str:
         """A format string that stores a ragged row's odd element."""

@@ -69,6 +69,7 @@ class Result:
     declaration: str
     store: str
     transposed: bool
+    element: str  # where the element loop puts its value
 
 
 @dataclass(frozen=True)
@@ -92,13 +93,26 @@ class Carried:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """An element loop that fills arrays, whose segments are then reduced or picked from."""
+
+    arrays: list[str]
+    operands: list[Operand]
+    draws: list[str]
+    body: list[str]
+    after: list[str]  # once for the vector, by all of a warp's threads
+
+
+@dataclass(frozen=True)
 class Pass:
     """`body` is for element j of vector i, and `edge` for a ragged row's odd element."""
 
     purpose: str
     before: list[str]
     broadcasts: list[Broadcast]
-    operands: list[Operand]
+    stages: list[Stage]  # ahead of `body`
+    operands: list[Operand]  # those that `body` reads
+    full: list[Operand]  # the full-size ones that any part of it reads
     results: list[Result]
     draws: list[str]  # of random bits, once for a vector
     body: list[str]

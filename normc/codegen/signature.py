@@ -8,7 +8,7 @@ from normc.codegen.names import Names
 from normc.ir import sizes
 from normc.ir.dtypes import DType
 from normc.ir.sizes import Dim, Expr, ceil_div
-from normc.passes.access import Affine, Axis, Buffer, Run
+from normc.passes.access import Access, Affine, Axis, Buffer, Run
 from normc.passes.task import Term
 from normc.runtime.launch import Scalar
 
@@ -17,12 +17,12 @@ Argument = Buffer | Scalar | Expr
 _STORED = {
     "float16": "Half", "bfloat16": "BFloat16", "float32": "float", "float64": "Double",
     "bool": "Bool", "int8": "Int8", "float8_e4m3fn": "Float8E4M3", "float8_e5m2": "Float8E5M2",
-    "int32": "Int32", "int64": "Int64",
+    "uint8": "UInt8", "int32": "Int32", "int64": "Int64",
 }  # fmt: skip
 
 
 def stored_type(dtype: DType) -> str:
-    return _STORED[dtype.name]
+    return _STORED[dtype.stored.name]
 
 
 def held_type(dtype: DType) -> str:
@@ -122,6 +122,11 @@ class Signature:
                 text += f" % {self.divisor(size, grouped(self.size(size)))}"
             terms.append(text + f" * {grouped(self.size(stride))}" * (stride != 1))
         return added(*terms)
+
+    def tiled(self, access: Access, number: str) -> str:
+        """The offset of the element that has this number."""
+        positive = f"unsigned({number})" if self.narrow else number  # which divides faster
+        return self.stepped(access.tiling, positive) if access.tiling else number
 
     def place(self, access: Affine, *spaces: tuple[Sequence[Axis], str]) -> str:
         """The offset of an element, given its number in each space."""

@@ -16,7 +16,9 @@ from normc.ir.program import Program
 from normc.runtime import driver, hostcc, nvrtc
 from normc.runtime.cuda import Cuda
 from normc.runtime.launch import Backend
-from normc.schedules.device import CHIPS, Device, chip
+from normc.schedules.device import CHIPS, Device, capability, chip
+
+_FIRST_BLACKWELL = 100
 
 
 def _plan_cuda(program: Program, *request: Any) -> Variant:
@@ -56,14 +58,15 @@ def _present(ordinal: int | None) -> Device:
         raise BackendError(
             f'the GPU is {device.chip}, and normc needs sm_80 or later; target="cpu" needs none'
         )
-    return device
+    suffixed = device.capability >= _FIRST_BLACKWELL
+    return replace(device, chip=f"{device.chip}a") if suffixed else device
 
 
 def _named(name: str, ordinal: int | None) -> Device:
     if ordinal is None:
         return chip(name)
     present = _present(ordinal)
-    if present.chip != name:
+    if present.capability != capability(name):
         raise BackendError(
             f"this function was built for {name}, but cuda:{ordinal} is {present.chip}: "
             'compile it with target="cuda"'

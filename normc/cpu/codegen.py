@@ -125,7 +125,8 @@ class _Body:
 
     def _offset(self, access: Access, *spaces: _Index) -> str:
         place = self._place(*spaces)
-        return added(place(access), indices.looked_up(access, self._signature, place, _FLAG))
+        row = indices.looked_up(access, self._signature, place, _FLAG)
+        return self._signature.tiled(access, added(place(access), row))
 
     def _address(self, access: Access, *spaces: _Index) -> str:
         return added(self._signature.pointer(access.buffer), grouped(self._offset(access, *spaces)))

@@ -120,7 +120,7 @@ def longest_line(each: Pass, along: Axes) -> Axes:
 
 def is_dense(access: Access, space: Sequence[Axis]) -> bool:
     looked_up = access.lookup and not access.lookup.index.axes.isdisjoint(space)
-    return not looked_up and access.runs(space) == [(extent(space), 1)]
+    return not looked_up and not access.tiling and access.runs(space) == [(extent(space), 1)]
 
 
 def _divides(divisor: int, size: Dim) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from normc.cpu.kernel import CpuKernel, is_dense, longest_line
 from normc.ir.sizes import ceil_div
 from normc.passes.access import Axis, extent
+from normc.passes.picks import without_picks
 from normc.passes.task import Task
 from normc.schedules.invariance import order_of
 from normc.schedules.mapping import AxisMapping, mappings
@@ -35,6 +36,7 @@ class CpuChooser:
     batch_invariant: bool
 
     def choose(self, task: Task) -> CpuKernel:
+        task = without_picks(task)
         order = order_of(task, self.env) if self.batch_invariant and task.reduces else None
         ways = [(order.task, r) for r in order.mappings()] if order else mappings(task, self.env)
         assigned = ((staged, assign_work(staged, mapping)) for staged, mapping in ways)

@@ -22,17 +22,32 @@ class DType:
     @property
     def held(self) -> DType:
         """The type that holds a value of this dtype between a load and a store."""
-        return self if self in (BOOL, FLOAT64) else INT64 if self in INTEGERS else FLOAT32
+        if self in (BOOL, FLOAT64):
+            return self
+        return INT64 if self in (*INTEGERS, *ENCODED) else FLOAT32
+
+    @property
+    def stored(self) -> DType:
+        """The type that kernels take its memory for."""
+        return UINT8 if self in ENCODED else self
+
+    @property
+    def range(self) -> range:
+        """The values of an integer type."""
+        half = 1 << 8 * self.itemsize - 1
+        return range(2 * half) if self.stored is UINT8 else range(-half, half)
 
     @property
     def numpy(self) -> Any:
+        """NumPy's dtype for what kernels store."""
         import numpy
 
-        if hasattr(numpy, self.name) or self is BOOL:
-            return numpy.dtype(self.name)
+        name = self.stored.name
+        if hasattr(numpy, name) or self is BOOL:
+            return numpy.dtype(name)
         import ml_dtypes  # slow to import, and only the types that NumPy lacks need it
 
-        return numpy.dtype(getattr(ml_dtypes, self.name))
+        return numpy.dtype(getattr(ml_dtypes, name))
 
     def round(self, x: Any) -> Any:
         """A NumPy array in this dtype, as a cast gives it."""
@@ -40,15 +55,17 @@ class DType:
 
         if self is BOOL:
             return x != 0
-        if self in INTEGERS and x.dtype.kind == "f":
-            end = 2.0 ** (8 * self.itemsize - 1)
-            inside = numpy.where(abs(x) < end, x, 0).astype(self.numpy)
-            return numpy.where(x >= end, int(end) - 1, numpy.where(x <= -end, -int(end), inside))
+        if self.held is INT64 and x.dtype.kind == "f":
+            low, end = self.range.start, self.range.stop
+            inside = numpy.where((x > float(low)) & (x < float(end)), x, 0).astype(self.numpy)
+            return numpy.where(x >= float(end), end - 1, numpy.where(x <= float(low), low, inside))
         x = x.astype(self.held.numpy)
         if self is INT8:
             x = numpy.clip(numpy.nan_to_num(x), -128, 127)
-        elif self.largest:  # an infinity becomes NaN in a dtype that has none
-            x = numpy.where(numpy.isinf(x), x, numpy.clip(x, -self.largest, self.largest))
+        elif self.largest:  # as on a GPU, a NaN has no sign
+            kept = numpy.isinf(x) & (self is FLOAT8_E5M2)
+            clipped = numpy.clip(x, -self.largest, self.largest)
+            x = numpy.where(numpy.isfinite(x), clipped, numpy.where(kept, x, numpy.nan))
         return x.astype(self.numpy)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,18 +74,26 @@ class DType:
 
 BOOL = DType("bool", 1, is_float=False)
 INT8 = DType("int8", 1, is_float=False, largest=127)
+UINT8 = DType("uint8", 1, is_float=False)
 INT32 = DType("int32", 4, is_float=False)
 INT64 = DType("int64", 8, is_float=False)
 FLOAT8_E4M3 = DType("float8_e4m3fn", 1, largest=448)
 FLOAT8_E5M2 = DType("float8_e5m2", 1, largest=57344)
+FLOAT8_E8M0 = DType("float8_e8m0fnu", 1, is_float=False)
+FLOAT4_PAIR = DType("float4_e2m1fn_x2", 1, is_float=False)
 FLOAT16 = DType("float16", 2)
 BFLOAT16 = DType("bfloat16", 2)
 FLOAT32 = DType("float32", 4)
 FLOAT64 = DType("float64", 8)
 
 ARITHMETIC = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
-INTEGERS = (INT32, INT64)  # those that have arithmetic, and can index
-DTYPES = {d.name: d for d in (*ARITHMETIC, BOOL, FLOAT8_E4M3, FLOAT8_E5M2, INT8, *INTEGERS)}
+INDICES = (INT32, INT64)
+INTEGERS = (UINT8, *INDICES)  # those that have arithmetic
+# Kernels see these as bytes, and `ir.encodings` converts them. They have no gradients.
+ENCODED = (FLOAT8_E8M0, FLOAT4_PAIR)
+DTYPES = {
+    d.name: d for d in (*ARITHMETIC, BOOL, FLOAT8_E4M3, FLOAT8_E5M2, *ENCODED, INT8, *INTEGERS)
+}
 
 
 def as_dtype(dtype: object, what: str = "dtype") -> DType:

@@ -11,21 +11,24 @@ from dataclasses import replace
 from typing import Any
 
 from normc.errors import BadType, BadValue
-from normc.ir import aliasing, operators, pieces, shapes
+from normc.ir import aliasing, encodings, operators, pieces, shapes
 from normc.ir.aliasing import Alias
 from normc.ir.dtypes import (
     ARITHMETIC,
     BOOL,
+    ENCODED,
     FLOAT32,
     FLOAT64,
+    INDICES,
     INT64,
     INTEGERS,
+    UINT8,
     DType,
     as_dtype,
     promote,
 )
 from normc.ir.methods import Methods, unpacked
-from normc.ir.operators import arithmetic, augmented, comparison, logic
+from normc.ir.operators import arithmetic, augmented, comparison, logic, shift
 from normc.ir.ops import OPS, Exact
 from normc.ir.program import STATISTIC, Check, Node, Output, Program, are_integers, live
 from normc.ir.sizes import MAX_ELEMENTS, Dim, Shape, Size, show
@@ -142,6 +145,7 @@ class Graph:
             if is_condition and type(operand) is bool:  # anywhere else it is a number
                 operand = self._apply("ne", operand, 0)
             node = self._operand(operand, op)._node
+            encodings.refuse(node, op)
             if is_condition and node.dtype is not BOOL:
                 raise BadType(f"{op}: got a condition of dtype {node.dtype}, expected bool")
             args.append(node)
@@ -150,14 +154,16 @@ class Graph:
             if are_integers(args):
                 _check_fit([a.attr for a in args if a.op == "constant"], INT64, op)
             return self._add(Node(op, tuple(args), shape, BOOL, name=name))
+        if record.encodes:
+            return self._add(Node(op, tuple(args), shape, UINT8, name=name))
         weak = all(a.weak for a in args)
         data = args[record.conditions :]
         if record.whole and are_integers(data):
             wide = [a for a in data if a.dtype in INTEGERS]
             dtype = max(wide, key=lambda a: (bool(a.shape), a.dtype.itemsize)).dtype
             _check_fit([a.attr for a in data if a.op == "constant"], dtype, op)
-        else:
-            dtype = FLOAT64 if weak else _promoted(data, op)
+            return self._add(Node(op, tuple(args), shape, dtype, name=name)).astype(dtype)  # wraps
+        dtype = FLOAT64 if weak else _promoted(data, op)
         return self._add(Node(op, tuple(args), shape, dtype, name=name, weak=weak))
 
     def _zeros(self, shape: Shape, dtype: DType) -> Value:
@@ -188,10 +194,16 @@ class Graph:
         return self._names.get(node, "")
 
     def _snapshot(self) -> Program:
-        new = round_results(self._nodes, self._outputs, self._names)
+        stored = [node.args[0] if node.op == "crop" else node for node in self._outputs]
+        new = round_results(self._nodes, stored, self._names)
         outputs = tuple(
-            Output(new[n][-1], n.attr if n.op == "layout" else None, self._output_name(n))
-            for n in self._outputs
+            Output(
+                new[whole][-1],
+                whole.attr if whole.op == "layout" else None,
+                self._output_name(node),
+                None if whole is node else node.shape[0],
+            )
+            for node, whole in zip(self._outputs, stored, strict=True)
         )
         updates = tuple((state, new[value][-1]) for state, value in self._updates.items())
         roots = [*(o.node for o in outputs), *(value for _, value in updates)]
@@ -225,9 +237,8 @@ def reopen(program: Program, name: str) -> Graph:
 
 
 def _check_fit(numbers: Sequence[Dim], dtype: DType, what: str) -> None:
-    end = 1 << 8 * dtype.itemsize - 1
     for number in numbers:
-        if isinstance(number, int) and not -end <= number < end:
+        if isinstance(number, int) and number not in dtype.range:
             raise BadValue(f"{what}: got {number}, expected a value of {dtype}")
 
 
@@ -318,7 +329,7 @@ class Value(Methods):
 
     def _index(self, index: Value, what: str) -> Value:
         """Check an array that indexes the first axis."""
-        if index._node.dtype not in INTEGERS:
+        if index._node.dtype not in INDICES:
             advice = ": use normc.where for a mask" if index._node.dtype is BOOL else ""
             raise BadType(f"{what}: got dtype {index.dtype}, expected int32 or int64{advice}")
         if not self.ndim:
@@ -333,6 +344,7 @@ class Value(Methods):
     def _reduce(self, op: str, axes: Iterable[int], name: str = "") -> Value:
         """A reduction that keeps `axes`, with size 1."""
         node, over = self._node, tuple(sorted(axes))
+        encodings.refuse(node, op)
         dtype = node.dtype if node.dtype in ARITHMETIC and not node.weak else FLOAT32
         return self._derive(op, shapes.reduced(node.shape, over), over, dtype, name)
 
@@ -341,6 +353,9 @@ class Value(Methods):
         target = as_dtype(dtype, "astype")
         if target is self._node.dtype and is_exact(self._node):
             return Value(self._graph, self._node)
+        if target is not self._node.dtype and {target, self._node.dtype} & {*ENCODED}:
+            result: Value = encodings.converted(self, target)
+            return result
         return self._derive("cast", dtype=target)
 
     def _retype(self, dtype: DType) -> Value:
@@ -427,6 +442,8 @@ class Value(Methods):
         return self._apply("abs")
 
     def __invert__(self) -> Value:
+        if (dtype := self._node.dtype) in INTEGERS:
+            return self._apply("bit_xor", dtype.range.start + dtype.range.stop - 1)
         operators.require_bools("not", self)
         return self._apply("not")
 
@@ -439,6 +456,8 @@ class Value(Methods):
     __rpow__ = arithmetic("pow", True)
     __and__, __or__, __xor__ = logic("and"), logic("or"), logic("xor")
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    __lshift__, __rlshift__ = shift("lshift"), shift("lshift", True)
+    __rshift__, __rrshift__ = shift("rshift"), shift("rshift", True)
     __lt__, __le__ = comparison("lt"), comparison("le")
     __gt__, __ge__ = comparison("gt"), comparison("ge")
     __eq__, __ne__ = comparison("eq"), comparison("ne")  # type: ignore[assignment]
@@ -446,4 +465,5 @@ class Value(Methods):
     __itruediv__, __ifloordiv__ = augmented("truediv"), augmented("floordiv")
     __imod__, __ipow__ = augmented("mod"), augmented("pow")
     __iand__, __ior__, __ixor__ = augmented("and"), augmented("or"), augmented("xor")
+    __ilshift__, __irshift__ = augmented("lshift"), augmented("rshift")
     __hash__ = object.__hash__

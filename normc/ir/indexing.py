@@ -8,7 +8,17 @@ from typing import Any
 
 from normc.errors import BadType, BadValue
 from normc.ir import aliasing, operators, pieces, shapes, sizes
-from normc.ir.dtypes import ARITHMETIC, FLOAT32, INTEGERS, promote
+from normc.ir.dtypes import (
+    ARITHMETIC,
+    BOOL,
+    FLOAT32,
+    INDICES,
+    INT8,
+    INT32,
+    INTEGERS,
+    UINT8,
+    promote,
+)
 from normc.ir.functions import Operand, checks_keywords, graph_of, where
 from normc.ir.graph import Value
 from normc.ir.program import Node
@@ -82,9 +92,10 @@ def _alike(values: Sequence[Value], what: str) -> list[Value]:
     graph = graph_of(what, *values)
     parts = [graph._operand(value, what) for value in values]
     dtypes = {part._node.dtype for part in parts if not part._node.weak} or {FLOAT32}
-    if len(dtypes) > 1 and any(d.is_float and d not in ARITHMETIC for d in dtypes):
+    if len(dtypes) > 1 and not dtypes <= {*ARITHMETIC, *INTEGERS, BOOL, INT8}:
         raise BadType(f"{what}: got the dtypes {show(sorted(map(str, dtypes)))}: use astype")
     dtype = promote(dtypes) or max(dtypes, key=lambda d: (d.itemsize, d.name))
+    dtype = INT32 if dtype is UINT8 and INT8 in dtypes else dtype
     return [
         part if part._node.dtype is dtype and not part._node.weak else part.astype(dtype)
         for part in parts
@@ -183,7 +194,7 @@ def dropout(x: Value, p: Operand, seed: Value) -> Value:
     rate = graph._operand(p, "dropout: p", "p")
     if not rate._node.weak:
         raise BadType(f"dropout: p: got an array of dtype {rate.dtype}, expected a float")
-    if not isinstance(seed, Value) or seed._node.dtype not in INTEGERS:
+    if not isinstance(seed, Value) or seed._node.dtype not in INDICES:
         got = f"dtype {seed.dtype}" if isinstance(seed, Value) else type(seed).__name__
         raise BadType(f"dropout: seed: got {got}, expected an int64 array of one element")
     if any(size != 1 for size in graph._operand(seed, "dropout: seed")._node.shape):

@@ -43,7 +43,7 @@ def evaluate(node: Node, args: Sequence[Any], values: Mapping[str, int]) -> Any:
     if not args:
         is_size = isinstance(node.attr, sizes.Size)
         return sizes.evaluate(node.attr, values) if is_size else node.attr
-    if node.op != "cast":
+    if node.op not in ("cast", "bitcast"):
         types = node.operand_types()
         args = [a.astype(t.numpy, copy=False) for a, t in zip(args, types, strict=True)]
     if node.op in OPS:

@@ -5,15 +5,16 @@ Where the two libraries give one spelling different meanings, it is refused.
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from normc.errors import BadType, BadValue
-from normc.ir import pieces, shapes, sizes
-from normc.ir.dtypes import INTEGERS
+from normc.ir import encodings, pieces, shapes, sizes
+from normc.ir.dtypes import INTEGERS, as_dtype
 from normc.ir.ops import Traced
 from normc.ir.refusals import Refusals
-from normc.ir.symbolic import as_bool, as_dim, as_int, public
+from normc.ir.symbolic import Symbolic, as_bool, as_dim, as_int, public
 
 Axes: TypeAlias = int | Sequence[int]
 UNARY = (
@@ -133,6 +134,9 @@ class Methods(Refusals):
         return self.shape if dim is None else self.shape[_axis(self, dim, "size")]
 
     def view(self: Traced, *shape: Any) -> Traced:
+        """A reshape, as in torch. Given a dtype, the same bits in that."""
+        if len(shape) == 1 and not isinstance(shape[0], numbers.Integral | tuple | list | Symbolic):
+            return encodings.reinterpreted(self, as_dtype(shape[0], "view"))
         return self.reshape(*shape)
 
     def transpose(self: Traced, *axes: Any) -> Traced:

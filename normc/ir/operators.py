@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from normc.errors import BadType, BadValue
-from normc.ir import aliasing, pieces, shapes
+from normc.ir import aliasing, encodings, pieces, shapes
 from normc.ir.dtypes import ARITHMETIC, BOOL, INT8, INTEGERS
 from normc.ir.program import Node
 from normc.ir.sizes import Shape, Size, show
@@ -23,6 +23,7 @@ V = TypeVar("V", bound=Any)  # `graph.Value`, which takes these methods
 _SYMBOLS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
     "and": "&", "or": "|", "xor": "^", "neg": "-", "pos": "+", "abs": "abs", "not": "~",
+    "lshift": "<<", "rshift": ">>",
 }  # fmt: skip
 
 
@@ -42,14 +43,21 @@ def _is_bool(x: object) -> bool:
     return node.dtype is BOOL if node else isinstance(x, bool)
 
 
+def _have_bits(*operands: object) -> bool:
+    """Whether they are integers, and one is an array of a dtype that has arithmetic."""
+    wide = any((node := _node_of(x)) and node.dtype in INTEGERS for x in operands)
+    return wide and all(map(_is_integer, operands))
+
+
 def _described(operands: Sequence[object]) -> str:
     return " and ".join(n.dtype.name if (n := _node_of(x)) else type(x).__name__ for x in operands)
 
 
 def require_float(name: str, *operands: object) -> None:
     """Refuse arithmetic that torch would do in bool or int8, and powers of integers."""
-    wide = any((node := _node_of(x)) and node.dtype in INTEGERS for x in operands)
-    if all(map(_is_integer, operands)) and (not wide or name == "pow"):
+    for node in filter(None, map(_node_of, operands)):
+        encodings.refuse(node, f"`{_SYMBOLS[name]}`")
+    if all(map(_is_integer, operands)) and (not _have_bits(*operands) or name == "pow"):
         logic = ", or use & | ^ ~ for logic" if any(map(_is_bool, operands)) else ""
         raise BadType(
             f"`{_SYMBOLS[name]}`: got {_described(operands)}, expected a float, since normc has "
@@ -61,7 +69,7 @@ def require_bools(name: str, *operands: object) -> None:
     if not all(map(_is_bool, operands)):
         advice = "`**` for a power, or " if name == "xor" else ""
         raise BadType(
-            f"`{_SYMBOLS[name]}`: got {_described(operands)}, expected only bools: "
+            f"`{_SYMBOLS[name]}`: got {_described(operands)}, expected bools or integers: "
             f"write {advice}`x != 0` for a mask"
         )
 
@@ -80,8 +88,23 @@ def arithmetic(name: str, reflected: bool = False) -> Callable[[V, Any], V]:
 
 def logic(name: str) -> Callable[[V, Any], V]:
     def method(self: V, other: Any) -> V:
+        if _have_bits(self, other):
+            return self._apply(f"bit_{name}", other)
         require_bools(name, self, other)
         return self._apply("ne" if name == "xor" else name, other)
+
+    return method
+
+
+def shift(name: str, reflected: bool = False) -> Callable[[V, Any], V]:
+    def method(self: V, other: Any) -> V:
+        operands = (other, self) if reflected else (self, other)
+        if not _have_bits(*operands):
+            raise BadType(
+                f"`{_SYMBOLS[name]}`: got {_described(operands)}, expected uint8, int32 or int64: "
+                'write x.view("int32") for the bits of a float32, or multiply by 2.0 ** n'
+            )
+        return self._graph._apply(name, *operands)
 
     return method
 

@@ -29,6 +29,7 @@ class Op:
     boolean: bool = False  # the result is a bool
     conditions: int = 0  # this many leading operands are bools
     whole: str = ""  # the C spelling for integers, if the op keeps them integers
+    encodes: bool = False  # the result is a byte that stands for its float32 operands
 
 
 OPS: dict[str, Op] = {}
@@ -50,6 +51,18 @@ def _sigmoid(np: Any, x: Any) -> Any:
 
 def _softplus(np: Any, x: Any) -> Any:
     return np.where(x > 20, x, np.log1p(np.exp(x)))
+
+
+def _e2m1(np: Any, x: Any) -> Any:
+    """The code rises by 2 a unit up to 2, by 1 up to 4, and by a half up to 6."""
+    x = np.where(np.isnan(x), 1.5, x.astype(np.float64))
+    code = np.minimum(np.minimum(2 * abs(x), abs(x) + 2), np.minimum(abs(x) / 2 + 4, 7))
+    return np.rint(code).astype(np.int64) | np.signbit(x) * 8
+
+
+def _e8m0_above(np: Any, x: Any) -> Any:
+    fraction, exponent = np.frexp(np.clip(np.nan_to_num(np.abs(x)), 2.0**-127, 2.0**127))
+    return np.where(np.isnan(x), 255, exponent + 127 - (fraction == 0.5))
 
 
 def _where(condition: Traced, yes: Any, no: Any) -> Traced:
@@ -181,7 +194,21 @@ _op("relu6", lambda np, x: np.clip(x, 0, 6), "relu6({})",
 _op("hardswish", lambda np, x: x * np.clip(x + 3, 0, 6) / 6, "hardswish({})",
     lambda g, y, x: _where(x <= -3, 0, _where(x < 3, g * (x * Exact(1 / 3) + Exact(0.5)), g)))
 
+_op("bit_and", lambda np, a, b: a & b, "{} & {}", None, None)
+_op("bit_or", lambda np, a, b: a | b, "{} | {}", None, None)
+_op("bit_xor", lambda np, a, b: a ^ b, "{} ^ {}", None, None)
+_op("lshift", lambda np, a, b: a << b, "shift_left({}, {})", None, None)
+_op("rshift", lambda np, a, b: a >> b, "shift_right({}, {})", None, None)
+BITWISE = ("bit_and", "bit_or", "bit_xor", "lshift", "rshift")
+
+# Two 4-bit floats, the first in the low bits. They saturate. NaN becomes 1.5, as in torchao.
+_op("e2m1_pair", lambda np, low, high: _e2m1(np, low) | _e2m1(np, high) << 4, "e2m1_pair({}, {})",
+    None, None, encodes=True)
+# The least power of two that is at least |x|, from 2**-127 to 2**127. NaN is 255.
+_op("e8m0_above", _e8m0_above, "e8m0_above({})", None, encodes=True)
+
 _WHOLE = {
+    **{name: OPS[name].c for name in (*BITWISE, "e2m1_pair", "e8m0_above")},
     **{name: OPS[name].c for name in ("add", "sub", "mul", "neg", "where", "sign")},
     **dict.fromkeys(("minimum", "at_most"), "least({}, {})"),
     **dict.fromkeys(("maximum", "at_least"), "greatest({}, {})"),

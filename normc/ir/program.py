@@ -17,7 +17,7 @@ from typing import Any
 
 from normc.errors import BadValue
 from normc.ir import sizes
-from normc.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, INTEGERS, DType
+from normc.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDICES, INT64, INTEGERS, DType
 from normc.ir.ops import OPS
 from normc.ir.sizes import Dim, Shape, Size
 
@@ -55,8 +55,9 @@ class Node:
         """The types that the operands are converted to before the op is applied."""
         common = self.dtype.held
         if self.op not in OPS:  # an index or a seed stays whole, and a cast does its own converting
-            return tuple(INT64 if arg.dtype in INTEGERS else common for arg in self.args)
+            return tuple(INT64 if arg.dtype in INDICES else common for arg in self.args)
         op = OPS[self.op]
+        common = FLOAT32 if op.encodes else common
         if op.boolean:
             strong = [a.dtype for a in self.args if not a.weak]
             common = FLOAT64 if FLOAT64 in strong or not strong else FLOAT32
@@ -77,6 +78,7 @@ class Output:
     node: Node
     order: tuple[int, ...] | str | None = None
     name: str = ""
+    rows: Dim | None = None  # if the rest is padding, the caller gets a view of only so many
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ _REFLECTED = {
     "add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv",
     "floor_divide": "rfloordiv", "remainder": "rmod", "power": "rpow", "matmul": "rmatmul",
     "bitwise_and": "rand", "bitwise_or": "ror", "bitwise_xor": "rxor", "equal": "eq",
+    "left_shift": "rlshift", "right_shift": "rrshift",
     "not_equal": "ne", "less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal": "le",
 }  # fmt: skip
 # What to write for a method or function of NumPy's or torch's.
@@ -30,10 +31,10 @@ _SPELLINGS = {
 }
 # Those that are functions of normc's by the same name.
 FUNCTIONS = """
-abs batch_norm ceil clip concatenate cos dropout elu erf exp exp2 floor gelu group_norm hardswish
-instance_norm l2_norm layer_norm leaky_relu log log1p log2 max maximum mean min minimum mish
-normalize pad prelu relu relu6 rms_norm rope round rsqrt scatter sigmoid sign silu sin softplus sqrt
-square stack stop_gradient sum tanh var where
+abs batch_norm ceil clip concatenate cos dequantize dropout elu erf exp exp2 floor gelu group_norm
+hardswish instance_norm l2_norm layer_norm leaky_relu log log1p log2 max maximum mean min
+minimum mish normalize pad prelu quantize relu relu6 rms_norm rope round rsqrt scatter sigmoid sign
+silu sin softplus sqrt square stack stop_gradient sum tanh var where
 """.split()  # noqa: SIM905
 
 
@@ -93,6 +94,3 @@ class Refusals:
         "the math module takes no traced value: use normc.floor(x) or normc.ceil(x)"
     )
     __divmod__ = __rdivmod__ = _refused("divmod() takes no traced value: use x // y and x % y")
-    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refused(
-        "a traced value has no bits to shift: multiply or divide it by 2.0 ** n"
-    )

@@ -26,7 +26,7 @@ class Size:
     """`factor` times the product of `symbols`. The factor of "c split 32 ways" is a fraction."""
 
     factor: Fraction
-    symbols: tuple[str | Sum, ...]  # sorted, never empty
+    symbols: tuple[Part, ...]  # sorted, never empty
 
     def __mul__(self, other: Dim) -> Dim:
         return _make(self.factor * factor(other), self.symbols + symbols(other))
@@ -50,6 +50,17 @@ class Sum:
 
 
 @dataclass(frozen=True)
+class Ceiling:
+    """A quotient, rounded up. In a `Size` it acts as one symbol."""
+
+    top: Size
+    bottom: int
+
+    def __repr__(self) -> str:
+        return f"ceil({self.top}/{self.bottom})"
+
+
+@dataclass(frozen=True)
 class Apply:
     op: str  # a key of OPERATIONS
     left: Expr
@@ -61,6 +72,7 @@ class Apply:
         return f"{self.op}({self.left}, {self.right})"
 
 
+Part: TypeAlias = str | Sum | Ceiling
 Dim: TypeAlias = int | Size
 Expr: TypeAlias = int | Size | Apply
 Shape: TypeAlias = tuple[Dim, ...]
@@ -75,12 +87,12 @@ OPERATIONS: dict[str, Callable[[int, int], int]] = {
 }
 
 
-def _make(number: Fraction, names: Iterable[str | Sum]) -> Dim:
+def _make(number: Fraction, names: Iterable[Part]) -> Dim:
     ordered = tuple(sorted(names, key=str))
     return Size(number, ordered) if ordered and number else int(number)
 
 
-def symbol(name: str | Sum) -> Size:
+def symbol(name: Part) -> Size:
     return Size(Fraction(1), (name,))
 
 
@@ -88,19 +100,24 @@ def factor(dim: Dim) -> Fraction:
     return dim.factor if isinstance(dim, Size) else Fraction(dim)
 
 
-def symbols(*dims: Dim) -> tuple[str | Sum, ...]:
+def symbols(*dims: Dim) -> tuple[Part, ...]:
     return tuple(name for dim in dims if isinstance(dim, Size) for name in dim.symbols)
 
 
 def names(*dims: Dim) -> tuple[str, ...]:
-    """The named symbols that these sizes depend on, also through sums."""
-    found = (names(*s.terms) if isinstance(s, Sum) else (s,) for s in symbols(*dims))
-    return tuple(name for group in found for name in group)
+    """The named symbols that these sizes depend on, also through sums and ceilings."""
+    found: list[str] = []
+    for part in symbols(*dims):
+        if isinstance(part, str):
+            found.append(part)
+        else:
+            found += names(*part.terms) if isinstance(part, Sum) else names(part.top)
+    return tuple(found)
 
 
-def _polynomial(*dims: Dim) -> dict[tuple[str | Sum, ...], Fraction]:
+def _polynomial(*dims: Dim) -> dict[tuple[Part, ...], Fraction]:
     """Their total, multiplied out: the factor of each product of named symbols."""
-    found: dict[tuple[str | Sum, ...], Fraction] = {}
+    found: dict[tuple[Part, ...], Fraction] = {}
     pending = list(dims)
     while pending:
         dim = pending.pop()
@@ -118,7 +135,8 @@ def terms(*dims: Dim) -> tuple[Dim, ...]:
     """Their total as a sum of products, in one order however it was put together."""
     if all(type(dim) is int for dim in dims):
         return (total,) if (total := sum(dims)) else ()  # type: ignore[arg-type]
-    return tuple(_make(number, key) for key, number in sorted(_polynomial(*dims).items()))
+    parts = _polynomial(*dims)
+    return tuple(_make(parts[key], key) for key in sorted(parts, key=lambda key: [*map(str, key)]))
 
 
 def plus(*dims: Dim) -> Dim:
@@ -129,13 +147,20 @@ def plus(*dims: Dim) -> Dim:
     top = math.gcd(*(number.numerator for number in parts.values()))
     common = Fraction(top, math.lcm(*(number.denominator for number in parts.values())))
     shared = functools.reduce(operator.and_, map(Counter, parts))
-    ordered = sorted(parts, key=lambda key: (parts[key] < 0, not key, key))
+    ordered = sorted(parts, key=lambda key: (parts[key] < 0, not key, [*map(str, key)]))
     rest = (_make(parts[key] / common, (Counter(key) - shared).elements()) for key in ordered)
     return _make(common, (*shared.elements(), Sum(tuple(rest))))
 
 
 def minus(left: Dim, right: Dim) -> Dim:
     return plus(left, right * -1)
+
+
+def ceiling(top: Dim, bottom: int) -> Dim:
+    """As `ceil_div`, but the result can be an array's dimension."""
+    if isinstance(top, int):
+        return -(-top // bottom)
+    return divide(top, bottom) or symbol(Ceiling(top, bottom))
 
 
 def always_at_most(left: Dim, right: Dim) -> bool:
@@ -155,9 +180,11 @@ def mapped(value: Any, change: Callable[[Size], Dim]) -> Any:
 def zeroed(value: Any, zeros: Container[str]) -> Any:
     """As `mapped`, with 0 in place of these symbols."""
 
-    def each(part: str | Sum) -> Dim:
+    def each(part: Part) -> Dim:
         if isinstance(part, Sum):
             return plus(*zeroed(part.terms, zeros))
+        if isinstance(part, Ceiling):
+            return ceiling(zeroed(part.top, zeros), part.bottom)
         return 0 if part in zeros else symbol(part)
 
     def change(size: Size) -> Dim:
@@ -261,11 +288,16 @@ def evaluate(expr: Expr, values: Mapping[str, int], *, exact: bool = True) -> in
     return quotient + bool(remainder)
 
 
-def value_of(part: str | Sum, values: Mapping[str, int]) -> int:
+def value_of(part: Part, values: Mapping[str, int]) -> int:
     if isinstance(part, str):
         return values[part]
+    if isinstance(part, Ceiling):
+        top, bottom = part.top.factor.numerator, part.top.factor.denominator * part.bottom
+        total = top * math.prod(value_of(each, values) for each in part.top.symbols)
+        return (total + bottom - 1) // bottom
     return sum(
-        int(factor(term)) * math.prod(values[name] for name in names(term)) for term in part.terms
+        int(factor(term)) * math.prod(value_of(each, values) for each in symbols(term))
+        for term in part.terms
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from normc.ir.dtypes import DType
 from normc.ir.pieces import Cut
 from normc.ir.program import Node
-from normc.ir.sizes import Dim, Shape
+from normc.ir.sizes import Dim, Shape, product
 
 # An op gets these from the builder and hands them back, without looking inside.
 Lowered: TypeAlias = Any  # a lowered node: a term, and the axes of each of its dimensions
@@ -23,6 +23,7 @@ class Memory(NamedTuple):
     buffer: Any
     runs: Sequence[Sequence[tuple[Dim, Dim]]]  # each dimension's (size, stride), outermost first
     offset: tuple[Dim, ...] = ()  # to be added up
+    tiling: tuple[tuple[Dim, Dim], ...] = ()  # as in `Access`; such memory is only stored to
 
     @property
     def is_strided(self) -> bool:
@@ -35,7 +36,11 @@ class Memory(NamedTuple):
             return self
         ((_, stride),) = self.runs[axis]
         runs = [*self.runs[:axis], [(count, stride * step)], *self.runs[axis + 1 :]]
-        return Memory(self.buffer, runs, (*self.offset, stride * start))
+        return self._replace(runs=runs, offset=(*self.offset, stride * start))
+
+
+def dense(buffer: Any, shape: Shape) -> Memory:
+    return Memory(buffer, [[(size, product(shape[i + 1 :]))] for i, size in enumerate(shape)])
 
 
 class Reduced(NamedTuple):

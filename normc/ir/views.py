@@ -8,6 +8,8 @@ from dataclasses import replace
 from normc.ir.program import Node, Program
 from normc.ir.structural import COPYING, INVERTIBLE, STRUCTURAL
 
+_ROUNDED = ("input", "cast", "bitcast")
+
 
 def underlying(node: Node) -> Node:
     """The node of which this one is only a rearrangement."""
@@ -30,7 +32,7 @@ def is_exact(node: Node) -> bool:
         if node.op in COPYING:
             pending += (sources := {*STRUCTURAL[node.op].data(node)} - seen)
             seen |= sources
-        elif node.op not in ("input", "cast") and (node.dtype is not node.dtype.held or node.weak):
+        elif node.op not in _ROUNDED and (node.dtype is not node.dtype.held or node.weak):
             return False
     return True
 

@@ -130,11 +130,15 @@ class Lookup(NamedTuple):
 
 @dataclass(frozen=True)
 class Access(Affine):
-    """An element of a buffer. Outside its `bounds` a load touches no memory, and gives zero."""
+    """An element of a buffer. Outside its `bounds` a load touches no memory, and gives zero.
+
+    With a `tiling`, the number is no offset yet: it counts through those runs, outermost first.
+    """
 
     buffer: Buffer
     bounds: tuple[Bound, ...] = ()
     lookup: Lookup | None = None
+    tiling: tuple[Run, ...] = ()
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
@@ -147,7 +151,8 @@ class Access(Affine):
 
     @property
     def sizes(self) -> tuple[Dim, ...]:
-        return (self.lookup.size, self.lookup.stride) if self.lookup else ()
+        looked_up = (self.lookup.size, self.lookup.stride) if self.lookup else ()
+        return (*looked_up, *(size * stride for size, stride in self.tiling))
 
     def span(self, axes: Iterable[Axis] | None = None) -> tuple[Dim, Dim]:
         """A bound that moves in step with the offset limits it."""
@@ -164,7 +169,7 @@ class Access(Affine):
 
     @property
     def is_plain(self) -> bool:
-        return not self.bounds and not self.lookup
+        return not self.bounds and not self.lookup and not self.tiling
 
     @property
     def elements(self) -> Dim:
@@ -179,6 +184,8 @@ class Access(Affine):
         index = super().__str__()
         if self.lookup:
             index = f"{self.lookup.stride}*{self.lookup.index} + {index}"
+        if self.tiling:
+            index = f"({index}) in {' x '.join(f'{n}:{stride}' for n, stride in self.tiling)}"
         return f"{printed(self.buffer.name)}[{index}{''.join(f' if {b}' for b in self.bounds)}]"
 
 
@@ -216,7 +223,7 @@ def disjoint(a: Access, b: Access) -> bool:
 
     They are if they keep to different stretches of it, or of each of its rows.
     """
-    if a.lookup or b.lookup:
+    if a.lookup or b.lookup or a.tiling != b.tiling:
         return False
     (a_low, a_high), (b_low, b_high) = a.span(), b.span()
     if sizes.always_at_most(sizes.plus(a_high, 1), b_low) or sizes.always_at_most(

@@ -56,6 +56,7 @@ class Place:
     offset: tuple[Dim, ...] = ()
     lookup: tuple[Place, Dim, Dim, bool] | None = None  # the fields of a `Lookup`
     bounds: tuple[tuple[Place, Dim], ...] = ()  # the number and the size of each `Bound`
+    tiling: tuple[Run, ...] = ()
 
     @staticmethod
     def over(dims: Dims, memory: Memory) -> Place:
@@ -66,7 +67,7 @@ class Place:
             for var in reversed(dim):
                 steps.append((var, stride))
                 stride = stride * var.size
-        return Place(memory.buffer, tuple(steps), memory.offset)
+        return Place(memory.buffer, tuple(steps), memory.offset, tiling=memory.tiling)
 
     def steps(self, variables: Sequence[Var]) -> list[tuple[Var, Dim]]:
         known: dict[Var, Dim] = {}
@@ -120,6 +121,9 @@ class Solver:
     def counts_rows(self, dim: Sequence[Var]) -> bool:
         """Whether some reduction has a result for each index along it."""
         return any(not {*flat(kept)}.isdisjoint(resolved(dim)) for kept, _ in self._reductions)
+
+    def is_reduced(self, var: Var) -> bool:
+        return any(var in flat(over) for _, over in self._reductions)
 
     def reduced_stretch(self, dim: Sequence[Var]) -> Dim:
         """The size of a dimension from its outermost reduced axis inwards."""

@@ -9,13 +9,14 @@ from itertools import product
 from typing import Any
 
 from normc.ir import pieces, sizes
-from normc.ir.dtypes import BOOL, INT64, DType
+from normc.ir.dtypes import BOOL, FLOAT8_E4M3, FLOAT32, INT64, DType
 from normc.ir.pieces import Cut
 from normc.ir.program import Node, Program
 from normc.ir.sizes import Dim, Shape
 from normc.ir.structural import REDUCTIONS, STRUCTURAL
-from normc.ir.task_builder import BUILTIN, Memory, Reduced
+from normc.ir.task_builder import BUILTIN, Memory, Reduced, dense
 from normc.ir.views import is_exact, read_values, underlying
+from normc.passes import picks
 from normc.passes.access import Access, Affine, Axis, Bound, Buffer, Lookup, extent
 from normc.passes.axes import Dims, Place, Solver, Var, flat, fresh, resolved, size_of
 from normc.passes.results import Results, needed_stores
@@ -73,6 +74,7 @@ class _Lowering:
         self.overwritten = {*updated, *(buffer.alias for buffer in buffers if buffer.alias)}
         # Each concatenation of a reduction's rows: its axis, and each piece's own.
         self.seams: list[tuple[tuple[Var, ...], dict[Cut, tuple[Var, ...]]]] = []
+        self.has_picks = False
         self.reductions: dict[object, set[str]] = {}  # the ops, by their operand and axes
 
     def run(self) -> Task:
@@ -90,7 +92,8 @@ class _Lowering:
         for thunk in self.thunks:
             self.terms.append(thunk())
         self.annotate()
-        task = needed_stores([Store(self.access(p), self.terms[step]) for p, step in self.stores])
+        stores = (Store(self.access(place), self.terms[step]) for place, step in self.stores)
+        task = needed_stores([*map(picks.kept_if_packing, stores)])
         self.pool.arrays = [self.array(node) for node in program.arrays if node in self.values]
         return task
 
@@ -158,7 +161,9 @@ class _Lowering:
             lookup = Lookup(self.access(place.lookup[0]), *place.lookup[1:])
         limits = ((self.affine(along), size) for along, size in place.bounds)
         bounds = tuple(Bound(size, strides=a.strides, offset=a.offset) for a, size in limits)
-        return Access(place.buffer, bounds, lookup, strides=affine.strides, offset=affine.offset)
+        return Access(
+            place.buffer, bounds, lookup, place.tiling, strides=affine.strides, offset=affine.offset
+        )
 
     def value(
         self, dims: Dims, thunk: Callable[[], Term], *sources: _Value, place: Place | None = None
@@ -209,6 +214,27 @@ class _Lowering:
         ((size, stride),) = table.runs[0] or [(1, 0)]
         return Place.over(dims, memory), stride, size, skips
 
+    def picked(self, value: _Value, axis: int, start: Dim, step: int, count: Dim) -> _Value | None:
+        """A window that takes one of each few neighbours in a row, as a "pick" term."""
+        dim = resolved(value.dims[axis])
+        few = size_of(dim) if count == 1 else step
+        fits = few in picks.SIZES and count * few == size_of(dim) and isinstance(start, int)
+        if not fits or not self.solver.is_reduced(dim[-1]) or value.windows >= MAX_WINDOWS:
+            return None
+        split = self.solver.regroup(dim, (count, few))
+        if not split or len(split[1]) > 1:
+            return None
+        outer, among = split
+        dims = (*value.dims[:axis], outer, *value.dims[axis + 1 :])
+        self.has_picks = True
+        result = self.value(dims, lambda: picks.pick(self.resolved(value), self.axes(among), start))
+        return replace(result, windows=value.windows + 1)
+
+    def resolved(self, value: _Value) -> Term:
+        """Its term, fit to be reduced or indexed again."""
+        term = self.terms[value.step]
+        return picks.resolved(term) if self.has_picks else term
+
     # The rest is the `TaskBuilder` protocol, which says what each method does.
 
     def operand(self, node: Node) -> _Value:
@@ -252,7 +278,7 @@ class _Lowering:
         ops.add(node.op)
 
         def thunk() -> Term:
-            x = self.converted(self.terms[value.step], node.dtype.held)
+            x = self.converted(self.resolved(value), node.dtype.held)
             every = frozenset(map(self.axis, flat(over)))
             axes = every & x.axes
             return rule(Reduced(x, axes, self.number(extent(axes), x), extent(every - axes), ops))
@@ -267,6 +293,8 @@ class _Lowering:
         """If `masked`, it may reach past the value's ends, where it holds anything."""
         if not value.dims[axis]:
             return value
+        if not masked and (picked := self.picked(value, axis, start, step, count)):
+            return picked
         old, *inner = value.dims[axis]
         first, length = (sizes.divide(n, size_of(inner)) for n in (start, count))
         if first is None or length is None or (inner and step != 1) or value.windows >= MAX_WINDOWS:
@@ -275,7 +303,7 @@ class _Lowering:
 
         def thunk() -> Term:
             move = Substitution(self.axes([old]), self.axes(new), first, step, masked)
-            return move.of_term(self.terms[value.step])
+            return move.of_term(self.resolved(value))
 
         dims = (*value.dims[:axis], (*new, *inner), *value.dims[axis + 1 :])
         return replace(self.value(dims, thunk), windows=value.windows + 1)
@@ -333,7 +361,7 @@ class _Lowering:
 
     def positions(self, shape: Shape) -> _Value:
         dims = fresh(shape)
-        place = Place.over(dims, _dense(None, shape))
+        place = Place.over(dims, dense(None, shape))
         return self.value(dims, lambda: self.pool.make("position", (), INT64, self.affine(place)))
 
     def rearranged(self, value: _Value, order: Iterable[int], shape: Shape) -> _Value:
@@ -360,7 +388,7 @@ class _Lowering:
         name, shape = node.given_name or node.name or "temp", node.shape
         dtype = node.dtype if is_exact(node) else node.dtype.held
         buffer = Buffer(name, dtype, count=sizes.product(shape), reason=reason)
-        return _dense(buffer, shape)
+        return dense(buffer, shape)
 
     def load(self, memory: Memory) -> _Value:
         steps = [[(Var(size), stride) for size, stride in dim if size != 1] for dim in memory.runs]
@@ -405,12 +433,22 @@ class _Lowering:
         plain = term.op in ("const", "param") and dtype is dtype.held and dtype.is_float
         if plain or (whole and dtype is INT64):
             return self.pool.make(term.op, (), dtype, term.attr, term.hint)
-        return self.pool.make("cast", (term,), dtype.held, dtype, term.hint)
+        hint = term.hint
+        if dtype is FLOAT8_E4M3:
+            term = _unclamped(term) or apply("nan_if_infinite", self.converted(term, FLOAT32))
+        return self.pool.make("cast", (term,), dtype.held, dtype, hint)
+
+
+def _unclamped(term: Term) -> Term | None:
+    """What `term` holds within float8_e4m3fn's range, as a cast in a Task does by itself."""
+    for op, end in (("at_most", 448), ("at_least", -448)):
+        if term.op != op or term.type is not FLOAT32:
+            return None
+        term, bound = term.args
+        if bound.op != "const" or bound.attr != end:
+            return None
+    return _unclamped(term) or term
 
 
 def _strided(node: Node, buffer: Buffer, strides: Sequence[Dim]) -> Memory:
     return Memory(buffer, [[run] for run in zip(node.shape, strides, strict=True)])
-
-
-def _dense(buffer: Buffer | None, shape: Shape) -> Memory:
-    return Memory(buffer, [[(size, sizes.product(shape[i + 1 :]))] for i, size in enumerate(shape)])

@@ -130,7 +130,7 @@ def partition(program: Program, needed: Iterable[int]) -> Partition:
     costs = {node: _COST * _bytes(node, node.dtype.itemsize) for node in places}
     for i, output in enumerate(program.outputs):
         node = output.node
-        while node not in places:
+        while node not in places and output.rows is None:
             places[node] = len(program.inputs) + i
             costs[node] = _OUTPUT_COST * _bytes(node, node.dtype.itemsize)
             node = node.args[0] if node.op in INVERTIBLE else node

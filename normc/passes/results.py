@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from normc.ir import pieces
+from normc.ir import pieces, sizes
 from normc.ir.program import Node, Program
-from normc.ir.structural import COPYING, STRUCTURAL
+from normc.ir.structural import COPYING, REDUCTIONS, STRUCTURAL
 from normc.ir.task_builder import Memory, TaskBuilder
 from normc.passes.access import Buffer
 from normc.passes.task import Store, Task
 
+_CONVERSIONS = ("cast", "retype", "bitcast")
 _SHORT = 16  # bytes: pieces that all lie in shorter stretches are put together in registers
 
 
@@ -19,10 +20,15 @@ class Results:
         self._b = b
         self._operands: set[Node] = set()  # what arithmetic reads, and so is worked out whole
         for node in reversed(program.nodes):
-            if node.op not in (*COPYING, "cast", "retype") or (
+            if node.op not in (*COPYING, *_CONVERSIONS) or (
                 node in self._operands and node.op != "slice"
             ):
                 self._operands.update(node.args)
+        self._data: set[Node] = set()  # what follows from an array other than by a reduction
+        for node in program.nodes:
+            is_array = node.op == "input" and sizes.product(node.shape) != 1
+            if is_array or (node.op not in REDUCTIONS and not self._data.isdisjoint(node.args)):
+                self._data.add(node)
 
     def store(self, node: Node, memory: Memory) -> None:
         b = self._b
@@ -50,19 +56,24 @@ class Results:
         core = node
         while _passes_on(core, memory):
             core = core.args[0]
-        if core.op not in ("concatenate", "scatter") and not self._is_masked(core):
+        # A statistic is worth any store, since putting it in order would reduce the data again.
+        is_statistic = node not in self._data
+        copied = is_statistic and core is not node and self._b.memory(self._b.lowered(node))
+        if core.op not in ("concatenate", "scatter") and not self._is_masked(core) and not copied:
             return None
-        if node.op in ("cast", "retype"):
+        if node.op in _CONVERSIONS:
             return [memory]
         if node.op == "concatenate":
             in_place = self._b.is_input(memory)
-            if _is_interleaved(node, memory) or (node in self._operands and not in_place):
+            interleaved = not is_statistic and _is_interleaved(node, memory)
+            if interleaved or (node in self._operands and not in_place):
                 return None
             if any(
                 self._b.cuts_reduction(self._b.lowered(node), cut) for cut in pieces.places(node)
             ):
                 return None
-        return STRUCTURAL[node.op].destinations(self._b, node, memory)
+        places = STRUCTURAL[node.op].destinations(self._b, node, memory)
+        return None if places and places[0].tiling and not is_statistic else places
 
     def _is_masked(self, node: Node) -> bool:
         """Whether it is a part of rows that are worked out whole, so that their loop stores it."""
@@ -76,7 +87,9 @@ class Results:
 def _passes_on(node: Node, memory: Memory) -> bool:
     """Whether storing its operand does all that the node does to each element."""
     if node.op == "cast":
-        return node.dtype is memory.buffer.dtype
+        return node.dtype.stored is memory.buffer.dtype.stored and not node.attr
+    if node.op == "bitcast":
+        return node.dtype.stored is node.args[0].dtype.stored
     if node.op == "retype":
         return node.dtype.held is node.args[0].dtype.held
     return node.op in ("reshape", "permute", "layout", "detach")

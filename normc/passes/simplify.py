@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from normc.ir import sizes
-from normc.ir.dtypes import FLOAT8_E4M3, FLOAT32
 from normc.ir.sizes import Size
 from normc.ir.task_builder import BUILTIN
 from normc.passes.access import Axis, extent
+from normc.passes.picks import without_picks
 from normc.passes.substitution import Substitution
 from normc.passes.task import (
     FINITE,
@@ -40,8 +40,7 @@ def hoist(task: Task) -> Task:
                 return new
         if term.op == "div" and args[1].axes < args[0].axes:
             return _quotient(args[0], args[1], term.name)
-        makes_nan = term.op == "cast" and term.attr is FLOAT8_E4M3  # of an infinity
-        if makes_nan and args[0].op == "quotient" and args[0].type is FLOAT32:
+        if term.op == "nan_if_infinite" and args[0].op == "quotient":
             args = [apply("quotient", *args[0].args, attr=FINITE, name=args[0].name)]
         return rebuilt(term, args)
 
@@ -166,7 +165,7 @@ def rfactor(
 
 def split_axis(task: Task, axis: Axis, size: int) -> tuple[Task, Axis, Axis]:
     """Replace `axis` by an outer axis and an inner one of `size`, which must divide it."""
-    pool = task.stores[0].term.pool
+    task, pool = without_picks(task), task.stores[0].term.pool
     count = sizes.divide(axis.size, size, whole=False)
     assert count is not None
     outer, inner = pool.axis(count, axis.partial), pool.axis(size)

@@ -8,10 +8,13 @@ Beside the elementwise ops of `ir.ops.OPS`, a term is one of:
     random     (seed, position): a number of `ir.philox.uniform`, from the stream `attr`
     param      the call's float number `attr`
     const      the number or symbolic size `attr`
-    cast       rounds to the dtype `attr`
+    cast       rounds to the dtype `attr`. To float8_e4m3fn even an infinity saturates,
+    nan_if_infinite   unless this comes first
+    bitcast    takes the bits of the dtype `attr[0]` for `attr[1]`
     prescale   the signed power of two p by which a divisor b has a positive, normal 1 / (b * p)
     quotient   (a, b, 1 / (b * p), p): a / b, where the reciprocal is shared by many elements. A
                count needs no p. If `attr` is FINITE, NaN may stand for an infinite result.
+    pick       its operand's element `attr.number` along `attr.axes`: see `passes.picks`
     sum max    reduce over the axes `attr`
     moments    the count, mean and sum of squared deviations (m2) over the axes `attr`
     merge      (count, mean, m2): the moments of several such groups together
@@ -47,6 +50,11 @@ _LONGEST_INLINED = 60  # characters, in print
 class InlineReduce(NamedTuple):
     op: str
     axis: Axis
+
+
+class Pick(NamedTuple):
+    axes: tuple[Axis, ...]  # outermost first
+    number: Dim
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -116,6 +124,8 @@ class Pool:
                 axes -= attr
             elif op == "inline_reduce":
                 axes -= {attr.axis}
+            elif op == "pick":
+                axes -= {*attr.axes}
             self._terms[key] = Term(op, tuple(args), type, attr, axes, name, len(self._terms), self)
         return self._terms[key]
 
@@ -142,8 +152,9 @@ class Pool:
 
 
 def apply(op: str, *args: Term, attr: Any = None, name: str = "") -> Term:
-    """A term of the type of its last operand, unless it is a comparison or a random number."""
+    """A term of the type of its last operand, unless its op has a type of its own."""
     type = BOOL if op in OPS and OPS[op].boolean else FLOAT32 if op == "random" else args[-1].type
+    type = attr[1].held if op == "bitcast" else type
     return args[0].pool.make(op, args, type, attr, name)
 
 
@@ -242,6 +253,8 @@ def _text(term: Term, args: Sequence[str]) -> str:
     inside = ", ".join(map(_bare, args))
     if term.op in REDUCTIONS:
         return f"{term.op}({inside} for {', '.join(map(str, sorted(term.attr)))})"
+    if term.op == "pick":
+        return f"pick({inside} at {', '.join(map(str, term.attr.axes))} = {term.attr.number})"
     if term.op == "inline_reduce":
         return f"{term.attr.op}({inside} for {term.attr.axis})"
     return f"{term.attr if term.op == 'cast' else term.op}({inside})"

@@ -122,8 +122,11 @@ NUMPY = NumPy()
 
 
 def numpy_dtype(name: str) -> Any:
+    """NumPy has no dtype for a pair of 4-bit floats, so those are plain bytes."""
     import numpy
 
+    if name.startswith("float4"):
+        return numpy.dtype("uint8")
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes  # slow to import, and only the types that NumPy lacks need it
 

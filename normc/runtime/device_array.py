@@ -18,8 +18,8 @@ _lent: set[int] = set()  # memory that another library has seen, and may use on 
 class DeviceArray:
     """An array on a GPU. Its work is ordered on the legacy default stream."""
 
-    def __init__(self, view: View) -> None:
-        self._view = view
+    def __init__(self, view: View, base: DeviceArray | None = None) -> None:
+        self._view, self._base = view, base
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -91,6 +91,13 @@ class DeviceArray:
             "data": (0 if 0 in view.shape else view.pointer, False),
             "stream": LEGACY_STREAM,
         }
+
+
+def first_rows(array: Any, count: int) -> Any:
+    """`array[:count]`, for any library's array."""
+    if not isinstance(array, DeviceArray):
+        return array[:count]
+    return DeviceArray(array._view._replace(shape=(count, *array.shape[1:])), array)
 
 
 def allocate(view: View) -> DeviceArray:

@@ -14,7 +14,8 @@ CPU, CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _ON_HOST, _ON_GPU = (CPU, _PINNED), (CUDA, _MANAGED)
 _READ_ONLY, _COPIED = 1, 2
 _SIZED = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_NAMED = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+_NAMED = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
+_FLOAT4_PAIR, _FLOAT4_TYPE = "float4_e2m1fn_x2", (17, 4, 2)  # its code, bits and lanes
 _CODES = {name: code for code, name in (_SIZED | _NAMED).items()}
 
 
@@ -94,12 +95,13 @@ def borrow(array: Any, what: str) -> View:
         device_id = driver.device_of(tensor.data or 0)
     named = _NAMED.get(tensor.code) if tensor.bits == 8 else None
     dtype = named or f"{_SIZED.get(tensor.code, 'unknown')}{tensor.bits}"
+    dtype = dtype if tensor.lanes == 1 else f"{dtype}x{tensor.lanes}"
     shape, size = tuple(tensor.shape[: tensor.ndim]), max(tensor.bits // 8, 1)
     strides = tensor.strides[: tensor.ndim] if tensor.strides else row_major(shape)
     return View(
         shape,
         tuple(step * size for step in strides),
-        dtype if tensor.lanes == 1 else f"{dtype}x{tensor.lanes}",
+        _FLOAT4_PAIR if (tensor.code, tensor.bits, tensor.lanes) == _FLOAT4_TYPE else dtype,
         size,
         int(device_id) if device_type in _ON_GPU else HOST,
         (tensor.data or 0) + tensor.byte_offset,
@@ -120,5 +122,8 @@ def to_capsule(view: View, owner: object, versioned: bool, copied: bool) -> obje
     tensor, contents.flags = contents.tensor, _COPIED if copied else 0
     tensor.data = None if 0 in view.shape else view.pointer
     tensor.device_type, tensor.device_id = (CPU, 0) if view.device == HOST else (CUDA, view.device)
-    tensor.code = _CODES.get(view.dtype) or _CODES[view.dtype.rstrip("0123456789")]
+    if view.dtype == _FLOAT4_PAIR:
+        tensor.code, tensor.bits, tensor.lanes = _FLOAT4_TYPE
+    else:
+        tensor.code = _CODES.get(view.dtype) or _CODES[view.dtype.rstrip("0123456789")]
     return capsule

@@ -100,7 +100,7 @@ def _read(program: object, product: str) -> bytes:
 def _compile(code: Code, chip: str, product: str) -> tuple[bytes, str]:
     """The "CUBIN" or the "PTX", and the compiler's log."""
     chips = [f"sm_{number}" for number in _call("GetSupportedArchs")[0]]
-    if chip not in chips:
+    if chip.removesuffix("a") not in chips:
         raise BadValue(
             f"the target is {chip!r}; expected a chip that NVRTC {version()} can build for: "
             + ", ".join(chips)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from normc.errors import BadValue
 from normc.passes.access import extent
+from normc.passes.picks import without_picks
 from normc.passes.task import Task
 from normc.schedules import size_classes
 from normc.schedules.candidates import candidates
@@ -20,7 +21,7 @@ from normc.schedules.geometry import Geometry, Wanted
 from normc.schedules.invariance import order_of, power_above
 from normc.schedules.kernel import Kernel, planned_kernel
 from normc.schedules.machine import duration
-from normc.schedules.mapping import AxisMapping, mappings
+from normc.schedules.mapping import AxisMapping, mappings, with_segments
 from normc.schedules.schedule import Schedule, allows, choices, scheduled, show
 from normc.schedules.shape_env import HUGE, ShapeEnv
 from normc.schedules.templates import TEMPLATES
@@ -146,8 +147,8 @@ class Chooser:
             asked = wanted.get("vectorize")
             for width in [asked] if asked else widths(work, self.env):
                 vectors = vectorize(work, width, self.env, pinned)
-                if vectors is None:
-                    yield f"the {extent(mapping.rows)} channels are not a multiple of {width}"
+                if isinstance(vectors, str):
+                    yield vectors
                     continue
                 template = size_classes.rounded(kind(vectors, self.device, self.spilled), self.env)
                 # The length decides whether a ragged row's end is summed in a run of its own.
@@ -159,15 +160,19 @@ class Chooser:
     def options(self, task: Task, wanted: Wanted, margin: float = math.inf) -> list[Option | str]:
         """The options, and for what was turned down, the limit that it broke.
 
-        A template whose first few options are `margin` times slower than another's gets no more.
+        A template whose first few options are `margin` times slower than another's gets no more,
+        unless it leaves later kernels less to read.
         """
+        task = task if task.reduces else without_picks(task)
         ways = mappings(task, self.env, not self.batch_invariant)
         if self._pins(task):
             named = (kind for kind in TEMPLATES if wanted.get("template") == kind.NAME)
             order = order_of(task, self.env, next((k.VECTORS_ACROSS for k in named), None))
             ways = ((order.task, mapping) for mapping in order.mappings())
             wanted = order.directives(self.env, wanted)
-        models = list(self._models(task, ways, wanted))
+        plain = list(ways)
+        segmented = [(staged, m) for staged, way in plain if (m := with_segments(staged, way))]
+        models = list(self._models(task, [*plain, *segmented], wanted))
         legal = [model for model in models if not isinstance(model, str)]
         elements = min((model.template.elements for _, model in legal), default=0)
         samples = [_sampled(*model, wanted, elements) for model in legal]
@@ -175,7 +180,8 @@ class Chooser:
         found: list[Option | str] = [model for model in models if isinstance(model, str)]
         for staged, model, sample in samples:
             best = _best(sample)
-            hopeless = best and leader and best.time > margin * leader.time
+            slow = best and leader and best.time > margin * leader.time
+            hopeless = slow and leader and model.later_reads >= leader.estimate.later_reads
             found += sample + ([] if hopeless else _tried(staged, model, wanted, False))
         return found
 

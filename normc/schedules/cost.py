@@ -26,7 +26,8 @@ _INSTRUCTIONS = {
     "load": 1, "cast": 2, "quotient": 5, "div": 9, "square": 1, "relu": 1, "abs": 0, "neg": 0,
     "leaky_relu": 2, "sigmoid": 4, "silu": 5, "rsqrt": 3, "minimum": 1, "maximum": 1, "exp": 8,
     "at_most": 1, "at_least": 1, "round": 2, "moments": 3, "merge": 12, "sum": 0.5, "max": 1,
-    "prescale": 5, "position": 1, "inside": 0.25, "random": 8,
+    "prescale": 5, "position": 1, "inside": 0.25, "random": 8, "pick": 0, "bitcast": 0,
+    "lshift": 1, "rshift": 1, "e2m1_pair": 8, "e8m0_above": 5, "nan_if_infinite": 0,
 }  # fmt: skip
 
 
@@ -107,6 +108,9 @@ class Estimate:
         def fetch(access: Access, storing: bool = False) -> float:
             kind, each = vectors.kinds[access], len(access.runs(mapping.vector)) - 1
             index = 2 + divide * max(len(access.runs(mapping.along)) - 1, 0)
+            if storing and (run := mapping.run_of(access) or 1) > 1:
+                each = 4 + divide * len(access.tiling)
+                return index + (max(width // run, 1) * each if kind == "strided" else 1)
             if kind == "strided" or (kind == "shifted" and storing):
                 return index + width * (4 + divide * max(each, 0) * (self.template.step > 1))
             return index + {"shifted": 22, "shuffled": width}.get(kind, 1) + 3 * len(access.bounds)
@@ -114,7 +118,10 @@ class Estimate:
         total = special = 0.0
         for each_pass in vectors.work.passes:
             terms = (*each_pass.terms, *each_pass.reductions, *each_pass.column_sums)
+            once = [term for term in terms if term in vectors.per_vector]
+            terms = tuple(term for term in terms if term not in once or term.op == "max")
             total += 2 + width * (sum(map(_instructions, terms)) + len(each_pass.stores))
+            total += sum(map(_instructions, once))
             total += sum(
                 fetch(t.attr) for t in each_pass.terms if t.op == "load" and t not in vectors.full
             )
@@ -335,9 +342,10 @@ def estimate(template: Template) -> Estimate:
     work, blank = template.work, Estimate(template, 0, 0, 0, 0, False)
     rest, domain = work.rest, work.mapping.domain
     reductions = {(operand_axes(t), t.attr) for t in rest.terms if t.op in REDUCTIONS}
+    packs = any(term.op == "pick" for term in rest.terms)
     stores = [store.access for store in rest.stores if store.access.axes >= domain]
     again = sum(axes >= domain for axes, _ in reductions)
-    reads = again + bool(stores)
+    reads = again + (packs or bool(stores))
     loads = [access for access in rest.loads if access.axes >= domain]
     moved = sum(access.buffer.dtype.itemsize for access in loads * reads + stores)
     innermost = {memory_order(domain, [access])[-1:] for access in loads + stores}

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from normc.errors import BadValue
 
 
+def capability(chip: str) -> int:
+    return int(chip[3:].removesuffix("a"))
+
+
 @dataclass(frozen=True)
 class Device:
-    chip: str  # as in "sm_90"
+    chip: str  # as in "sm_90" or "sm_100a"
     sms: int
     shared_per_sm: int  # bytes; a block may use all but the 1 KB that the driver keeps
     threads_per_sm: int
@@ -22,7 +26,7 @@ class Device:
 
     @property
     def capability(self) -> int:
-        return int(self.chip[3:])
+        return capability(self.chip)
 
     @property
     def shared_per_block(self) -> int:
@@ -46,6 +50,12 @@ CHIPS = {
         Device("sm_120", 170, 100 * _KB, 1536, 96 * _MB, max_cluster=8),
         Device("sm_121", 48, 100 * _KB, 1536, 24 * _MB, max_cluster=8),
     )
+}
+# The suffix allows a chip's own instructions, such as Blackwell's conversions to 4 bits.
+CHIPS |= {
+    f"{name}a": replace(device, chip=f"{name}a")
+    for name, device in CHIPS.items()
+    if device.capability >= 90
 }
 
 

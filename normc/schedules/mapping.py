@@ -15,6 +15,7 @@ from normc.schedules.shape_env import ShapeEnv
 
 Axes = tuple[Axis, ...]  # outermost first
 _SHORT_STAGE = 256
+_SEGMENT_SIZES = (2, 4, 8, 16, 32, 64, 128, 256)
 MOST_INLINE_PARTS = 64  # parts of a row
 
 
@@ -30,6 +31,7 @@ class AxisMapping:
     sums_rows: bool = False  # a block takes many tiles, and keeps sums over the rows as it goes
     split: bool = False  # reductions along the rows are left as partial results
     merges_inline: bool = False  # those are few, and the map merges them, which saves a launch
+    segments: frozenset[frozenset[Axis]] = frozenset()  # see `with_segments`
 
     @property
     def domain(self) -> frozenset[Axis]:
@@ -38,6 +40,18 @@ class AxisMapping:
     @property
     def vector(self) -> Axes:
         return self.rows if self.vectors_across else self.along
+
+    def is_segment_op(self, term: Term) -> bool:
+        """Whether it is a maximum or a pick within each of the `segments` of a row."""
+        over = segment_axes(term)
+        return over in self.segments and term.axes | over == self.domain
+
+    def run_of(self, store: Access) -> int | None:
+        """For how many neighbours along a row it stores one value, unless it is the whole row."""
+        lacks = self.domain - store.axes
+        if not store.axes <= self.domain or (lacks and lacks not in self.segments):
+            return None
+        return int(extent(lacks))  # type: ignore[arg-type]
 
     @property
     def merging(self) -> bool:
@@ -104,6 +118,26 @@ def mappings(task: Task, env: ShapeEnv, inline: bool = False) -> Iterator[tuple[
                 for final in reducing(staged, widened, inline) if primary else [widened]:
                     if not primary or not _barely_reduces(final, primary):
                         yield staged, final
+
+
+def segment_axes(term: Term) -> frozenset[Axis]:
+    """What a maximum or a pick runs over. Neither depends on an order of operations."""
+    return frozenset(term.attr if term.op == "max" else term.attr.axes if term.op == "pick" else ())
+
+
+def with_segments(task: Task, mapping: AxisMapping) -> AxisMapping | None:
+    """`mapping` with the task's maxima and picks over short stretches of a row, if it has any.
+
+    Such a segment lies in one vector, or in those of neighbouring lanes of a warp. So a pass can
+    reduce it on its way, as it must for a block's scale.
+    """
+    if mapping.vectors_across or mapping.sums_rows or mapping.split:
+        return None
+    suffixes = (mapping.along[k:] for k in range(1, len(mapping.along)))
+    every = frozenset(frozenset(axes) for axes in suffixes if extent(axes) in _SEGMENT_SIZES)
+    ops = filter(replace(mapping, segments=every).is_segment_op, task.terms if every else ())
+    segments = frozenset(map(segment_axes, ops))
+    return replace(mapping, segments=segments) if segments else None
 
 
 def _barely_reduces(mapping: AxisMapping, primary: Term) -> bool:

@@ -87,7 +87,7 @@ def _races(kernel: Planned, store: Store, target: Buffer) -> bool:
         return True
     loads = work.overwritten_by(store)
     others = [load for load in loads if replace(load.attr, buffer=access.buffer) != access]
-    if access.axes == work.mapping.domain and not access.lookup:
+    if access.axes == work.mapping.domain and not access.lookup and not access.tiling:
         return not all(kernel.reads_ahead(t) and _in_same_row(work, t.attr, access) for t in others)
     if others:
         return True

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from normc.ir.sizes import Dim, factor, terms
 from normc.passes.access import Access, Affine, Axis, Bound, Run, extent
 from normc.passes.task import Term
+from normc.schedules.geometry import WARP
 from normc.schedules.layouts import VECTOR_BYTES
-from normc.schedules.mapping import AxisMapping
+from normc.schedules.mapping import AxisMapping, segment_axes
 from normc.schedules.shape_env import ShapeEnv
 from normc.schedules.work import Work
 
@@ -35,7 +36,8 @@ class Vectors:
     shuffled    a load whose elements all lie in one aligned vector, in another order or repeated
     strided     one instruction an element
 
-    An access whose mask or looked-up index can change within a vector is strided.
+    An access whose mask or looked-up index can change within a vector is strided, as is one with
+    a tiling. A store of one value for each segment moves a shorter vector.
     """
 
     work: Work
@@ -62,6 +64,22 @@ class Vectors:
         mapping = self.work.mapping
         light = (t for t in self.work.streamed if t not in self.full)
         return [t for t in light if not mapping.sums_rows or t.axes.isdisjoint(mapping.rows)]
+
+    @cached_property
+    def segment_sizes(self) -> dict[Term, int]:
+        """The maxima and picks within segments of a row, operands first."""
+        ops = filter(self.work.mapping.is_segment_op, self.work.task.terms)
+        return {term: _segment_size(term) for term in ops}
+
+    @cached_property
+    def per_vector(self) -> set[Term]:
+        """The maxima of segments that fill whole vectors, and what follows from those alone."""
+        found = {t for t, n in self.segment_sizes.items() if t.op == "max" and n >= self.width}
+        for term in self.work.task.terms if found else ():
+            varying = [arg for arg in term.args if self.work.varies(arg)]
+            if varying and found.issuperset(varying):
+                found.add(term)
+        return found
 
     @property
     def boundary(self) -> int:
@@ -99,15 +117,18 @@ def widths(work: Work, env: ShapeEnv) -> list[int]:
     return list(dict.fromkeys([widest, *half, clean]))
 
 
-def vectorize(work: Work, width: int, env: ShapeEnv, pinned: bool) -> Vectors | None:
-    """None if vectors run across rows that do not divide into this width.
+def vectorize(work: Work, width: int, env: ShapeEnv, pinned: bool) -> Vectors | str:
+    """A str says why this width cannot work.
 
     If `pinned`, no operand's layout or alignment decides which thread takes which element.
     """
     mapping, accesses = work.mapping, _accesses(work)
     ragged = not env.multiple_of(extent(mapping.vector), width)
     if ragged and mapping.vectors_across:
-        return None
+        return f"the {extent(mapping.rows)} channels are not a multiple of {width}"
+    for term in filter(mapping.is_segment_op, work.task.terms):
+        if ragged or _segment_size(term) > width * (WARP if term.op == "max" else 1):
+            return f"stretches of {_segment_size(term)} elements do not suit vectors of {width}"
 
     def can_anchor(access: Access) -> bool:
         steady = not mapping.sums_rows or len(access.runs(mapping.rows)) == 1
@@ -167,6 +188,10 @@ def vectorize(work: Work, width: int, env: ShapeEnv, pinned: bool) -> Vectors | 
     shuffles: dict[Access, Shuffle] = {}
 
     def kind(access: Access) -> str:
+        if access.tiling:
+            return "strided"
+        if access in stored and (run := mapping.run_of(access) or 1) > 1:
+            return "aligned" if _packs(access, mapping, run, width, env) else "strided"
         if width == 1:
             return "aligned" if access.axes == mapping.domain else "broadcast"
         if not moves_as_one(access):
@@ -192,6 +217,19 @@ def vectorize(work: Work, width: int, env: ShapeEnv, pinned: bool) -> Vectors | 
 
     kinds = {access: kind(access) for access in accesses}
     return Vectors(work, width, kinds, ragged, anchor, uniform, whole, shuffles)
+
+
+def _segment_size(term: Term) -> int:
+    return int(extent(segment_axes(term)))  # type: ignore[arg-type]
+
+
+def _packs(access: Access, mapping: AxisMapping, run: int, width: int, env: ShapeEnv) -> bool:
+    """Whether a vector's values, one for each `run` of elements, lie together and aligned."""
+    if run >= width:
+        return False
+    wanted, inside = [(width // run, 1), (run, 0)], within_vector(access, mapping.along, width, env)
+    aligned = access.buffer.aligned and _steps_by(access, mapping, width, width // run, env)
+    return access.is_plain and inside == wanted and aligned
 
 
 def within_vector(

@@ -63,7 +63,7 @@ class Work:
         return not term.axes.isdisjoint(self.mapping.along)
 
     def is_column_sum(self, term: Term) -> bool:
-        return term.op in REDUCTIONS and self.varies(term)
+        return term.op in REDUCTIONS and self.varies(term) and not self.mapping.is_segment_op(term)
 
     def numbering(self, order: Sequence[Axis]) -> Access:
         """An access whose offset is an element's number in `order`. Its buffer plays no part."""
@@ -88,7 +88,7 @@ class Work:
 
     @cached_property
     def passes(self) -> list[Pass]:
-        full = [s for s in self.task.stores if s.access.axes == self.mapping.domain]
+        full = [s for s in self.task.stores if self.mapping.run_of(s.access)]
         along = frozenset(self.mapping.along)
         reduced = [
             t
@@ -150,7 +150,7 @@ class Work:
     @property
     def row_stores(self) -> list[Store]:
         """Those of one value for a row, or for several rows. They follow the passes."""
-        small = [store for store in self.task.stores if store.access.axes != self.mapping.domain]
+        small = [store for store in self.task.stores if not self.mapping.run_of(store.access)]
         return [store for store in small if not self.is_column_sum(store.term)]
 
     @cached_property
@@ -179,7 +179,7 @@ def assign_work(task: Task, mapping: AxisMapping, parts: Dim = 1, each: int | No
         for store in task.stores
         if store.term in levels
         and store.term not in unfinished
-        and (store.access.axes == mapping.domain or store.access.axes <= mapping.domain - along)
+        and (mapping.run_of(store.access) or store.access.axes <= mapping.domain - along)
     ]
     remaining = [store for store in task.stores if store not in done]
 
@@ -268,7 +268,7 @@ def _levels(task: Task, mapping: AxisMapping) -> tuple[dict[Term, Level], set[Te
         ):
             continue
         passes, groups = max((levels[arg] for arg in term.args), default=(0, 0))
-        if term.op not in REDUCTIONS:
+        if term.op not in (*REDUCTIONS, "pick") or mapping.is_segment_op(term):
             levels[term] = passes, groups
         elif (
             term.attr == begun

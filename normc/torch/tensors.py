@@ -266,6 +266,8 @@ def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
     lines.append(f"run([{', '.join(pointers)}], floats_of(values), {stream})")
     if written := [*map(program.inputs.index, states), *places.values()]:
         lines.append(f"torch._C._increment_version({_tuple(f'values[{i}]' for i in written)})")
+    for slot, rows in call.rows.items():
+        lines.append(f"y{slot} = y{slot}[:{rows}]")
     lines.append(f"return {_tuple(outputs)}")
     return _define("warm", "\n    ".join(["def warm(values, pointers):", *lines]), scope)
 

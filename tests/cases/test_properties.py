@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from normc.ir.graph import finish
-from normc.ir.ops import OPS
+from normc.ir.ops import BITWISE, OPS
 from normc.ir.program import LEAVES
 from normc.ir.structural import STRUCTURAL
 from tests.random_graphs import INDEXING, Case, check
@@ -34,10 +34,12 @@ def test_a_seed_always_draws_the_same_case():
 def test_random_graphs_use_every_kind_of_node():
     graphs = (
         Case(seed, scale=0.1, mode="vjp").graph
-        for seed in (*range(400), *range(INDEXING, INDEXING + 100))
+        for seed in (*range(400), *range(INDEXING, INDEXING + 300))
     )
     seen = {node.op for graph in graphs for node in finish(graph).nodes}
-    assert seen == {*OPS, *LEAVES, *STRUCTURAL}
+    # These are exact, so test_block_properties.py and test_encodings.py compare their bytes.
+    exact = {*BITWISE, "bitcast", "crop", *(name for name, op in OPS.items() if op.encodes)}
+    assert seen == {*OPS, *LEAVES, *STRUCTURAL} - exact - {"scatter"}  # test_writes.py has it
 
 
 def test_the_bounds_would_catch_an_error_of_two_percent():

@@ -3,6 +3,9 @@
 //: Double
 using Double = double;
 
+//: UInt8
+using UInt8 = unsigned char;
+
 //: Int32
 using Int32 = int;
 
@@ -37,6 +40,9 @@ __device__ __forceinline__ float unpack(float, const unsigned* words, int j) { r
 __device__ __forceinline__ double unpack(double, const unsigned* words, int j) {
   return __longlong_as_double((unsigned long long)words[2 * j + 1] << 32 | words[2 * j]);
 }
+#endif
+#if USES(UInt8)
+__device__ __forceinline__ long long unpack(UInt8, const unsigned* words, int j) { return byte_at(words, j); }
 #endif
 #if USES(Int32)
 __device__ __forceinline__ long long unpack(Int32, const unsigned* words, int j) { return int(words[j]); }
@@ -86,10 +92,47 @@ template <int MANTISSA, int BIAS> __device__ unsigned encode_float8(float x, flo
 //: encode_int8
 __device__ __forceinline__ unsigned encode_int8(float x) { return x == x ? int(fmin(fmax(x, -128.0f), 127.0f)) & 0xff : 0; }
 
+//: encode_e2m1
+// The code rises by 2 a unit up to 2, by 1 up to 4, and by a half up to 6. Adding 2^23 rounds it.
+__device__ __forceinline__ unsigned encode_e2m1(float x) {
+  const float a = fabs(x);
+  const float code = fmin(fmin(fma(a, 2.0f, 0x1p23f), a + (0x1p23f + 2)), fmin(fma(a, 0.5f, 0x1p23f + 4), 0x1p23f + 7));
+  return (__float_as_uint(code) & 7) | (__float_as_uint(x) >> 28 & 8);
+}
+
+//: e2m1_pair
+// Blackwell has the instruction, on a target with a suffix such as sm_100a.
+__device__ __forceinline__ long long e2m1_pair(float low, float high) {
+  low = low == low ? low : 1.5f, high = high == high ? high : 1.5f;  // the format has no NaN
+  #if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000
+  unsigned pair;
+  asm("{ .reg .b8 byte; cvt.rn.satfinite.e2m1x2.f32 byte, %1, %2; cvt.u32.u8 %0, byte; }" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+  #else
+  return encode_e2m1(low) | encode_e2m1(high) << 4;
+  #endif
+}
+
+//: e8m0_above
+// The byte of the least power of two that is at least |x|. It saturates, and NaN is 255.
+__device__ __forceinline__ long long e8m0_above(float x) {
+  #if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000
+  unsigned short pair;
+  asm("cvt.rp.satfinite.ue8m0x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(fabs(x)));
+  return pair & 0xff;
+  #else
+  const unsigned bits = __float_as_uint(fmin(fabs(x), 0x1p127f));
+  return x != x ? 255 : bits <= 0x400000 ? 0 : (bits + 0x7fffff) >> 23;
+  #endif
+}
+
 //: pack_bytes
 // Two values, rounded to a dtype of one byte.
 #if USES(Bool)
 __device__ __forceinline__ unsigned pack_bytes(Bool, bool low, bool high) { return low | high << 8; }
+#endif
+#if USES(UInt8)
+__device__ __forceinline__ unsigned pack_bytes(UInt8, long long low, long long high) { return UInt8(low) | UInt8(high) << 8; }
 #endif
 #if USES(Int8)
 __device__ __forceinline__ unsigned pack_bytes(Int8, float low, float high) {
@@ -98,7 +141,6 @@ __device__ __forceinline__ unsigned pack_bytes(Int8, float low, float high) {
 #endif
 #if USES(Float8E4M3)
 __device__ __forceinline__ unsigned pack_bytes(Float8E4M3, float low, float high) {
-  low = fma(low, 0.0f, low), high = fma(high, 0.0f, high);  // an infinity becomes NaN
   #if __CUDA_ARCH__ >= 890
   unsigned short pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
@@ -145,7 +187,7 @@ template <int N> __device__ __forceinline__ unsigned pack(BFloat16, const float 
   return pack_bfloat2(v[2 * w], v[(2 * w + 1) % N]);
 }
 #endif
-#if USES(Bool, Int8, Float8E4M3, Float8E5M2)
+#if USES(Bool, UInt8, Int8, Float8E4M3, Float8E5M2)
 template <class T, class Value, int N> __device__ __forceinline__ unsigned pack(T dtype, const Value (&v)[N], int w) {
   return pack_bytes(dtype, v[4 * w], v[(4 * w + 1) % N]) | pack_bytes(dtype, v[(4 * w + 2) % N], v[(4 * w + 3) % N]) << 16;
 }
@@ -158,12 +200,20 @@ template <class T> __device__ __forceinline__ float round_to(float x) {
   return unpack(T(), &word, 0);
 }
 
+//: bitcast
+template <class From, class To, class Value> __device__ __forceinline__ auto bitcast(Value x) -> decltype(unpack(To(), nullptr, 0)) {
+  const Value values[] = {x};
+  const unsigned words[] = {pack(From(), values, 0), pack(From(), values, sizeof(From) / 8)};
+  return unpack(To(), words, 0);
+}
+
 //: wrapped
 template <class T> __device__ __forceinline__ long long wrapped(long long x) { return T(x); }
 
 //: saturated
 // A float as the integer type T: truncated, held within T's range, and 0 for NaN.
 template <class T, class Float> __device__ __forceinline__ long long saturated(Float x) {
-  constexpr long long MOST = ~0ull >> (65 - 8 * sizeof(T));
-  return x != x ? 0 : x >= Float(MOST) ? MOST : x <= -Float(MOST) - 1 ? -MOST - 1 : (long long)x;
+  constexpr bool SIGNED = T(-1) < 1;
+  constexpr long long MOST = ~0ull >> (64 + SIGNED - 8 * sizeof(T)), LEAST = SIGNED ? -MOST - 1 : 0;
+  return x != x ? 0 : x >= Float(MOST) ? MOST : x <= Float(LEAST) ? LEAST : T(x);
 }

@@ -43,6 +43,9 @@ template <class T> __device__ __forceinline__ T inverse_std(T variance) {
   return rsqrt(variance == infinity() ? not_a_number() : variance);
 }
 
+//: nan_if_infinite
+__device__ __forceinline__ float nan_if_infinite(float x) { return fma(x, 0.0f, x); }
+
 //: prescale
 // Scaling both sides of a division by this makes the divisor positive and its reciprocal normal.
 template <class T> __device__ __forceinline__ T prescale(T divisor) {
@@ -152,6 +155,12 @@ __device__ __forceinline__ long long whole_modulo(long long a, long long b) {
 __device__ __forceinline__ long long whole_divide(long long a, long long b) {
   return b == 0 ? 0 : b == -1 ? (long long)(0ull - a) : a / b - (a % b && (a < 0) != (b < 0));
 }
+
+//: shift_left
+__device__ __forceinline__ long long shift_left(long long x, unsigned long long count) { return count < 64 ? (unsigned long long)x << count : 0; }
+
+//: shift_right
+__device__ __forceinline__ long long shift_right(long long x, unsigned long long count) { return x >> (count < 64 ? count : 63); }
 
 //: least
 __device__ __forceinline__ long long least(long long a, long long b) { return a < b ? a : b; }

@@ -102,6 +102,17 @@ template <int WIDTH, class T> __device__ __forceinline__ T butterfly(T aggregate
   return aggregate;
 }
 
+//: segment_max
+// The largest of the SIZE neighbouring elements of a row among which is element j of this vector.
+// If they are more than one vector, the next lanes have the rest, and the whole warp must take part.
+template <int SIZE, class T, int N> __device__ __forceinline__ T segment_max(const T (&values)[N], int j) {
+  constexpr int OWN = SIZE < N ? SIZE : N;
+  Max<T> largest(values[j / OWN * OWN]);
+#pragma unroll
+  for (int k = 1; k < OWN; ++k) largest.add(values[j / OWN * OWN + k]);
+  return butterfly<SIZE / OWN>(largest).value;
+}
+
 //: reduce_moments
 // `about(pivot)` is this thread's aggregate, centered. If the pivot turns out to be an outlier, the
 // result takes its place for a second round. The warp's other teams then get the same bits again.

@@ -61,6 +61,9 @@ template <class V> INLINE inline V rsqrt(V x) { return 1 / sqrt(x); }
 // An overflowed variance gives NaN, not a row of zeros.
 template <class V> INLINE inline V inverse_std(V variance) { return rsqrt(variance) + variance * 0; }
 
+//: nan_if_infinite
+INLINE inline Floats nan_if_infinite(Floats x) { return x * 0 + x; }
+
 //: prescale
 // Vectors divide without a reciprocal, so any divisor will do.
 template <class V> INLINE inline V prescale(V) { return V{} + 1; }
@@ -238,8 +241,35 @@ inline Longs whole_divide(Longs a, Longs b) {
 //: saturated
 // Floats as the integer type T: truncated, held within T's range, and 0 for NaN.
 template <class T, class V> Longs saturated(V x) {
-  constexpr Int64 MOST = ~0ull >> (65 - 8 * sizeof(T));
+  constexpr bool SIGNED = T(-1) < 1;
+  constexpr Int64 MOST = ~0ull >> (64 + SIGNED - 8 * sizeof(T)), LEAST = SIGNED ? -MOST - 1 : 0;
   Longs whole;
-  for (int j = 0; j < WIDTH; ++j) whole[j] = x[j] != x[j] ? 0 : x[j] >= double(MOST) ? MOST : x[j] <= -double(MOST) - 1 ? -MOST - 1 : Int64(x[j]);
+  for (int j = 0; j < WIDTH; ++j) whole[j] = x[j] != x[j] ? 0 : x[j] >= double(MOST) ? MOST : x[j] <= double(LEAST) ? LEAST : Int64(x[j]);
   return whole;
+}
+
+//: shift_left
+INLINE inline Longs shift_left(Longs x, Longs count) {
+  return count >= 0 && count < 64 ? Longs(Vector<unsigned long long>(x) << Vector<unsigned long long>(count & 63)) : 0;
+}
+
+//: shift_right
+INLINE inline Longs shift_right(Longs x, Longs count) { return x >> (count >= 0 && count < 64 ? count : 63); }
+
+//: encode_e2m1
+// The code rises by 2 a unit up to 2, by 1 up to 4, and by a half up to 6. Adding 2^23 rounds it.
+INLINE inline Bools encode_e2m1(Floats x) {
+  const Floats a = fabs(x);
+  const Floats code = a < 2 ? a * 2 + 0x1p23f : a < 4 ? a + (0x1p23f + 2) : a < 6 ? a * 0.5f + (0x1p23f + 4) : 0x1p23f + 7;
+  return x == x ? (Bools(code) & 7) | (Bools(x) >> 28 & 8) : 3;
+}
+
+//: e2m1_pair
+INLINE inline Longs e2m1_pair(Floats low, Floats high) { return convert<Longs>(encode_e2m1(low) | encode_e2m1(high) << 4); }
+
+//: e8m0_above
+// The byte of the least power of two that is at least |x|. It saturates, and NaN is 255.
+INLINE inline Longs e8m0_above(Floats x) {
+  const Bools bits = Bools(fabs(x) < 0x1p127f ? fabs(x) : 0x1p127f);
+  return convert<Longs>(x != x ? 255 : bits <= 0x400000 ? 0 : (bits + 0x7fffff) >> 23);
 }

@@ -66,7 +66,8 @@ template <int EXPONENT, int MANTISSA> struct Narrow {
     const Words bits = Words(x) & 0x7fffffff, size = Floats(bits) > limit ? Words(splat(limit)) : bits;
     const Words magic = splat(NORMAL + (DROPPED << 23)), tiny = Words(Floats(size) + Floats(magic)) - magic;
     const Words usual = (size - REBIAS + (1 << (DROPPED - 1)) - 1 + (size >> DROPPED & 1)) >> DROPPED;
-    return (x != x ? splat(SIGN - 1) : bits == 0x7f800000 ? splat(infinite) : size < NORMAL ? tiny : usual) | (Words(x) >> 31) * SIGN;
+    const Words code = x != x ? splat(SIGN - 1) : bits == 0x7f800000 ? splat(infinite) : size < NORMAL ? tiny : usual;
+    return code == SIGN - 1 ? code : code | (Words(x) >> 31) * SIGN;  // as on a GPU, a NaN has no sign
   }
 };
 
@@ -120,7 +121,7 @@ struct Float8E4M3 { unsigned char bits; };
 template <> struct Format<Float8E4M3> {
   using Raw = unsigned char;
   static Floats decode(Vector<Raw> raw) { return Narrow<4, 3>::widen(convert<Words>(raw), 0x7f); }
-  static Vector<Raw> encode(Floats x) { return convert<Vector<Raw>>(Narrow<4, 3>::shorten(x, 448, 0x7f)); }
+  static Vector<Raw> encode(Floats x) { return convert<Vector<Raw>>(Narrow<4, 3>::shorten(x, 448, 0x7e)); }
 };
 
 //: Float8E5M2
@@ -137,6 +138,14 @@ template <> struct Format<Int8> {
   using Raw = signed char;
   static Floats decode(Vector<Raw> raw) { return convert<Floats>(convert<Bools>(raw)); }
   static Vector<Raw> encode(Floats x) { return convert<Vector<Raw>>(convert<Bools>(x < -128 ? -128.0f : x > 127 ? 127.0f : x == x ? x : 0)); }
+};
+
+//: UInt8
+using UInt8 = unsigned char;
+template <> struct Format<UInt8> {
+  using Raw = unsigned char;
+  INLINE static Longs decode(Vector<Raw> raw) { return convert<Longs>(convert<Bools>(raw)); }
+  INLINE static Vector<Raw> encode(Longs x) { return convert<Vector<Raw>>(convert<Bools>(x)); }
 };
 
 //: Int32
@@ -157,6 +166,9 @@ template <> struct Format<Bool> {
 
 //: round_to
 template <class T, class V> INLINE inline V round_to(V x) { return Format<T>::decode(Format<T>::encode(x)); }
+
+//: bitcast
+template <class From, class To, class V> INLINE inline Decoded<To> bitcast(V x) { return Format<To>::decode(Packed<To>(Format<From>::encode(x))); }
 
 //: load
 // The first `count` lanes. The memory past them is not touched.

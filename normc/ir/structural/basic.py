@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from normc.errors import BadValue
 from normc.ir import pieces, shapes, sizes
 from normc.ir.ops import Traced
 from normc.ir.program import Node
-from normc.ir.task_builder import BUILTIN, Lowered, Memory, TaskBuilder, Term
+from normc.ir.task_builder import BUILTIN, Lowered, Memory, TaskBuilder, Term, dense
 
 Ints = Sequence[int]
 
@@ -77,15 +78,23 @@ class Structural:
 
 
 class Cast(Structural, name="cast"):
-    """Rounds to the node's dtype."""
+    """Rounds to the node's dtype. With an `attr`, even an infinity is first held within ±attr."""
 
     converts = True
 
     def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
-        return node.dtype.round(arrays[0])
+        (x,), limit = arrays, node.attr
+        return node.dtype.round(np.clip(x, -limit, limit) if limit else x)
 
     def lower(self, b: TaskBuilder, node: Node) -> Lowered:
-        return b.elementwise(node, lambda x: b.converted(x, node.dtype))
+        def rule(x: Term) -> Term:
+            if limit := node.attr:
+                x = b.converted(x, node.dtype.held)
+                x = b.apply("at_least", x, b.number(-limit, x))
+                x = b.apply("at_most", x, b.number(limit, x))
+            return b.converted(x, node.dtype)
+
+        return b.elementwise(node, rule)
 
 
 class Retype(Structural, name="retype"):
@@ -97,6 +106,31 @@ class Retype(Structural, name="retype"):
         if node.args[0].dtype.held is node.dtype.held:
             return b.operand(node)
         return b.elementwise(node, lambda x: b.converted(x, node.dtype.held))
+
+
+class Bitcast(Structural, name="bitcast"):
+    """Rounds to the operand's own dtype, and takes the bits for the node's."""
+
+    is_view = True
+    is_differentiable = False
+
+    def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
+        old = node.args[0].dtype
+        return np.asarray(old.round(arrays[0]), old.numpy).view(node.dtype.numpy)
+
+    def written(self, node: Node, x: Traced, new: Traced) -> Traced:
+        raise BadValue(
+            f"got a write to a {x.dtype} array through its view as {new.dtype}: "
+            f'write `value.view("{x.dtype}")` to the array itself'
+        )
+
+    def lower(self, b: TaskBuilder, node: Node) -> Lowered:
+        old, new = node.args[0].dtype.stored, node.dtype.stored
+        if old is new:
+            return b.operand(node)
+        return b.elementwise(
+            node, lambda x: b.apply("bitcast", b.converted(x, old), attr=(old, new))
+        )
 
 
 class Normalize(Structural, name="normalize"):
@@ -176,7 +210,12 @@ class Reshape(ViewOp, name="reshape"):
     def destinations(self, b: TaskBuilder, node: Node, memory: Memory) -> list[Memory] | None:
         reshaped = b.regrouped(b.load(memory), node.args[0].shape)
         found = reshaped and b.memory(reshaped)
-        return [found] if found and found.is_strided else None
+        if found and found.is_strided:
+            return [found._replace(tiling=memory.tiling)]
+        if memory.tiling or any(memory.offset):
+            return None
+        tiling = tuple(run for runs in memory.runs for run in runs if run[0] != 1)
+        return [dense(memory.buffer, node.args[0].shape)._replace(tiling=tiling)]
 
     def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         reason = "is reshaped across its axes"

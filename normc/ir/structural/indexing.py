@@ -64,6 +64,10 @@ class Slice(ViewOp, name="slice"):
         return b.attempt(node.args[0], sliced, "is sliced")
 
 
+class Crop(Slice, name="crop"):
+    """Its operand's first rows. As an output, all are stored: see `Output.rows`."""
+
+
 class Concatenate(Structural, name="concatenate"):
     """The operands end to end along the axis `attr`."""
 

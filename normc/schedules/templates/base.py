@@ -126,6 +126,8 @@ class Template(ABC):
         device = self.device
         if g.merge_via == "cluster" and g.parts > device.max_cluster:
             return f"{device.chip} has clusters of at most {device.max_cluster} block(s)"
+        if g.lanes * self.step < (size := max(self.vectors.segment_sizes.values(), default=0)):
+            return f"a maximum over {size} elements needs {size // self.step} lanes along a row"
         if not self.unrolls_fully(g.hold):
             return None
         words = g.unroll * g.chunks * self.kept_words(g)

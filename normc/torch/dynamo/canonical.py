@@ -41,6 +41,7 @@ def canonicalize(graph: Graph) -> None:
             graph.erase_node(node)
     for node in list(graph.nodes):
         patterns.rewrite_assignments(node)
+        patterns.rewrite_padding(node)
     _free_in_place_ops(graph)
     for node in list(graph.nodes):
         if op_of(node) in nodes.CONVOLUTIONS:
@@ -110,7 +111,7 @@ def _free_in_place_ops(graph: Graph) -> None:
         switch = node if nodes.switches_mode(node) else switch
         if nodes.is_plain(node) and nodes.is_in_place(node):
             value, earlier = example(node), holders[next(iter(nodes.storages(node)))]
-            read = [n for n in earlier if any(user > node for user in n.users)]
+            read = [n for n in earlier if any(u > node and not _is_like(u) for u in n.users)]
             # Under no_grad a write leaves a tensor its history, which a new tensor would lack.
             untracked = value.requires_grad and switch and any(n < switch for n in earlier)
             if (
@@ -124,6 +125,11 @@ def _free_in_place_ops(graph: Graph) -> None:
                 node.meta["normc_pure"] = True
         for storage in nodes.storages(node):
             holders[storage].append(node)
+
+
+def _is_like(node: Node) -> bool:
+    """Whether it reads only its operand's shape and dtype."""
+    return is_call(node, "full_like", "zeros_like", "ones_like", "empty_like")
 
 
 def _split_bias(conv: Node) -> None:

@@ -19,6 +19,7 @@ _FUSED_BY_INDUCTOR = (
     "dropout", "dropout1d", "dropout2d", "dropout3d", "sum", "mean", "amax", "amin", "softmax",
     "glu", "roll", "repeat", "repeat_interleave", "setitem", "copy", "index_copy", "reshape",
 )  # fmt: skip
+_SMALL = 8  # a tensor with so many times fewer elements than the norm costs little
 
 
 def grow(norm: Node) -> Region:
@@ -48,10 +49,13 @@ def _cost(region: Region, results: set[Node]) -> float:
     """The stores of the norm's results, each counted as one unless it is smaller than the norm.
 
     An op that costs a store of its own is cheaper in the kernel that reads it. But a join that is
-    left outside is a copy in any case.
+    left outside is a copy in any case, and quantized values and their scales are stored anyway.
     """
     whole, cost = max(elements(region.norms[0]), 1), 0.0
     for output in results.intersection(region.outputs):
+        narrow = example(output).itemsize == 1 or elements(output) * _SMALL <= whole
+        if narrow and not any(map(_fuses, {*views.readers(output)} - {*region.members})):
+            continue
         cost += min(elements(output) / whole, 1) * (3 if _reaches_join(output, region) else 1)
     return max(cost, 1)
 
@@ -87,6 +91,8 @@ def _with_operands(region: Region, node: Node, spill: bool, large: bool = True) 
             and not is_cast(source)
         ):
             continue  # it would be computed again for each element that it is broadcast to
+        if not full and not example(source).is_floating_point():
+            continue  # an index must lie in memory
         larger = region.extended(*chain)
         if (
             larger
@@ -149,7 +155,7 @@ def loss(region: Region) -> str | None:
     for output in region.outputs:
         outside = [reader for reader in views.readers(output) if reader not in region.members]
         fused = [n for n in outside if _fuses(n) and not _waits_for(n, region)]
-        if fused:
+        if fused and elements(output) * _SMALL > elements(region.norms[0]):
             cuts[fused[0]] = size_in_bytes(output) * (1 + (len(fused) == len(outside)))
     for given in region.translation.inputs:
         source = views.base_of(given)[-1]

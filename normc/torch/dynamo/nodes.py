@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map
@@ -197,6 +198,17 @@ def elements(node: Node) -> int:
 
 def size_in_bytes(node: Node) -> int:
     return elements(node) * example(node).dtype.itemsize if is_plain(node) else 0
+
+
+def constant(node: Any) -> int | float | None:
+    """The number in a tensor with no axes that the graph makes from a literal."""
+    value = example(node)
+    if type(value) is not FakeTensor or value.ndim or value.constant is None:
+        return None
+    if value.requires_grad or value.dtype is torch.bool or is_ever_written(node):
+        return None
+    with unset_fake_temporarily():
+        return value.constant.item()
 
 
 def known_float(value: object) -> float | None:

@@ -55,8 +55,8 @@ def _digest(*parts: object) -> str:
 
 def _describe(program: Program) -> object:
     """All that `program` holds: what decides its kernels, and what only its calls see."""
-    floats, orders = [n.attr for n in program.floats], [out.order for out in program.outputs]
-    return fingerprint(program), floats, orders, program.checks
+    layouts = [(out.order, out.rows) for out in program.outputs]
+    return fingerprint(program), [n.attr for n in program.floats], layouts, program.checks
 
 
 class _Operators(Step):
@@ -142,15 +142,16 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> A
 def _fake(program: Program, args: Sequence[Any]) -> tuple[Any, ...]:
     tensors = [x for x in args if isinstance(x, torch.Tensor)]
     values = _symbols(program, tensors)
-    return tuple(
-        torch.empty_permuted(
-            [_evaluate(dim, values) for dim in output.node.shape],
-            order,
-            dtype=getattr(torch, output.node.dtype.name),
-            device=tensors[0].device,
-        )
-        for output, order in zip(program.outputs, output_orders(program, tensors), strict=True)
-    )
+    results = []
+    for output, order in zip(program.outputs, output_orders(program, tensors), strict=True):
+        shape = [_evaluate(dim, values) for dim in output.node.shape]
+        dtype, device = getattr(torch, output.node.dtype.name), tensors[0].device
+        result = torch.empty_permuted(shape, order, dtype=dtype, device=device)
+        if output.rows is not None:
+            shape[0] = _evaluate(output.rows, values)
+            result = result.new_empty_strided(shape, result.stride())
+        results.append(result)
+    return tuple(results)
 
 
 def output_orders(program: Program, tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""Finds what models spell out in several steps: norms, and RoPE's pairs."""
+"""Finds what models spell out in several steps: norms, and RoPE's pairs and scales' padding."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from normc.torch.dynamo.signatures import bind
 
 _STEPS = (
     "add", "sub", "mul", "div", "truediv", "pow", "square", "sqrt", "rsqrt", "mean", "var", "sum",
-    "norm", "linalg_vector_norm", "clamp", "clamp_min", "view_as_complex", "view_as_real",
+    "norm", "linalg_vector_norm", "clamp", "clamp_min", "view_as_complex", "view_as_real", "max",
+    "getitem",
 )  # fmt: skip
 
 
@@ -46,12 +47,22 @@ def interleave(input: Any, other: Any, dtype: torch.dtype) -> Any:
     return torch.stack([input, other], -1).flatten(-2).to(dtype)
 
 
+@nodes.marker
+def placed(input: Any, shape: tuple[int, ...]) -> Any:
+    """`input` in the first corner of an array of zeros."""
+    result = torch.zeros(shape, dtype=input.dtype, device=input.device)
+    result[tuple(map(slice, input.shape))] = input
+    return result
+
+
 def rewrite(node: Node) -> None:
     """If `node` is the last step of a norm or of a complex product, make that one call."""
     if found := _match_norm(node):
         nodes.supersede(node, hand_written_norm, *found, example(node).dtype)
     elif length := _match_length(node):
         nodes.supersede(node, F.normalize, *length)
+    elif largest := _match_maximum(node):
+        nodes.supersede(node, torch.amax, *largest)
     elif factors := _match_complex_product(node):
         pairs = [
             operand(x)
@@ -86,6 +97,38 @@ def rewrite_assignments(node: Node) -> None:
             node.graph.erase_node(write)
         node.replace_all_uses_with(joined)
         node.graph.erase_node(node)
+
+
+def rewrite_padding(node: Node) -> None:
+    """`y = zeros(shape); y[:rows, :columns] = scales`, as before a swizzle."""
+    write = min(node.users) if is_call(node, "zeros") and node.users else node
+    if not is_call(write, "setitem") or write.args[0] is not node:
+        return
+    index, value = write.args[1:]
+    if not nodes.is_plain(value) or not nodes.is_plain(node):
+        return
+    part, whole = example(value), example(node)
+    sizes = [*map(nodes.expression, (*part.shape, *whole.shape))]
+    fixed = all(type(size) is int for size in sizes) and part.ndim == whole.ndim
+    alike = (part.dtype, part.device) == (whole.dtype, whole.device) and not part.requires_grad
+    if fixed and alike and index == tuple(map(slice, sizes[: part.ndim])):
+        new = nodes.inserted(write, placed, value, tuple(sizes[part.ndim :]), like=node)
+        new.meta["example_value"] = whole  # whose memory its views share
+        node.graph.erase_node(write)
+        node.replace_all_uses_with(new)
+        node.graph.erase_node(node)
+
+
+def _match_maximum(node: Node) -> tuple[Any, ...] | None:
+    """Match `x.max(dim).values`, and give `amax`'s arguments. The gradients would differ."""
+    if not is_call(node, "getitem") or not is_call(pair := node.args[0], "max") or node.args[1]:
+        return None
+    assert isinstance(pair, Node)
+    given = bind(pair, "input", "dim", "keepdim")
+    if not given or any(user.users for user in pair.users if user is not node):
+        return None
+    plain = nodes.is_plain(node) and not example(node).requires_grad
+    return tuple(given.values()) if plain and pair.next is node else None
 
 
 def _match_complex_product(node: Node) -> tuple[Any, ...] | None:
@@ -134,6 +177,9 @@ def _match_length(node: Node) -> tuple[Any, ...] | None:
 def _erase_if_dead(node: Node) -> None:
     """Erase the steps of a hand-written norm that nothing else reads."""
     step = is_cast(node) or (is_call(node, *_STEPS) and not nodes.writes(node))
+    if is_call(node, "max"):  # whose indices may have been picked, and never read
+        for user in [user for user in node.users if not user.users and is_call(user, "getitem")]:
+            node.graph.erase_node(user)
     if step and not node.users and not node._erased:
         sources = node.all_input_nodes
         node.graph.erase_node(node)
@@ -171,7 +217,8 @@ def _as_mean(node: Any) -> tuple[Any, str]:
 
 
 def _is_float(node: object) -> bool:
-    return nodes.is_plain(node) and example(node).is_floating_point()
+    """Whether it has a float dtype with arithmetic."""
+    return nodes.is_plain(node) and example(node).is_floating_point() and example(node).itemsize > 1
 
 
 def _operands(node: Any, *ops: str) -> tuple[Any, ...]:

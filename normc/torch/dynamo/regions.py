@@ -16,9 +16,9 @@ from torch.fx import Node
 from normc.torch.dynamo import nodes
 from normc.torch.dynamo.nodes import elements, example, op_of
 from normc.torch.dynamo.translation import Translation, Unsupported, kind_of_norm
-from normc.torch.dynamo.views import is_view, operands
+from normc.torch.dynamo.views import is_bitcast, is_view, operands
 
-MAX_MEMBERS = 64
+MAX_MEMBERS = 128
 MAX_NORMS = 2
 EXCLUDED = "normc_excluded"  # in the `meta` of a norm that the user wants left
 
@@ -43,7 +43,13 @@ class Region:
 
     @property
     def has_place(self) -> bool:
-        """Whether all inputs are made before an output is read. A larger region may have that."""
+        """Whether all inputs are made before an output is read, and no two of them or the outputs
+        are one tensor in two dtypes. A larger region may have that."""
+        edges = [*self.translation.inputs, *self.outputs]
+        for bitcast in filter(is_bitcast, self.members):
+            sharing = [n for n in edges if nodes.storages(n) == nodes.storages(bitcast)]
+            if sharing[1:] and sharing[-1] in self.outputs:
+                return False
         return max(self.translation.inputs) < self.before
 
     def _check(self) -> None:

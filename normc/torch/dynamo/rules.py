@@ -13,7 +13,10 @@ from typing import Any
 
 from normc.errors import BadValue
 from normc.ir import functions, indexing, norms
+from normc.ir.dtypes import ENCODED
 from normc.ir.graph import Value
+from normc.ir.ops import Exact
+from normc.ir.program import Node
 from normc.torch import functional
 
 
@@ -80,6 +83,35 @@ def _hardtanh(input: Value, min_val: float, max_val: float) -> Value:
     return functions.where(flat, input.detach().clip(min_val, max_val), input)
 
 
+def _clamp(input: Value, min: Any = None, max: Any = None) -> Value:
+    """Bounds are written into the source, where a cast that saturates can stand in for them."""
+    return input.clip(*(Exact(end) if type(end) is float else end for end in (min, max)))
+
+
+def _amax(input: Value, dim: Any, keepdim: bool) -> Value:
+    """A scale's. Others, such as a pooling's, would not run in the norm's kernel."""
+    if not _is_magnitude(input._node):
+        raise BadValue("it takes a maximum of something other than magnitudes")
+    return input.amax(dim if dim not in ((), []) else None, keepdim)
+
+
+def _is_magnitude(node: Node) -> bool:
+    return node.op == "abs" or (
+        node.op in ("cast", "retype", "reshape") and _is_magnitude(node.args[0])
+    )
+
+
+def _full_like(input: Value, fill_value: Any, dtype: object) -> Value:
+    fill = input._graph._operand(fill_value, "full_like").astype(dtype or input.dtype)
+    return fill.expand(input.shape)
+
+
+def _placed(input: Value, shape: Sequence[int]) -> Value:
+    data = input.view("uint8") if input._node.dtype in ENCODED else input
+    ends = [(0, new - old) for new, old in zip(shape, input.shape, strict=True)]
+    return indexing.pad(data, ends).view(input.dtype)
+
+
 def _complex_product(input: Value, other: Value) -> Value:
     real, imaginary = other[..., :1], other[..., 1:]
     return input * real + input.flip(-1) * indexing.concatenate([-imaginary, imaginary], -1)
@@ -111,9 +143,23 @@ def _unary(function: Callable[[Value], Value]) -> Callable[..., Value]:
     return lambda input: function(input)
 
 
+def _binary(function: Callable[[Any, Any], Value]) -> Callable[..., Value]:
+    return lambda input, other: function(input, other)
+
+
+def _logical(function: Callable[[Any, Any], Value]) -> Callable[..., Value]:
+    return lambda input, other: function(input.astype("bool"), other.astype("bool"))
+
+
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+BITWISE = {
+    "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+}  # fmt: skip
 _UNARY = (
     "relu", "silu", "sigmoid", "tanh", "mish", "erf", "exp", "abs", "square", "sin", "cos", "exp2",
     "log", "log2", "log1p", "sqrt", "rsqrt", "floor", "ceil", "sign", "relu6", "hardswish",
+    "round",
 )  # fmt: skip
 NORMS: dict[str, Callable[..., Value]] = {
     "layer_norm": _layer_norm,
@@ -138,9 +184,25 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "addcmul": lambda input, tensor1, tensor2, value: (
         input + _scale(operator.mul)(tensor1, value) * tensor2
     ),
-    **dict.fromkeys(("clamp", "clip"), lambda input, min, max: input.clip(min, max)),
-    "clamp_min": lambda input, min: input.clip(min=min),
-    "clamp_max": lambda input, max: input.clip(max=max),
+    **dict.fromkeys(("clamp", "clip"), _clamp),
+    "clamp_min": lambda input, min: _clamp(input, min=min),
+    "clamp_max": lambda input, max: _clamp(input, max=max),
+    "maximum": _binary(functions.maximum),
+    "minimum": _binary(functions.minimum),
+    "reciprocal": lambda input: 1.0 / input,
+    **{name: _binary(getattr(operator, name)) for name in COMPARISONS},
+    **{
+        name: _binary(getattr(operator, f"__{short}__"))
+        for short, long in BITWISE.items()
+        for name in (short, long)
+    },
+    **dict.fromkeys(("invert", "bitwise_not"), _unary(operator.invert)),
+    "logical_and": _logical(operator.and_),
+    "logical_or": _logical(operator.or_),
+    "logical_not": lambda input: ~input.astype("bool"),
+    "isnan": lambda input: input != input,
+    "isinf": lambda input: abs(input) == Exact(math.inf),
+    "full_like": _full_like,
     "hardtanh": _hardtanh,
     "prelu": lambda input, weight: functions.prelu(input, weight),
     "where": lambda condition, input, other: functions.where(condition, input, other),
@@ -164,6 +226,7 @@ JOINS: dict[str, Callable[..., Value]] = {
         indexing.stack([input, other], -1).flatten(-2).astype(dtype)
     ),
     "pad": _pad,
+    "placed": _placed,
 }
 GATHERS: dict[str, Callable[..., Value]] = {
     "embedding": lambda input, weight: weight[input],
@@ -174,6 +237,8 @@ RULES: dict[str, Callable[..., Any]] = {
     **ELEMENTWISE,
     **JOINS,
     **GATHERS,
+    "amax": _amax,
+    "max": lambda input: _amax(input, None, False),
     "permute": lambda input, dims: input.permute(dims),
     "transpose": _transpose,
     "swapaxes": lambda input, axis0, axis1: _transpose(input, axis0, axis1),

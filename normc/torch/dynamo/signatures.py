@@ -15,6 +15,7 @@ import torch
 from torch.fx import Node
 
 from normc.torch.dynamo import nodes
+from normc.torch.dynamo.rules import BITWISE
 
 # `nodes.is_in_place` reads the first, and the others only choose among torch's kernels.
 _IGNORED = ("inplace", "cudnn_enable", "cudnn_enabled")
@@ -25,6 +26,7 @@ _RENAMED = {
     "tensor": "input",
     "split_size_or_sections": "split_size",
 }
+_ATEN_NAMES = {"truediv": "div", "invert": "bitwise_not", **BITWISE}  # of Python's operators
 _SPLIT = inspect.signature(lambda input, split_size, dim=0: None)
 _FIRST = ("self", "input", "tensors", "condition")
 _NUMBER = (Node, int, float)
@@ -68,7 +70,7 @@ def _readings(node: Node) -> Iterator[tuple[Signature, dict[str, Any]]]:
         return
     name = nodes.op_of(node)
     kwargs = {nodes.ALIASES.get(k) or _RENAMED.get(k, k): v for k, v in node.kwargs.items()}
-    for signature in _overloads("div" if name == "truediv" else name):
+    for signature in _overloads(_ATEN_NAMES.get(name, name)):
         args, types = node.args, [p.annotation for p in signature.parameters.values()]
         if types[1:] == [_INTS] and len(args) > 2:  # as in x.permute(1, 0)
             args = (args[0], args[1:])

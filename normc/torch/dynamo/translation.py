@@ -13,17 +13,33 @@ from torch.fx import Node
 from normc.api.jit import FUNCTIONS
 from normc.errors import NormcError
 from normc.ir import indexing
-from normc.ir.dtypes import ARITHMETIC, BOOL, INTEGERS, as_dtype
+from normc.ir.dtypes import (
+    ARITHMETIC,
+    DTYPES,
+    FLOAT4_PAIR,
+    FLOAT8_E4M3,
+    INT8,
+    INTEGERS,
+    DType,
+    as_dtype,
+)
 from normc.ir.graph import Graph, Value
 from normc.torch import functional
 from normc.torch.dynamo import nodes, traced, views
 from normc.torch.dynamo.nodes import example, is_call, is_cast, op_of, operand
-from normc.torch.dynamo.rules import ARITHMETIC_RULES, BY_CHANNEL, ELEMENTWISE, JOINS, NORMS, RULES
+from normc.torch.dynamo.rules import (
+    ARITHMETIC_RULES,
+    BITWISE,
+    BY_CHANNEL,
+    ELEMENTWISE,
+    JOINS,
+    NORMS,
+    RULES,
+)
 from normc.torch.dynamo.signatures import bind
 from normc.torch.dynamo.views import is_view, operands
 
-_FLOATS = {getattr(torch, dtype.name) for dtype in ARITHMETIC}
-_OPERANDS = _FLOATS | {getattr(torch, dtype.name) for dtype in (BOOL, *INTEGERS)}
+_DTYPES = {getattr(torch, name) for name in DTYPES}
 
 
 class Unsupported(NormcError):
@@ -77,7 +93,7 @@ class Translation:
             if not nodes.is_plain(tensor):
                 got = type(value).__name__
                 raise Unsupported(f"it takes a {got}, or runs inside a torch.func transform")
-            if value.dtype not in (_OPERANDS if tensor is not node or is_view(node) else _FLOATS):
+            if value.dtype not in _DTYPES:
                 raise Unsupported(f"it takes the dtype {value.dtype}")
             if (
                 value.device.type not in ("cpu", "cuda")
@@ -93,22 +109,27 @@ class Translation:
             return result
         for size, found in zip(example(node).shape, result.shape, strict=True):
             self._size(size, found)
-        return result._retype(as_dtype(example(node).dtype))
+        dtype, own = as_dtype(example(node).dtype), result._node
+        if dtype in ARITHMETIC:
+            return result._retype(dtype)
+        if own.dtype is not dtype and not own.weak:
+            raise Unsupported(f"normc would work {op_of(node)} out in {own.dtype}, not in {dtype}")
+        return result.astype(dtype) if own.weak else result
 
     def _translate(self, node: Node) -> Any:
         name = op_of(node)
         if is_call(node, "getitem") and not views.is_whole(node):
             return self._index(node)
         if is_call(node, "getitem", *views.RESHAPES) and (is_view(node) or name != "contiguous"):
-            if example(node).dtype is not example(operand(node)).dtype:
-                raise Unsupported("it takes the bits of one dtype for another")
+            if views.is_bitcast(node):
+                return self._value(operand(node), "x").view(example(node).dtype)
             return self._reshape(node, self._value(operand(node), "x"))
         if name == "dropout":
             return self._dropout(node)
         if name == "interpolate":
             return self._upsample(node)
         if is_cast(node):
-            return self._value(operand(node), "x").astype(example(node).dtype)
+            return _cast(self._value(operand(node), "x"), as_dtype(example(node).dtype))
         given: dict[str, Any] | None
         if rule := _drop_in(node):
             given = inspect.signature(rule).bind(*node.args[1:], **node.kwargs).arguments
@@ -172,6 +193,10 @@ class Translation:
     def _argument(self, node: Node, name: str, given: Any) -> Any:
         if name == "tensors":
             return [self._value(tensor, "x") for tensor in given]
+        if (number := nodes.constant(given)) is not None:
+            given = number
+        if type(given) is int and name in ("input", "other"):
+            given = _wrapped(given, node)
         if isinstance(example(given), torch.Tensor):
             if (op_of(node), name) in (("embedding", "weight"), ("index_select", "input")):
                 _refuse_trained(given)
@@ -226,6 +251,26 @@ class Translation:
         return x.reshape([d if isinstance(d, int) else self._sizes.get(d, -1) for d in dims])
 
 
+def _cast(x: Value, dtype: DType) -> Value:
+    """As Inductor's: integers wrap, and in float8_e4m3fn an infinity saturates."""
+    old = x._node.dtype
+    if FLOAT4_PAIR in (old, dtype) or (dtype is INT8 and old in INTEGERS):
+        raise Unsupported(f"it casts {old} to {dtype}")
+    if dtype is FLOAT8_E4M3 and old in ARITHMETIC:
+        return x._derive("cast", attr=dtype.largest, dtype=dtype)
+    return x.astype(dtype)
+
+
+def _wrapped(number: int, node: Node) -> int:
+    """torch takes a number such as 0x80000000 in the dtype of the integers beside it."""
+    dtypes = [as_dtype(example(n).dtype) for n in operands(node)]
+    if len(dtypes) != 1 or dtypes[0] not in INTEGERS or number in (values := dtypes[0].range):
+        return number
+    if op_of(node) not in (*BITWISE, *BITWISE.values()) or "shift" in op_of(node):
+        raise Unsupported(f"it takes {number}, which is no value of {dtypes[0]}")
+    return (number - values.start) % (values.stop - values.start) + values.start
+
+
 def _fixed(value: Any) -> Any:
     """An index or a size, with numbers in place of any nodes."""
     if isinstance(value, slice):
@@ -247,9 +292,10 @@ def _refuse_trained(table: Node) -> None:
 
 
 def _specialize_features(node: Node) -> None:
-    """A slice of the last axis needs its size, which is one of the model's and does not vary."""
+    """A slice of the last axis needs its size, which is one of the model's and does not vary,
+    unless all the axes have been merged."""
     if views.is_part(node) and not views.is_split(source := operand(node)):
         first = example(node)[0] if views.is_split(node) else example(node)
         whole = example(source).shape
-        if first.ndim == len(whole) and nodes.hint(first.shape[-1]) != nodes.hint(whole[-1]):
+        if first.ndim == len(whole) > 1 and nodes.hint(first.shape[-1]) != nodes.hint(whole[-1]):
             nodes.specialize(whole[-1])

@@ -55,6 +55,11 @@ def is_view(node: Node) -> bool:
     return is_whole(node) or is_part(node)
 
 
+def is_bitcast(node: Node) -> bool:
+    plain = is_call(node, "view") and nodes.is_plain(node) and nodes.is_plain(operand(node))
+    return plain and example(node).dtype is not example(operand(node)).dtype
+
+
 def _aliases(node: Node) -> bool:
     x = operand(node)
     plain = nodes.is_plain(node) and nodes.is_plain(x)
@@ -66,7 +71,8 @@ def operands(node: Node) -> list[Node]:
     """The tensors, or the split, whose values it reads."""
     only_first = is_cast(node) or is_view(node) or is_call(node, *RESHAPES)
     given = [operand(node)] if only_first else node.all_input_nodes
-    return [n for n in given if isinstance(example(n), torch.Tensor) or is_split(n)]
+    tensors = [n for n in given if isinstance(example(n), torch.Tensor) or is_split(n)]
+    return [n for n in tensors if nodes.constant(n) is None] or tensors
 
 
 def readers(node: Node) -> list[Node]:
