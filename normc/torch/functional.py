@@ -7,8 +7,6 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
-from torch.fx import Proxy
 from torch.nn import functional as F
 
 from normc.api.jit import jit
@@ -16,7 +14,7 @@ from normc.errors import BadValue
 from normc.ir import norms, sizes
 from normc.ir.dtypes import FLOAT32
 from normc.ir.graph import Value
-from normc.torch.modes import needs_torch_ops
+from normc.torch.modes import left_to_torch
 
 Activation: TypeAlias = str | nn.Module | None
 
@@ -35,7 +33,6 @@ _WIDENED = {
     for name in ("layer_norm", "rms_norm", "group_norm")
 }
 _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
-_PLAIN = frozenset((Tensor, nn.Parameter, type(None)))
 
 
 def parse_activation(activation: Any) -> tuple[str | None, float | None]:
@@ -81,16 +78,6 @@ def finished(y: Value, activation: str | None, slope: Any, layout: str | None) -
     if activation:
         y = y._apply(activation) if slope is None else y._apply(activation, slope)
     return y.with_layout(layout) if layout else y
-
-
-def _left_to_torch(*tensors: Any) -> bool:
-    """Whether only torch's own op can give this call the meaning that it has in torch."""
-    for x in tensors:  # a subclass may give torch's ops a meaning of its own
-        if type(x) not in _PLAIN and isinstance(x, (Tensor, Proxy)):
-            return True
-    if is_dynamo_compiling():  # more questions would leave nodes in its graph
-        return False
-    return tensors[0].is_nested or tensors[0].is_meta or needs_torch_ops()
 
 
 def activate(y: Tensor, activation: Activation) -> Tensor:
@@ -183,7 +170,7 @@ def layer_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`, then `activation`."""
-    if _left_to_torch(input, weight, bias):
+    if left_to_torch(input, weight, bias):
         return activate(F.layer_norm(input, normalized_shape, weight, bias, eps), activation)
     rank, widen = _rank("layer_norm", input, normalized_shape), _widens("layer_norm", input)
     name, slope = parse_activation(activation)
@@ -199,7 +186,7 @@ def rms_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, then `activation`."""
-    if _left_to_torch(input, weight):
+    if left_to_torch(input, weight):
         return activate(F.rms_norm(input, list(normalized_shape), weight, eps), activation)
     rank, widen = _rank("rms_norm", input, normalized_shape), _widens("rms_norm", input)
     eps = default_eps(input.dtype is torch.float64) if eps is None else eps
@@ -217,7 +204,7 @@ def group_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, then `activation`."""
-    if _left_to_torch(input, weight, bias):
+    if left_to_torch(input, weight, bias):
         return activate(F.group_norm(input, num_groups, weight, bias, eps), activation)
     widen, (name, slope) = _widens("group_norm", input), parse_activation(activation)
     return _group_norm(input, num_groups, weight, bias, eps, widen, name, slope, layout_for(input))
@@ -237,7 +224,7 @@ def instance_norm(
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, then `activation`."""
     given = (input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
-    if _left_to_torch(input, running_mean, running_var, weight, bias):
+    if left_to_torch(input, running_mean, running_var, weight, bias):
         return activate(F.instance_norm(*given), activation)
     return _instance_norm(*given, *parse_activation(activation), layout_for(input))
 
@@ -256,7 +243,7 @@ def batch_norm(
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, then `activation`."""
     tensors = (input, running_mean, running_var, weight, bias)
-    if _left_to_torch(*tensors):
+    if left_to_torch(*tensors):
         return activate(F.batch_norm(*tensors, training, float(momentum), eps), activation)
     check_batch_eps(eps, training)
     name, slope = parse_activation(activation)
@@ -277,7 +264,7 @@ def dense_bias_act(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: Activation = None
 ) -> Tensor:
     """`torch.nn.functional.linear`, with its bias and `activation` in one kernel."""
-    if _left_to_torch(input, weight, bias):
+    if left_to_torch(input, weight, bias):
         return activate(F.linear(input, weight, bias), activation)
     y = F.linear(input, weight)
     plain = bias is None and activation is None
@@ -300,7 +287,7 @@ def conv_bias_act(
     if rank not in (1, 2, 3):
         raise BadValue(f"weight: got the shape {tuple(weight.shape)}, expected 3 to 5 dimensions")
     convolve: Any = (torch.conv1d, torch.conv2d, torch.conv3d)[rank - 1]
-    if _left_to_torch(input, weight, bias):
+    if left_to_torch(input, weight, bias):
         y = convolve(input, weight, bias, stride, padding, dilation, groups)
         return activate(y, activation)
     y = convolve(input, weight, None, stride, padding, dilation, groups)

@@ -172,7 +172,7 @@ def test_any_schedule_gives_the_same_bytes(format, layout, schedule, target, dev
 
 def test_strided_and_unaligned_arrays(target, device):
     fn = nc.jit(
-        lambda x: nc.quantize(nc.layer_norm(x), "nvfp4") + (nc.layer_norm(x),), target=target
+        lambda x: (*nc.quantize(nc.layer_norm(x), "nvfp4"), nc.layer_norm(x)), target=target
     )
     base = randn(70, 67, device=device)
     for x in (base[:, 1:65], base[:64].T):
