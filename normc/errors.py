@@ -31,3 +31,27 @@ class BackendError(NormcError, RuntimeError):
 
 class BadIndex(BadValue, IndexError):
     """An element of an index array lies outside the array that it indexes."""
+
+
+class BadShape(BadValue, RuntimeError):
+    """A drop-in's tensor has a shape for which torch raises `RuntimeError`."""
+
+
+# For a call that torch refuses too, with one of these. They are made here, and not when they are
+# needed, so that pickle finds each by its name.
+_JOINT: dict[tuple[type[NormcError], type[Exception]], type[NormcError]] = {}
+for _ours in (BadValue, BadType):
+    for _theirs in (
+        RuntimeError, NotImplementedError, ValueError, TypeError, IndexError, AttributeError,
+        ZeroDivisionError, OverflowError, AssertionError,
+    ):  # fmt: skip
+        if issubclass(_ours, _theirs):
+            _JOINT[_ours, _theirs] = _ours
+        else:
+            _name = f"{_ours.__name__}And{_theirs.__name__}"
+            _JOINT[_ours, _theirs] = globals()[_name] = type(_name, (_ours, _theirs), {})
+
+
+def joint(ours: type[NormcError], theirs: type[Exception]) -> type[NormcError] | None:
+    """A subclass of both `BadValue` or `BadType` and a built-in class, if there is one."""
+    return _JOINT.get((ours, theirs))

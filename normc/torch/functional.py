@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from normc.api.jit import jit
-from normc.errors import BadValue
+from normc.errors import BadShape, BadType, BadValue
 from normc.ir import norms, sizes
 from normc.ir.dtypes import FLOAT32
 from normc.ir.graph import Value
-from normc.torch.modes import left_to_torch
+from normc.torch import small
+from normc.torch.fallback import REFUSALS, bare, by_torch, normc_takes
+from normc.torch.layouts import layout_for
 
 Activation: TypeAlias = str | nn.Module | None
 
@@ -30,9 +32,8 @@ _MODULES = {
 # Which norms CUDA's autocast runs in float32 depends on the version of torch.
 _WIDENED = {
     name: torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA")
-    for name in ("layer_norm", "rms_norm", "group_norm")
+    for name in ("layer_norm", "rms_norm", "group_norm", "linalg_vector_norm")
 }
-_CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 
 
 def parse_activation(activation: Any) -> tuple[str | None, float | None]:
@@ -63,17 +64,6 @@ def default_eps(double: bool) -> float:
     return 2.0**-52 if double else 2.0**-23
 
 
-def layout_for(x: Tensor) -> str | None:
-    """None lets the output follow `x`, which leaves Inductor free to change both."""
-    if x.is_contiguous():
-        return None
-    if x.ndim in _CHANNELS_LAST:
-        steps = [x.stride(d) for d in _CHANNELS_LAST[x.ndim] if x.shape[d] > 1]
-        if all(steps[i] > steps[i + 1] > 0 for i in range(len(steps) - 1)):
-            return "channels_last"
-    return "contiguous"
-
-
 def finished(y: Value, activation: str | None, slope: Any, layout: str | None) -> Value:
     if activation:
         y = y._apply(activation) if slope is None else y._apply(activation, slope)
@@ -97,12 +87,19 @@ def check_batch_eps(eps: float, training: bool) -> None:
 
 
 def _widens(name: str, x: Tensor) -> bool:
-    autocast = _WIDENED[name] and x.is_cuda and torch.is_autocast_enabled("cuda")
+    autocast = x.is_cuda and _WIDENED[name] and torch.is_autocast_enabled("cuda")
     return autocast and x.dtype is not torch.float64
 
 
 def _rank(what: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
-    rank = len(normalized_shape)
+    try:
+        rank = len(normalized_shape)
+    except TypeError:
+        raise BadType(
+            f"{what}: normalized_shape: got {normalized_shape!r}, expected a sequence of sizes"
+        ) from None
+    if rank == 1 and x.ndim and x.shape[-1] == normalized_shape[0]:  # slicing a shape is slow
+        return 1
     if not rank or tuple(x.shape)[-rank:] != tuple(normalized_shape):
         raise BadValue(
             f"{what}: got an input of shape {tuple(x.shape)}, expected one that ends in "
@@ -143,6 +140,12 @@ def _group_norm(
     return finished(y, activation, slope, layout)
 
 
+@jit
+def _normalize(x: Value, axes: Any, eps: Any, widen: bool, activation: Any, slope: Any) -> Value:
+    x = x._retype(FLOAT32) if widen else x
+    return finished(norms.l2_norm(x, axes=axes, eps=eps), activation, slope, None)
+
+
 def _with_statistics(norm: Callable[..., Value]) -> Any:
     def function(
         x: Value, running_mean: Any, running_var: Any, weight: Any, bias: Any, training: bool,
@@ -157,7 +160,7 @@ def _with_statistics(norm: Callable[..., Value]) -> Any:
 
 
 _batch_norm, _instance_norm = map(_with_statistics, (norms.batch_norm, norms.instance_norm))
-NORMS = (_layer_norm, _rms_norm, _group_norm, _batch_norm, _instance_norm)
+NORMS = (_layer_norm, _rms_norm, _group_norm, _batch_norm, _instance_norm, _normalize)
 
 
 def layer_norm(
@@ -170,11 +173,19 @@ def layer_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`, then `activation`."""
-    if left_to_torch(input, weight, bias):
-        return activate(F.layer_norm(input, normalized_shape, weight, bias, eps), activation)
-    rank, widen = _rank("layer_norm", input, normalized_shape), _widens("layer_norm", input)
+    given = (input, normalized_shape, weight, bias, eps)
+    if activation is None and (y := small.layer_norm(*given)) is not None:
+        return y
     name, slope = parse_activation(activation)
-    return _layer_norm(input, rank, weight, bias, eps, widen, name, slope, layout_for(input))
+    refusal = None
+    try:
+        if normc_takes(input, weight, bias):
+            rank, layout = _rank("layer_norm", input, normalized_shape), layout_for(input)
+            widen = _widens("layer_norm", input)
+            return _layer_norm(input, rank, weight, bias, eps, widen, name, slope, layout)
+    except REFUSALS as error:
+        refusal = bare(error)
+    return activate(by_torch(refusal, F.layer_norm, *given), activation)
 
 
 def rms_norm(
@@ -186,12 +197,19 @@ def rms_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, then `activation`."""
-    if left_to_torch(input, weight):
-        return activate(F.rms_norm(input, list(normalized_shape), weight, eps), activation)
-    rank, widen = _rank("rms_norm", input, normalized_shape), _widens("rms_norm", input)
-    eps = default_eps(input.dtype is torch.float64) if eps is None else eps
+    given = (input, normalized_shape, weight, eps)
+    if activation is None and (y := small.rms_norm(*given)) is not None:
+        return y
     name, slope = parse_activation(activation)
-    return _rms_norm(input, rank, weight, eps, widen, name, slope, layout_for(input))
+    refusal = None
+    try:
+        if normc_takes(input, weight):
+            rank, widen = _rank("rms_norm", input, normalized_shape), _widens("rms_norm", input)
+            eps = default_eps(input.dtype is torch.float64) if eps is None else eps
+            return _rms_norm(input, rank, weight, eps, widen, name, slope, layout_for(input))
+    except REFUSALS as error:
+        refusal = bare(error)
+    return activate(by_torch(refusal, F.rms_norm, *given), activation)
 
 
 def group_norm(
@@ -204,10 +222,18 @@ def group_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, then `activation`."""
-    if left_to_torch(input, weight, bias):
-        return activate(F.group_norm(input, num_groups, weight, bias, eps), activation)
-    widen, (name, slope) = _widens("group_norm", input), parse_activation(activation)
-    return _group_norm(input, num_groups, weight, bias, eps, widen, name, slope, layout_for(input))
+    given = (input, num_groups, weight, bias, eps)
+    if activation is None and (y := small.group_norm(*given)) is not None:
+        return y
+    name, slope = parse_activation(activation)
+    refusal = None
+    try:
+        if normc_takes(input, weight, bias):
+            widen, layout = _widens("group_norm", input), layout_for(input)
+            return _group_norm(input, num_groups, weight, bias, eps, widen, name, slope, layout)
+    except REFUSALS as error:
+        refusal = bare(error)
+    return activate(by_torch(refusal, F.group_norm, *given), activation)
 
 
 def instance_norm(
@@ -224,9 +250,16 @@ def instance_norm(
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, then `activation`."""
     given = (input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
-    if left_to_torch(input, running_mean, running_var, weight, bias):
-        return activate(F.instance_norm(*given), activation)
-    return _instance_norm(*given, *parse_activation(activation), layout_for(input))
+    if activation is None and (y := small.instance_norm(*given)) is not None:
+        return y
+    name, slope = parse_activation(activation)
+    refusal = None
+    try:
+        if normc_takes(input, running_mean, running_var, weight, bias):
+            return _instance_norm(*given, name, slope, layout_for(input))
+    except REFUSALS as error:
+        refusal = bare(error)
+    return activate(by_torch(refusal, F.instance_norm, *given), activation)
 
 
 def batch_norm(
@@ -242,12 +275,41 @@ def batch_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, then `activation`."""
-    tensors = (input, running_mean, running_var, weight, bias)
-    if left_to_torch(*tensors):
-        return activate(F.batch_norm(*tensors, training, float(momentum), eps), activation)
-    check_batch_eps(eps, training)
+    given = (input, running_mean, running_var, weight, bias, training, momentum, eps)
+    if activation is None and (y := small.batch_norm(*given)) is not None:
+        return y
     name, slope = parse_activation(activation)
-    return _batch_norm(*tensors, training, momentum, eps, name, slope, layout_for(input))
+    refusal = None
+    try:
+        if normc_takes(input, running_mean, running_var, weight, bias) and input.ndim > 1:
+            check_batch_eps(eps, training)
+            return _batch_norm(*given, name, slope, layout_for(input))
+    except REFUSALS as error:
+        refusal = bare(error)
+    momentum = float(momentum) if isinstance(momentum, Tensor) else momentum
+    return activate(by_torch(refusal, F.batch_norm, *given[:6], momentum, eps), activation)
+
+
+def normalize(
+    input: Tensor,
+    p: float = 2.0,
+    dim: int | Sequence[int] = 1,
+    eps: float = 1e-12,
+    out: Tensor | None = None,
+    *,
+    activation: Activation = None,
+) -> Tensor:
+    """`torch.nn.functional.normalize`, then `activation`. normc's kernels are for `p=2`."""
+    name, slope = parse_activation(activation)
+    refusal = None
+    try:
+        if p == 2 and out is None and normc_takes(input) and input.ndim:
+            widen = _widens("linalg_vector_norm", input)
+            return _normalize(input, dim, eps, widen, name, slope)
+    except REFUSALS as error:
+        refusal = bare(error)
+    y = activate(by_torch(refusal, F.normalize, input, p, dim, eps, out), activation)
+    return y if out is None or y is out else out.copy_(y)
 
 
 @jit
@@ -264,11 +326,7 @@ def dense_bias_act(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: Activation = None
 ) -> Tensor:
     """`torch.nn.functional.linear`, with its bias and `activation` in one kernel."""
-    if left_to_torch(input, weight, bias):
-        return activate(F.linear(input, weight, bias), activation)
-    y = F.linear(input, weight)
-    plain = bias is None and activation is None
-    return y if plain else _bias_act(y, bias, 0, *parse_activation(activation))
+    return _with_bias(F.linear, 0, activation, input, weight, bias)
 
 
 def conv_bias_act(
@@ -285,11 +343,21 @@ def conv_bias_act(
     """A convolution of `weight`'s rank, with its bias and `activation` in one kernel."""
     rank = weight.ndim - 2
     if rank not in (1, 2, 3):
-        raise BadValue(f"weight: got the shape {tuple(weight.shape)}, expected 3 to 5 dimensions")
-    convolve: Any = (torch.conv1d, torch.conv2d, torch.conv3d)[rank - 1]
-    if left_to_torch(input, weight, bias):
-        y = convolve(input, weight, bias, stride, padding, dilation, groups)
-        return activate(y, activation)
-    y = convolve(input, weight, None, stride, padding, dilation, groups)
-    plain = bias is None and activation is None
-    return y if plain else _bias_act(y, bias, rank, *parse_activation(activation))
+        raise BadShape(f"weight: got the shape {tuple(weight.shape)}, expected 3 to 5 dimensions")
+    convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[rank - 1]
+    options = (stride, padding, dilation, groups)
+    return _with_bias(convolve, rank, activation, input, weight, bias, *options)
+
+
+def _with_bias(
+    op: Any, trailing: int, activation: Activation, x: Tensor, weight: Tensor, bias: Any, *rest: Any
+) -> Tensor:
+    name, slope = parse_activation(activation)
+    refusal = None
+    if (bias is not None or name) and normc_takes(x, weight, bias):
+        y = by_torch(None, op, x, weight, None, *rest)
+        try:
+            return _bias_act(y, bias, trailing, name, slope)
+        except REFUSALS as error:
+            refusal = bare(error)
+    return activate(by_torch(refusal, op, x, weight, bias, *rest), activation)

@@ -16,7 +16,8 @@ from normc.errors import BackendError
 from normc.ir import functions
 from normc.ir.graph import Value
 from normc.ir.ops import OPS
-from normc.torch.functional import finished, layout_for
+from normc.torch.functional import finished
+from normc.torch.layouts import layout_for
 
 
 def _others(x: Value) -> list[int]:

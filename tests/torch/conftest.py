@@ -7,6 +7,7 @@ import torch
 from torch._inductor import config
 
 import normc.torch
+from normc.torch import small
 from normc.torch.dynamo import inductor
 from tests.conftest import HAS_GPU
 from tests.support import channels_last, randn
@@ -16,6 +17,13 @@ from tests.support import channels_last, randn
 def device():
     """Kernels are tested on every target elsewhere. These tests are about what surrounds them."""
     return torch.device("cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def kernels_at_any_size(monkeypatch):
+    """Nearly all norms here are small enough for torch's own op, in subprocesses too."""
+    monkeypatch.setattr(small, "ENABLED", False)
+    monkeypatch.setenv("NORMC_SMALL_NORMS", "normc")
 
 
 @pytest.fixture

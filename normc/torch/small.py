@@ -1,0 +1,155 @@
+"""Small norms with no activation go to torch's own op, since normc's call would cost more host time
+than its kernels save: a Python node in autograd's graph cannot tie one in C++.
+
+Each function here takes torch's arguments, and returns torch's result, or None to leave the call to
+normc. It also leaves a call that torch refuses, so that what is accepted, and how an error reads,
+does not depend on the size. The choice must come out the same when a checkpoint is recomputed, so
+it does not look at `requires_grad`.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from normc.torch import modes
+from normc.torch.layouts import layout_for
+
+# normc's forward and backward take about 100 µs of host time. These are the picoseconds that
+# torch's take for each element on an H200.
+_GPU_PICOSECONDS = {"layer": 10, "rms": 4.4, "group": 14, "instance": 14, "batch": 7}
+GPU_LIMITS = {kind: int(100e6 / each) for kind, each in _GPU_PICOSECONDS.items()}
+# torch gives each group to one block. So fewer groups, or shorter ones, take as long as these.
+_BLOCKS, _SHORTEST = 128, 256
+# On a CPU torch's RMS and instance norms are several ops, and normc's are quicker at any size.
+CPU_LIMITS = {"layer": 2**18, "rms": 0, "group": 2**18, "instance": 0, "batch": 2**18}
+
+ENABLED = os.environ.get("NORMC_SMALL_NORMS") != "normc"
+
+_PLAIN = frozenset((Tensor, nn.Parameter, type(None)))
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError)
+
+_is_grad_enabled = torch.is_grad_enabled
+_is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+_saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> Tensor | None:
+    try:
+        limit = _limit("layer", x, weight, bias)
+        if limit and _fits(x, math.prod(shape), limit) and layout_for(x) != "channels_last":
+            return torch.layer_norm(x, shape, weight, bias, eps)
+    except _REFUSALS as error:
+        _pass_on(error)
+    return None
+
+
+def rms_norm(x: Any, shape: Any, weight: Any, eps: Any) -> Tensor | None:
+    try:
+        limit = _limit("rms", x, weight, None)
+        # For two dtypes torch has no kernel, but a chain of ops.
+        fused = limit and (weight is None or weight.dtype is x.dtype)
+        if fused and _fits(x, math.prod(shape), limit) and layout_for(x) != "channels_last":
+            return torch.rms_norm(x, shape, weight, eps)
+    except _REFUSALS as error:
+        _pass_on(error)
+    return None
+
+
+def group_norm(x: Any, groups: Any, weight: Any, bias: Any, eps: Any) -> Tensor | None:
+    try:
+        limit = _limit("group", x, weight, bias)
+        # torch's backward fails for a bias with no weight.
+        if limit and x.is_contiguous() and (bias is None or weight is not None):
+            size = x.numel() // (x.shape[0] * groups)
+            if size > 1 and _fits(x, size, limit):
+                return torch.group_norm(x, groups, weight, bias, eps)
+    except _REFUSALS as error:
+        _pass_on(error)
+    return None
+
+
+def instance_norm(
+    x: Any, mean: Any, var: Any, weight: Any, bias: Any, training: Any, momentum: Any, eps: Any
+) -> Tensor | None:
+    try:
+        limit = _limit("instance", x, weight, bias)
+        if limit and x.is_contiguous() and _is_usual(mean, var, momentum):
+            size = x.numel() // (x.shape[0] * x.shape[1])
+            if size > 1 and _fits(x, size, limit):
+                cudnn = torch.backends.cudnn.enabled
+                return torch.instance_norm(
+                    x, weight, bias, mean, var, training, momentum, eps, cudnn
+                )
+    except _REFUSALS as error:
+        _pass_on(error)
+    return None
+
+
+def batch_norm(
+    x: Any, mean: Any, var: Any, weight: Any, bias: Any, training: Any, momentum: Any, eps: Any
+) -> Tensor | None:
+    try:
+        limit = _limit("batch", x, weight, bias)
+        if limit and _is_usual(mean, var, momentum) and eps > 0:
+            count = x.numel()
+            size = count // x.shape[1]
+            if x.ndim > 2 and x.is_contiguous():
+                fits = _fits(x, size, limit)
+            else:  # with the channels innermost, torch's kernels share each among many blocks
+                last = _CHANNELS_LAST.get(x.ndim)
+                fits = count <= limit and (last is None or x.is_contiguous(memory_format=last))
+            if fits and size > (1 if training else 0):
+                cudnn = torch.backends.cudnn.enabled
+                return torch.batch_norm(x, weight, bias, mean, var, training, momentum, eps, cudnn)
+    except _REFUSALS as error:
+        _pass_on(error)
+    return None
+
+
+def _limit(kind: str, x: Any, weight: Any, bias: Any) -> int:
+    """The most elements for which torch's op runs, which is 0 if it may not run at all."""
+    if is_dynamo_compiling() or not ENABLED or type(x) not in _PLAIN:
+        return 0
+    if not x.is_cuda:
+        limit = CPU_LIMITS[kind] if x.is_cpu else 0
+    elif _is_grad_enabled() or _in_custom_forward():
+        limit = GPU_LIMITS[kind]
+    else:  # with no autograd, normc's call is as quick as torch's
+        return 0
+    if type(weight) not in _PLAIN or type(bias) not in _PLAIN:
+        return 0
+    # A checkpoint has such hooks, and a mode may be active for only one of its two runs.
+    if modes.is_observed() and not (modes.dispatch_modes() and _saved_tensors_hooks(True)):
+        return 0
+    return limit
+
+
+def _in_custom_forward() -> bool:
+    """Whether an autograd.Function has turned gradients off, as a reentrant checkpoint does."""
+    return not _is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _fits(x: Tensor, size: int, limit: int) -> bool:
+    """Whether torch is quick on `x`, in groups of `size` elements."""
+    count = x.numel()
+    if not 0 < count <= limit:
+        return False
+    return x.is_cpu or (size * _BLOCKS <= limit and count // size * _SHORTEST <= limit)
+
+
+def _is_usual(mean: Any, var: Any, momentum: Any) -> bool:
+    """To read a momentum that is a tensor, torch would wait for the GPU."""
+    return type(mean) in _PLAIN and type(var) in _PLAIN and type(momentum) is not Tensor
+
+
+def _pass_on(error: Exception) -> None:
+    """Raise it again if it says nothing of the arguments, as when memory has run out."""
+    if type(error) not in (*_REFUSALS, NotImplementedError):
+        raise error
