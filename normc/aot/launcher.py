@@ -72,8 +72,8 @@ def render(bundle: Bundle) -> dict[str, bytes]:
     }
 
     def part(s: sizes.Part) -> str:
-        if isinstance(s, sizes.Ceiling):
-            return expr(sizes.ceil_div(s.top, s.bottom))
+        if isinstance(s, sizes.Ceiling):  # in plain C, since the header shows it
+            return f"(({expr(s.top)} + {s.bottom - 1}) / {s.bottom})"
         return (spelled.get(s) or symbols[s]) if isinstance(s, str) else expr(add(*s.terms))
 
     def numerator(size: Size) -> list[str]:
@@ -121,6 +121,7 @@ def render(bundle: Bundle) -> dict[str, bytes]:
         "symbols": symbols,
         "fields": fields,
         "strided": strides,
+        "rows": {out.node: out.rows for out in program.outputs if out.rows is not None},
         "updated": [state for state, _ in program.updates],
         "binaries": binaries,
         "kernel": {(chip, b.code): i for i, (chip, b) in enumerate(binaries)},
