@@ -133,13 +133,20 @@ def _largest(program: Program, values: Values) -> int:
 
 
 def _probes(program: Program) -> Iterator[Values]:
-    """Powers of two, common sizes first: a few samples in a batch, and some tens otherwise."""
+    """Powers of two, common sizes first: a few samples in a batch, and some tens otherwise.
+
+    A size that gets padded is just above one instead. It then has the most padding in its class,
+    and kernels that were planned for that also serve the sizes with less.
+    """
+    parts = sizes.symbols(*program.symbolic)
+    padded = sizes.names(*(part.top for part in parts if isinstance(part, sizes.Ceiling)))
     batches = sizes.names(*(node.shape[0] for node in program.arrays if len(node.shape) > 2))
     choices = []
     for name in program.symbols:
         unit = math.lcm(*(s.factor.denominator for s in program.symbolic if name in sizes.names(s)))
         centre = 2 if name in batches else 6
-        nearest = sorted(((power - centre) ** 2, unit << power) for power in range(25))
+        counts = ((1 << power) // 2 + 1 if name in padded else 1 << power for power in range(25))
+        nearest = sorted(((power - centre) ** 2, unit * n) for power, n in enumerate(counts))
         choices.append(nearest[: int(_MOST_PROBES ** (1 / len(program.symbols)))])
     for point in sorted(itertools.product(*choices), key=lambda p: sum(far for far, _ in p)):
         values = {name: value for name, (_, value) in zip(program.symbols, point, strict=True)}

@@ -83,6 +83,12 @@ def test_load_names_the_suffixed_chip_that_the_gpu_is_not(folder, fake):  # noqa
         nc.load(folder)(x, x, x[0])
 
 
+def test_the_spread_serves_any_amount_of_padding(layout, tmp_path, no_nvrtc):  # noqa: F811
+    (build,) = manifest.read(export(graph(layout), tmp_path, spread=4)).builds
+    chosen = {build.choose({"n": n}, build.sms) for n in range(1, 129)}
+    assert build.variants[-1] not in chosen  # the general kernels
+
+
 def test_a_chip_is_exported_with_its_suffix_or_without(tmp_path):
     with pytest.raises(BadValue, match="not both"):
         export(graph("swizzled"), tmp_path, targets=["sm_100", "sm_100a"])
