@@ -20,15 +20,16 @@ _IS_NVIDIA = torch.version.hip is None  # ROCm calls its devices "cuda" too
 _found_compiler = False
 
 
-def normc_takes(x: Any, *others: Any) -> bool:
+def normc_takes(*tensors: Any) -> bool:
     """Whether normc has kernels for such a call. They may still refuse its arguments."""
-    if not isinstance(x, Tensor) or left_to_torch(x, *others):
+    x = tensors[0]
+    if not isinstance(x, Tensor) or left_to_torch(*tensors):
         return False
     if is_dynamo_compiling():  # nothing can catch a refusal there, and `is_cpu` would be a node
         return x.dtype in _DTYPES and _has_kernels(x.device.type)
     if x.is_cuda:
         return _IS_NVIDIA
-    return _has_compiler() if x.is_cpu else x.is_meta
+    return (_found_compiler or _has_compiler()) if x.is_cpu else x.is_meta
 
 
 def _has_kernels(device: str) -> bool:

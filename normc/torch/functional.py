@@ -173,9 +173,10 @@ def layer_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`, then `activation`."""
-    given = (input, normalized_shape, weight, bias, eps)
-    if activation is None and (y := small.layer_norm(*given)) is not None:
-        return y
+    if activation is None and (limit := small.limit_for("layer", input, weight, bias)):
+        y = small.layer_norm(limit, input, normalized_shape, weight, bias, eps)
+        if y is not None:
+            return y
     name, slope = parse_activation(activation)
     refusal = None
     try:
@@ -185,7 +186,8 @@ def layer_norm(
             return _layer_norm(input, rank, weight, bias, eps, widen, name, slope, layout)
     except REFUSALS as error:
         refusal = bare(error)
-    return activate(by_torch(refusal, F.layer_norm, *given), activation)
+    y = by_torch(refusal, F.layer_norm, input, normalized_shape, weight, bias, eps)
+    return activate(y, activation)
 
 
 def rms_norm(
@@ -197,19 +199,21 @@ def rms_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, then `activation`."""
-    given = (input, normalized_shape, weight, eps)
-    if activation is None and (y := small.rms_norm(*given)) is not None:
-        return y
+    if activation is None and (limit := small.limit_for("rms", input, weight, None)):
+        y = small.rms_norm(limit, input, normalized_shape, weight, eps)
+        if y is not None:
+            return y
     name, slope = parse_activation(activation)
     refusal = None
     try:
         if normc_takes(input, weight):
             rank, widen = _rank("rms_norm", input, normalized_shape), _widens("rms_norm", input)
-            eps = default_eps(input.dtype is torch.float64) if eps is None else eps
-            return _rms_norm(input, rank, weight, eps, widen, name, slope, layout_for(input))
+            least = default_eps(input.dtype is torch.float64) if eps is None else eps
+            return _rms_norm(input, rank, weight, least, widen, name, slope, layout_for(input))
     except REFUSALS as error:
         refusal = bare(error)
-    return activate(by_torch(refusal, F.rms_norm, *given), activation)
+    y = by_torch(refusal, F.rms_norm, input, normalized_shape, weight, eps)
+    return activate(y, activation)
 
 
 def group_norm(
@@ -222,9 +226,10 @@ def group_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, then `activation`."""
-    given = (input, num_groups, weight, bias, eps)
-    if activation is None and (y := small.group_norm(*given)) is not None:
-        return y
+    if activation is None and (limit := small.limit_for("group", input, weight, bias)):
+        y = small.group_norm(limit, input, num_groups, weight, bias, eps)
+        if y is not None:
+            return y
     name, slope = parse_activation(activation)
     refusal = None
     try:
@@ -233,7 +238,8 @@ def group_norm(
             return _group_norm(input, num_groups, weight, bias, eps, widen, name, slope, layout)
     except REFUSALS as error:
         refusal = bare(error)
-    return activate(by_torch(refusal, F.group_norm, *given), activation)
+    y = by_torch(refusal, F.group_norm, input, num_groups, weight, bias, eps)
+    return activate(y, activation)
 
 
 def instance_norm(
@@ -250,8 +256,10 @@ def instance_norm(
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, then `activation`."""
     given = (input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
-    if activation is None and (y := small.instance_norm(*given)) is not None:
-        return y
+    if activation is None and (limit := small.limit_for("instance", input, weight, bias)):
+        y = small.instance_norm(limit, *given)
+        if y is not None:
+            return y
     name, slope = parse_activation(activation)
     refusal = None
     try:
@@ -276,8 +284,10 @@ def batch_norm(
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, then `activation`."""
     given = (input, running_mean, running_var, weight, bias, training, momentum, eps)
-    if activation is None and (y := small.batch_norm(*given)) is not None:
-        return y
+    if activation is None and (limit := small.limit_for("batch", input, weight, bias)):
+        y = small.batch_norm(limit, *given)
+        if y is not None:
+            return y
     name, slope = parse_activation(activation)
     refusal = None
     try:

@@ -171,18 +171,22 @@ class _Batch(_Activated, _BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         momentum: Any = self.momentum or 0.0
-        if self.training and self.track_running_stats and self.num_batches_tracked is not None:
-            self.num_batches_tracked.add_(1)
+        count = self.num_batches_tracked if self.training and self.track_running_stats else None
+        if count is not None:
+            count.add_(1)
             if self.momentum is None:  # as a tensor, so that nothing waits for the GPU
                 wide = torch.promote_types(input.dtype, torch.float32)
-                momentum = self.num_batches_tracked.to(wide).reciprocal()
+                momentum = count.to(wide).reciprocal()
         tracked = self.track_running_stats or not self.training
         state = (self.running_mean, self.running_var) if tracked else (None, None)
         return self._normalize(input, state, momentum)
 
     def _normalize(self, input: Tensor, state: tuple[Any, Any], momentum: Any) -> Tensor:
-        given = (input, *state, self.weight, self.bias, self.training or state[0] is None)
-        return functional.batch_norm(*given, momentum, self.eps, activation=self._fused())
+        mean, var = state
+        own, activation = self.training or mean is None, self._fused()
+        return functional.batch_norm(
+            input, mean, var, self.weight, self.bias, own, momentum, self.eps, activation=activation
+        )
 
 
 @register(nn.InstanceNorm1d)

@@ -1,10 +1,10 @@
 """Small norms with no activation go to torch's own op, since normc's call would cost more host time
 than its kernels save: a Python node in autograd's graph cannot tie one in C++.
 
-Each function here takes torch's arguments, and returns torch's result, or None to leave the call to
-normc. It also leaves a call that torch refuses, so that what is accepted, and how an error reads,
-does not depend on the size. The choice must come out the same when a checkpoint is recomputed, so
-it does not look at `requires_grad`.
+Each norm here takes what `limit_for` gave and then torch's arguments. It returns torch's result, or
+None to leave the call to normc. It also leaves a call that torch refuses, so that what is accepted,
+and how an error reads, does not depend on the size. The choice must come out the same when a
+checkpoint is recomputed, so it does not look at `requires_grad`.
 """
 
 from __future__ import annotations
@@ -40,80 +40,7 @@ _is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 _saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
-def layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> Tensor | None:
-    try:
-        limit = _limit("layer", x, weight, bias)
-        if limit and _fits(x, math.prod(shape), limit) and layout_for(x) != "channels_last":
-            return torch.layer_norm(x, shape, weight, bias, eps)
-    except _REFUSALS as error:
-        _pass_on(error)
-    return None
-
-
-def rms_norm(x: Any, shape: Any, weight: Any, eps: Any) -> Tensor | None:
-    try:
-        limit = _limit("rms", x, weight, None)
-        # For two dtypes torch has no kernel, but a chain of ops.
-        fused = limit and (weight is None or weight.dtype is x.dtype)
-        if fused and _fits(x, math.prod(shape), limit) and layout_for(x) != "channels_last":
-            return torch.rms_norm(x, shape, weight, eps)
-    except _REFUSALS as error:
-        _pass_on(error)
-    return None
-
-
-def group_norm(x: Any, groups: Any, weight: Any, bias: Any, eps: Any) -> Tensor | None:
-    try:
-        limit = _limit("group", x, weight, bias)
-        # torch's backward fails for a bias with no weight.
-        if limit and x.is_contiguous() and (bias is None or weight is not None):
-            size = x.numel() // (x.shape[0] * groups)
-            if size > 1 and _fits(x, size, limit):
-                return torch.group_norm(x, groups, weight, bias, eps)
-    except _REFUSALS as error:
-        _pass_on(error)
-    return None
-
-
-def instance_norm(
-    x: Any, mean: Any, var: Any, weight: Any, bias: Any, training: Any, momentum: Any, eps: Any
-) -> Tensor | None:
-    try:
-        limit = _limit("instance", x, weight, bias)
-        if limit and x.is_contiguous() and _is_usual(mean, var, momentum):
-            size = x.numel() // (x.shape[0] * x.shape[1])
-            if size > 1 and _fits(x, size, limit):
-                cudnn = torch.backends.cudnn.enabled
-                return torch.instance_norm(
-                    x, weight, bias, mean, var, training, momentum, eps, cudnn
-                )
-    except _REFUSALS as error:
-        _pass_on(error)
-    return None
-
-
-def batch_norm(
-    x: Any, mean: Any, var: Any, weight: Any, bias: Any, training: Any, momentum: Any, eps: Any
-) -> Tensor | None:
-    try:
-        limit = _limit("batch", x, weight, bias)
-        if limit and _is_usual(mean, var, momentum) and eps > 0:
-            count = x.numel()
-            size = count // x.shape[1]
-            if x.ndim > 2 and x.is_contiguous():
-                fits = _fits(x, size, limit)
-            else:  # with the channels innermost, torch's kernels share each among many blocks
-                last = _CHANNELS_LAST.get(x.ndim)
-                fits = count <= limit and (last is None or x.is_contiguous(memory_format=last))
-            if fits and size > (1 if training else 0):
-                cudnn = torch.backends.cudnn.enabled
-                return torch.batch_norm(x, weight, bias, mean, var, training, momentum, eps, cudnn)
-    except _REFUSALS as error:
-        _pass_on(error)
-    return None
-
-
-def _limit(kind: str, x: Any, weight: Any, bias: Any) -> int:
+def limit_for(kind: str, x: Any, weight: Any, bias: Any) -> int:
     """The most elements for which torch's op runs, which is 0 if it may not run at all."""
     if is_dynamo_compiling() or not ENABLED or type(x) not in _PLAIN:
         return 0
@@ -125,10 +52,80 @@ def _limit(kind: str, x: Any, weight: Any, bias: Any) -> int:
         return 0
     if type(weight) not in _PLAIN or type(bias) not in _PLAIN:
         return 0
+    if weight is None and bias is not None:  # some of torch's norms then fail, and only in backward
+        return 0
     # A checkpoint has such hooks, and a mode may be active for only one of its two runs.
     if modes.is_observed() and not (modes.dispatch_modes() and _saved_tensors_hooks(True)):
         return 0
     return limit
+
+
+def layer_norm(
+    limit: int, x: Tensor, shape: Any, weight: Any, bias: Any, eps: Any
+) -> Tensor | None:
+    try:
+        if _fits(x, math.prod(shape), limit) and layout_for(x) != "channels_last":
+            return torch.layer_norm(x, shape, weight, bias, eps)
+    except _REFUSALS as error:
+        _pass_on(error)
+    return None
+
+
+def rms_norm(limit: int, x: Tensor, shape: Any, weight: Any, eps: Any) -> Tensor | None:
+    try:
+        fused = weight is None or weight.dtype is x.dtype  # otherwise torch runs a chain of ops
+        if fused and _fits(x, math.prod(shape), limit) and layout_for(x) != "channels_last":
+            return torch.rms_norm(x, shape, weight, eps)
+    except _REFUSALS as error:
+        _pass_on(error)
+    return None
+
+
+def group_norm(
+    limit: int, x: Tensor, groups: Any, weight: Any, bias: Any, eps: Any
+) -> Tensor | None:
+    try:
+        size = x.numel() // (x.shape[0] * groups)
+        if size > 1 and _fits(x, size, limit) and x.is_contiguous():
+            return torch.group_norm(x, groups, weight, bias, eps)
+    except _REFUSALS as error:
+        _pass_on(error)
+    return None
+
+
+def instance_norm(
+    limit: int, x: Tensor, mean: Any, var: Any, weight: Any, bias: Any, training: Any,
+    momentum: Any, eps: Any,
+) -> Tensor | None:  # fmt: skip
+    try:
+        size = math.prod(x.shape[2:])
+        usual = size > 1 and x.is_contiguous() and _is_usual(mean, var, momentum)
+        if usual and _fits(x, size, limit):
+            cudnn = torch.backends.cudnn.enabled
+            return torch.instance_norm(x, weight, bias, mean, var, training, momentum, eps, cudnn)
+    except _REFUSALS as error:
+        _pass_on(error)
+    return None
+
+
+def batch_norm(
+    limit: int, x: Tensor, mean: Any, var: Any, weight: Any, bias: Any, training: Any,
+    momentum: Any, eps: Any,
+) -> Tensor | None:  # fmt: skip
+    try:
+        count, shape = x.numel(), x.shape
+        size, rank = count // shape[1], len(shape)
+        if rank > 2 and x.is_contiguous():
+            fits = _fits(x, size, limit)
+        else:  # with the channels innermost, torch's kernels share each among many blocks
+            last = _CHANNELS_LAST.get(rank)
+            fits = count <= limit and (last is None or x.is_contiguous(memory_format=last))
+        if fits and size > (1 if training else 0) and eps > 0 and _is_usual(mean, var, momentum):
+            cudnn = torch.backends.cudnn.enabled
+            return torch.batch_norm(x, weight, bias, mean, var, training, momentum, eps, cudnn)
+    except _REFUSALS as error:
+        _pass_on(error)
+    return None
 
 
 def _in_custom_forward() -> bool:

@@ -432,7 +432,8 @@ def test_modules_functions_and_constants_are_traced_once(traces):
     assert len(traces) == 1
 
 
-def test_the_drop_in_modules_are_traced_once(traces):
+def test_the_drop_in_modules_are_traced_once(traces, monkeypatch):
+    monkeypatch.setattr("normc.torch.small.ENABLED", False)
     modules = nt.LayerNorm(5), nt.RMSNorm(5), nt.GroupNorm(1, 3, activation="elu")
     model = nn.Sequential(*modules, nt.BatchNorm1d(3), nt.InstanceNorm1d(3))
     with torch.no_grad():

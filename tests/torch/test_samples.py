@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import normc as nc
 import normc.torch as nt
-from normc.torch import functional
+from normc.torch import functional, small
 from tests.conftest import HAS_GPU
 from tests.torch.twins import observe, randomized
 
@@ -79,6 +79,15 @@ def test_a_function_gives_torchs_values_gradients_and_statistics(name, tables, l
         got, wanted = (observe(*call_of(getattr(lib, name), sample)) for lib in (nt, F))
         torch.testing.assert_close(got, wanted, equal_nan=True, msg=lambda m, s=sample: f"{s}: {m}")
         assert not left or has_no_kernel(sample), sample
+
+
+@pytest.mark.parametrize("name", FUNCTIONS[:-1])
+def test_a_small_norm_gives_torchs_too(name, tables, device, monkeypatch):
+    monkeypatch.setattr(small, "ENABLED", True)
+    monkeypatch.setattr(small, "CPU_LIMITS", small.GPU_LIMITS)
+    for sample in tables.ops[name].sample_inputs(device.type, torch.float64, requires_grad=True):
+        got, wanted = (observe(*call_of(getattr(lib, name), sample)) for lib in (nt, F))
+        torch.testing.assert_close(got, wanted, equal_nan=True, msg=lambda m, s=sample: f"{s}: {m}")
 
 
 @pytest.mark.parametrize("training", [True, False])

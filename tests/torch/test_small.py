@@ -106,7 +106,8 @@ def test_a_cumulative_average_and_a_lone_bias_stay_with_normc(kernels, leaf, dev
     module, original = pair(CASES[6], device)
     assert_twins(module, original, leaf(5, 4))
     nt.group_norm(leaf(2, 4, 3), 2, None, leaf(4)).sum().backward()
-    assert len(kernels) == 2
+    nt.layer_norm(leaf(2, 4, dtype=torch.bfloat16), (4,), None, leaf(4).float()).sum().backward()
+    assert len(kernels) == 3
 
 
 @pytest.mark.gpu
