@@ -118,17 +118,20 @@ def test_without_autograd_a_gpu_runs_normcs_kernels(mode, kernels, leaf):
     assert kernels
 
 
-def test_a_custom_forward_is_told_from_no_grad():
+def test_on_a_gpu_a_custom_forward_counts_as_training(monkeypatch):
     class Asks(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            assert small._in_custom_forward()
+            limits.append(small.limit_for("layer", x, None, None))
             return x + 1
 
-    Asks.apply(torch.ones(1, requires_grad=True))
-    for mode in (torch.no_grad, torch.inference_mode):
+    x, limits = torch.ones(1, requires_grad=True), []
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    Asks.apply(x)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
-            assert not small._in_custom_forward()
+            limits.append(small.limit_for("layer", x, None, None))
+    assert limits == [small.GPU_LIMITS["layer"]] * 2 + [0, 0]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
