@@ -13,22 +13,23 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from normc.torch.conversion import convert, revert
 from normc.torch.dynamo.registration import register_backend
-from normc.torch.dynamo.reporting import report
 from normc.torch.functional import (
     batch_norm, conv_bias_act, dense_bias_act, group_norm, instance_norm, layer_norm, normalize,
     rms_norm,
 )  # fmt: skip
 from normc.torch.modules import (
     BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, InstanceNorm1d, InstanceNorm2d,
-    InstanceNorm3d, LayerNorm, RMSNorm, SyncBatchNorm, convert, register,
+    InstanceNorm3d, LayerNorm, RMSNorm, SyncBatchNorm, register,
 )  # fmt: skip
+from normc.torch.reporting import report
 
 __all__ = [
     "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm1d", "InstanceNorm2d",
     "InstanceNorm3d", "LayerNorm", "RMSNorm", "SyncBatchNorm", "backend", "batch_norm",
     "conv_bias_act", "convert", "dense_bias_act", "group_norm", "instance_norm", "layer_norm",
-    "normalize", "register", "report", "rms_norm",
+    "normalize", "register", "report", "revert", "rms_norm",
 ]  # fmt: skip
 
 

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import functools
 import sys
+import traceback
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, fx, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
@@ -33,8 +35,12 @@ class FusedActivation(nn.Module):
         self.name = name  # None for an activation that is a module, and so a child itself
         self.register_forward_pre_hook(_do_nothing)
 
+    def forward(self, x: Tensor) -> Tensor:
+        """TorchScript compiles a hook only beside a `forward`."""
+        return x
 
-def _do_nothing(module: nn.Module, args: Any) -> None:
+
+def _do_nothing(module: Any, args: tuple[Tensor]) -> None:
     """A function with a name, so that a model pickles."""
 
 
@@ -72,6 +78,52 @@ def adopt_guarded(norm: nn.Module) -> None:
     for name in ("eps", "affine", "elementwise_affine"):
         if name in vars(norm) and isinstance(getattr(type(norm), name, None), property):
             vars(norm)[f"_{name}"] = vars(norm)[name]
+
+
+def refuse_scripted_fast_path(norm: nn.Module) -> None:
+    """A scripted `TransformerEncoderLayer` sees no hooks, and would bypass `norm` in eval.
+
+    A module has no link to its parent, but the calls that prepare a model for scripting have one.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").startswith("torch.jit."):
+            layers = [x for x in frame.f_locals.values() if isinstance(x, nn.TransformerEncoderLayer)]
+            if any(norm is layer.norm1 or norm is layer.norm2 for layer in layers):
+                raise BadValue(
+                    "torch.jit.script: got a TransformerEncoderLayer whose norm has an activation, "
+                    "which its fast path would drop; use torch.export or torch.compile"
+                )
+
+
+def is_leaf(norm: nn.Module, cls: type[nn.Module], input: fx.Proxy) -> bool:
+    """Whether `torch.fx` can keep this call of `cls.forward` whole, as it does for torch's norms.
+
+    The traced model then still follows `train()` and `eval()`, and runs normc's kernels.
+    """
+    root = getattr(input.tracer, "root", None)
+    inside = root is not None and root is not norm and any(m is norm for m in root.modules())
+    return inside and type(norm).forward is cls.forward and "forward" not in vars(norm)
+
+
+def record_call(norm: nn.Module, input: Any) -> Any:
+    tracer = input.tracer
+    path = tracer.path_of_module(norm)
+    if norm._forward_hooks or norm._forward_pre_hooks:  # the tracer is recording what they do
+        module = tracer.create_proxy("get_attr", path, (), {})
+        return tracer.create_proxy("call_method", "forward", (module, input), {})
+    return tracer.create_proxy("call_module", path, (input,), {})
+
+
+def extend_fusers(ours: Mapping[Any, type], as_torchs: Callable[[nn.Module], nn.Module]) -> None:
+    """Let `torch.ao`'s `fuse_modules` take `ours[cls]` wherever it takes `cls`."""
+    home = sys.modules.get("torch.ao.quantization.fuser_method_mappings")
+    table = getattr(home, "_DEFAULT_OP_LIST_TO_FUSER_METHOD", {})
+
+    def fuse(method: Callable[..., nn.Module], is_qat: bool, *parts: nn.Module) -> nn.Module:
+        return method(is_qat, *map(as_torchs, parts))
+
+    for classes, method in list(table.items()):
+        table.setdefault(tuple(ours.get(c, c) for c in classes), functools.partial(fuse, method))
 
 
 @functools.cache

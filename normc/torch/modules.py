@@ -1,4 +1,4 @@
-"""Drop-in modules, and `convert`. Each is torch's own class with another `forward`."""
+"""Drop-in modules. Each is torch's own class with another `forward`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -16,14 +17,15 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.utils import parametrize
 
 from normc.errors import BadType, BadValue
-from normc.torch import compatibility, functional, synchronized
+from normc.torch import compatibility, functional, scripting, synchronized
 from normc.torch.functional import Activation
 from normc.torch.tensors import PLAIN
 
 Model = TypeVar("Model", bound=nn.Module)
 Class = TypeVar("Class", bound=type[nn.Module])
 
-_REPLACEMENTS: dict[type, type[nn.Module]] = {}
+REPLACEMENTS: dict[type, type[nn.Module]] = {}
+ORIGINAL = "_normc_original"  # in a class that `convert` has made, the class that it was made for
 
 
 def register(original: type[nn.Module]) -> Callable[[Class], Class]:
@@ -36,34 +38,21 @@ def register(original: type[nn.Module]) -> Callable[[Class], Class]:
         for name, cls in (("original", original), ("replacement", replacement)):
             if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
                 raise BadType(f"{name}: got {cls!r}, expected a subclass of torch.nn.Module")
-        _REPLACEMENTS[original] = replacement
+        REPLACEMENTS[original] = replacement
         return replacement
 
     return decorate
 
 
-def convert(model: Model) -> Model:
-    """Make torch's norm modules in `model`, and registered ones, normc's. Returns `model`.
-
-    Subclasses are left alone, since they may compute something else. A module changes its class
-    and stays the same object, so its parameters, hooks and every reference to it still hold.
-    """
-    if not isinstance(model, nn.Module):
-        raise BadType(f"model: got {type(model).__name__}, expected a torch.nn.Module")
-    for module in model.modules():
-        if type(module) in _REPLACEMENTS:
-            _convert(module)
-    return model
-
-
-def _convert(module: nn.Module) -> None:
-    original, replacement = type(module), _REPLACEMENTS[type(module)]
+def replace(module: nn.Module) -> None:
+    """Give a module the class that is registered for its own."""
+    original, replacement = type(module), REPLACEMENTS[type(module)]
     # A registered class may name an activation, or work on the one that its original has.
     inherits = not original.__module__.startswith("torch.") and hasattr(module, "activation")
-    _become(module, replacement, fuses=inherits or hasattr(replacement, "activation"))
+    become(module, replacement, fuses=inherits or hasattr(replacement, "activation"))
 
 
-def _become(module: nn.Module, cls: type[nn.Module], *, fuses: bool) -> None:
+def become(module: nn.Module, cls: type[nn.Module], *, fuses: bool) -> None:
     """Change the class. `fuses` says whether the module is to apply its `activation` attribute."""
     was_ours = isinstance(module, _Activated)
     module.__class__ = cls
@@ -73,10 +62,56 @@ def _become(module: nn.Module, cls: type[nn.Module], *, fuses: bool) -> None:
         module._mark()
 
 
+def is_ours(cls: type) -> bool:
+    return issubclass(cls, _Activated) or hasattr(cls, ORIGINAL) or cls in REPLACEMENTS.values()
+
+
+def names_in_use(module: nn.Module, drop_in: type) -> list[str]:
+    """The attributes that `drop_in` adds to torch's class, and that `module` has already."""
+    stock = next(cls for cls, ours in REPLACEMENTS.items() if ours is drop_in)
+    added = {*dir(drop_in), "_eps", "_affine", "_elementwise_affine"} - {*dir(stock)}
+    guarded = {name for name in added if not name.startswith("_")}
+    own = {name for name in added - guarded if not name.startswith("__")}
+    return sorted({*dir(module)} & own | {*dir(type(module))} & guarded)
+
+
+def original_class(module: nn.Module, name: str) -> type[nn.Module]:
+    """The class that it would have without normc."""
+    cls = parametrize.type_before_parametrizations(module)
+    originals = [original for original, ours in REPLACEMENTS.items() if ours is cls]
+    if len(originals) > 1:  # a class may be registered for several, and subclass one of them
+        originals = [original for original in originals if issubclass(cls, original)]
+    original = vars(cls).get(ORIGINAL) or next(iter(originals), None)
+    if original and isinstance(module, _Activated) and module._fused() is not None:
+        raise BadValue(
+            f"{name or 'module'}: got a {cls.__name__} with activation={module._fused()!r}, which "
+            "torch's class would drop; expected a norm with none: make the activation a module of "
+            "its own"
+        )
+    return with_parametrizations(module, original) if original else type(module)
+
+
+def restore(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Undo `become`."""
+    if isinstance(module, _Activated) and not issubclass(cls, _Activated):
+        for name in ("_fuses", "_eps", "_affine", "_elementwise_affine"):
+            vars(module).pop(name, None)
+    if cls is not type(module):
+        module.__class__ = cls
+
+
 class _Activated(nn.Module):
     """Takes torch's arguments, and `activation`: a name such as "silu", or a torch.nn module."""
 
     _fuses = True  # False in a converted module, where an `activation` is someone else's to apply
+    __jit_unused_properties__ = (  # type: ignore[assignment]
+        "eps", "affine", "elementwise_affine", "_activation_op", "_activation_slope",
+    )  # fmt: skip
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        known = getattr(cls, "__constants__", ())
+        cls.__constants__ = [*dict.fromkeys((*known, "_activation_op", "_activation_slope"))]
 
     def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -84,7 +119,9 @@ class _Activated(nn.Module):
         self.activation = activation
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
+        if name == "qconfig" and value is not None:  # torch.ao finds a norm by its exact class
+            restore(self, original_class(self, "qconfig"))
+        nn.Module.__setattr__(self, name, value)
         if name == "activation":
             self._mark()
 
@@ -92,11 +129,17 @@ class _Activated(nn.Module):
         super().__setstate__(state)
         self._mark()
 
-    def __prepare_scriptable__(self) -> nn.Module:
-        raise BadType(
-            f"torch.jit.script: got normc's {type(self).__name__}, which TorchScript cannot "
-            "compile; use torch.jit.trace, torch.export or torch.compile"
-        )
+    @property
+    def _activation_op(self) -> str:
+        """For TorchScript, which reads this and the slope as constants."""
+        return functional.parse_activation(self._fused())[0] or ""
+
+    @property
+    def _activation_slope(self) -> float:
+        return functional.parse_activation(self._fused())[1] or 0.0
+
+    def _scripted(self, y: Tensor) -> Tensor:
+        return scripting.activate(y, self._activation_op, self._activation_slope)
 
     def extra_repr(self) -> str:
         named = isinstance(self._fused(), str)
@@ -117,6 +160,8 @@ class _Activated(nn.Module):
             self._modules["_fused_activation"] = compatibility.FusedActivation(name)
             if isinstance(self, _BatchNorm):
                 _follow_torchs_conversion()
+        if isinstance(self, _BatchNorm):
+            _extend_fusers()
         if isinstance(self, SyncBatchNorm):
             compatibility.allow_on_cpu(SyncBatchNorm)
 
@@ -126,8 +171,18 @@ class LayerNorm(_Activated, nn.LayerNorm):
     """`torch.nn.LayerNorm`, with an optional `activation`."""
 
     elementwise_affine = compatibility.guarded("elementwise_affine")
+    _torch_forward = scripting.renamed(nn.LayerNorm.forward, "_torch_forward")
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        if self._fused() is not None:
+            compatibility.refuse_scripted_fast_path(self)
+        return self
 
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._scripted(self._torch_forward(input))
+        if isinstance(input, Proxy) and compatibility.is_leaf(self, LayerNorm, input):
+            return compatibility.record_call(self, input)
         return functional.layer_norm(
             input, self.normalized_shape, self.weight, self.bias, self.eps, activation=self._fused()
         )
@@ -137,7 +192,13 @@ class LayerNorm(_Activated, nn.LayerNorm):
 class RMSNorm(_Activated, nn.RMSNorm):
     """`torch.nn.RMSNorm`, with an optional `activation`."""
 
+    _torch_forward = scripting.renamed(nn.RMSNorm.forward, "_torch_forward")
+
     def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._scripted(self._torch_forward(x))
+        if isinstance(x, Proxy) and compatibility.is_leaf(self, RMSNorm, x):
+            return compatibility.record_call(self, x)
         return functional.rms_norm(
             x, self.normalized_shape, self.weight, self.eps, activation=self._fused()
         )
@@ -148,8 +209,13 @@ class GroupNorm(_Activated, nn.GroupNorm):
     """`torch.nn.GroupNorm`, with an optional `activation`."""
 
     affine = compatibility.guarded("affine")
+    _torch_forward = scripting.renamed(nn.GroupNorm.forward, "_torch_forward")
 
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._scripted(self._torch_forward(input))
+        if isinstance(input, Proxy) and compatibility.is_leaf(self, GroupNorm, input):
+            return compatibility.record_call(self, input)
         return functional.group_norm(
             input, self.num_groups, self.weight, self.bias, self.eps, activation=self._fused()
         )
@@ -157,8 +223,19 @@ class GroupNorm(_Activated, nn.GroupNorm):
 
 class _Instance(_Activated, _InstanceNorm):
     affine = compatibility.guarded("affine")
+    _torch_forward = scripting.renamed(_InstanceNorm.forward, "_torch_forward")
+    _torch_apply = scripting.renamed(_InstanceNorm._apply_instance_norm, "_torch_apply")
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._torch_forward(input)
+        if isinstance(input, Proxy) and compatibility.is_leaf(self, _Instance, input):
+            return compatibility.record_call(self, input)
+        return _InstanceNorm.forward(self, input)
 
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._scripted(self._torch_apply(input))
         own = self.training or not self.track_running_stats
         given = (input, self.running_mean, self.running_var, self.weight, self.bias, own)
         momentum = self.momentum or 0.0
@@ -167,8 +244,13 @@ class _Instance(_Activated, _InstanceNorm):
 
 class _Batch(_Activated, _BatchNorm):
     eps = compatibility.guarded("eps")
+    _torch_forward = scripting.renamed(_BatchNorm.forward, "_torch_forward")
 
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._scripted(self._torch_forward(input))
+        if isinstance(input, Proxy) and compatibility.is_leaf(self, _Batch, input):
+            return compatibility.record_call(self, input)
         self._check_input_dim(input)
         momentum: Any = self.momentum or 0.0
         count = self.num_batches_tracked if self.training and self.track_running_stats else None
@@ -223,6 +305,12 @@ class BatchNorm3d(_Batch, nn.BatchNorm3d):
 class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
     """`torch.nn.SyncBatchNorm`, with an optional `activation`. A process's batch may be empty."""
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        raise BadType(
+            "torch.jit.script: got a SyncBatchNorm, which TorchScript cannot compile, whether "
+            "torch's or normc's; use torch.jit.trace, torch.export or torch.compile"
+        )
+
     @classmethod
     def convert_sync_batchnorm(cls, module: Model, process_group: Any = None) -> Model:
         """Make every batch norm in `module` synchronized, in place. Returns `module`.
@@ -233,12 +321,12 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
             (child, _synchronized_class(name or "module", child, cls))
             for name, child in module.named_modules()
             if isinstance(child, _BatchNorm)
-            or issubclass(_REPLACEMENTS.get(type(child), object), _Batch)
+            or issubclass(REPLACEMENTS.get(type(child), object), _Batch)
         ]
         for norm, synchronized_class in norms:
-            if type(norm) in _REPLACEMENTS:
-                _convert(norm)
-            _become(norm, synchronized_class, fuses=False)
+            if type(norm) in REPLACEMENTS:
+                replace(norm)
+            become(norm, synchronized_class, fuses=False)
             norm.process_group = process_group
         return module
 
@@ -264,7 +352,7 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
 def _synchronized_class(name: str, norm: nn.Module, sync: Any) -> type[nn.Module]:
     """The class that computes what `norm` does, but with the statistics of all processes."""
     cls: Any = parametrize.type_before_parametrizations(norm)
-    cls = _REPLACEMENTS.get(cls, cls)
+    cls = REPLACEMENTS.get(cls, cls)
     if isinstance(norm, LazyModuleMixin):  # its first call would change its class again
         raise BadValue(f"{name}: got a lazy batch norm, expected one that has been called once")
     if not issubclass(cls, sync) and ("forward" in vars(norm) or not _forwards_to_super(cls)):
@@ -276,7 +364,12 @@ def _synchronized_class(name: str, norm: nn.Module, sync: Any) -> type[nn.Module
         cls = sync
     elif not issubclass(cls, sync):
         cls = _synchronized_subclass(cls, sync)
-    if parametrize.is_parametrized(norm):  # torch keeps those in a class that only `norm` has
+    return with_parametrizations(norm, cls)
+
+
+def with_parametrizations(norm: nn.Module, cls: type[nn.Module]) -> type[nn.Module]:
+    """`cls`, with those of `norm`. torch keeps them in a class that only `norm` has."""
+    if parametrize.is_parametrized(norm):
         return type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(norm))))
     return cls
 
@@ -300,6 +393,16 @@ def _synchronized_subclass(cls: Any, sync: Any) -> type[nn.Module]:
 
 def _new_synchronized(cls: Any, sync: Any) -> nn.Module:
     return object.__new__(_synchronized_subclass(cls, sync))
+
+
+@functools.cache
+def _extend_fusers() -> None:
+    def as_torchs(module: nn.Module) -> nn.Module:
+        restore(module, original_class(module, "fuse_modules"))
+        return module
+
+    ours = {cls: REPLACEMENTS[cls] for cls in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)}
+    compatibility.extend_fusers(ours, as_torchs)
 
 
 @functools.cache

@@ -141,9 +141,10 @@ def test_batch_norm_refuses_the_eps_that_torch_does(name, eps, training, leaf, d
     assert module.running_var.tolist() == [1] * 4
 
 
-def test_convert_keeps_parameters_and_hooks_and_leaves_subclasses(leaf, device):
+def test_convert_keeps_parameters_and_hooks(leaf, device):
     class Permuting(nn.LayerNorm):
-        pass
+        def forward(self, x):
+            return super().forward(x.mT).mT
 
     model = nn.Sequential(nn.GroupNorm(2, 4), Permuting(3)).to(device, torch.float64)
     original, weight, calls = copy.deepcopy(model), model[0].weight, []

@@ -107,9 +107,9 @@ def test_a_norm_with_no_activation_folds_into_a_convolution(ready, leaf):
     assert_close(fuse_conv_bn_eval(*model)(x), model(x))
 
 
-def test_fusing_by_type_refuses_a_drop_in_module():
+def test_fusing_by_type_refuses_an_activation():
     model = nn.Sequential(nn.Conv2d(4, 4, 1), nt.BatchNorm2d(4, activation="relu")).eval()
-    with pytest.raises(AssertionError, match="did not find fuser method"):
+    with pytest.raises(nc.NormcError, match="activation='relu', which torch's class would drop"):
         fuse_modules(model, [["0", "1"]])
 
 

@@ -98,16 +98,6 @@ def test_a_traced_model_computes_its_norms(tracer, models, leaf):
         assert_close(TRACERS[tracer](ours, example)(x), theirs(x))
 
 
-def test_fx_and_torchscript_give_the_result_or_an_error(leaf, device):
-    module, x = nt.LayerNorm(3, activation="relu").to(device, torch.float64), leaf(2, 3)
-    assert_close(torch.fx.symbolic_trace(nn.Sequential(module))(x), F.layer_norm(x, (3,)).relu())
-    with pytest.raises(torch.fx.proxy.TraceError):
-        torch.fx.symbolic_trace(nn.Sequential(nt.BatchNorm1d(3, activation="relu")))
-    for scripted in (module, nt.InstanceNorm1d(3, activation="relu"), nt.BatchNorm1d(3)):
-        with pytest.raises(nc.NormcError, match="TorchScript"):
-            torch.jit.script(nn.Sequential(scripted))
-
-
 def test_transforms_and_the_meta_device_get_torchs_ops(models, leaf):
     x = leaf(5, 2, 4, 3).detach()
     assert_close(*[torch.vmap(torch.func.grad(lambda x, m=m: m(x).sum()))(x) for m in models])

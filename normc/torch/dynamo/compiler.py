@@ -19,22 +19,22 @@ from normc.errors import BadType, BadValue
 from normc.ir.graph import finish
 from normc.ir.program import Program
 from normc.schedules.schedule import Schedule
+from normc.torch import reporting
 from normc.torch.dynamo import (
     canonical,
     growth,
     inductor,
     nodes,
     regions,
-    reporting,
     strides,
     traced,
 )
 from normc.torch.dynamo.nodes import example, op_of
 from normc.torch.dynamo.operators import describing, operator_for, output_orders
 from normc.torch.dynamo.regions import Region
-from normc.torch.dynamo.reporting import Norm
 from normc.torch.dynamo.translation import Unsupported, kind_of_norm
 from normc.torch.dynamo.views import is_view, is_whole
+from normc.torch.reporting import Norm
 
 _FOREIGN = re.compile(r"\b(\w*(layer|rms|group|batch|instance|response)_norm\w*)\b")
 

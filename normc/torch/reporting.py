@@ -1,4 +1,4 @@
-"""The record of what the backend did with each norm."""
+"""The record of what the backend and `convert` did with each norm."""
 
 from __future__ import annotations
 
@@ -11,12 +11,20 @@ from torch.fx import Node
 from normc.api.function import Function
 from normc.errors import BadValue
 
+_HEADINGS = {
+    "convert": "convert took {} of {} norms",
+    "call": "some calls of converted norms ran their own forward",
+    "backend": "normc took {} of {} norms",
+}
+_OTHERS = {"convert": "PyTorch", "call": "PyTorch", "backend": "Inductor"}
+
 
 @dataclass(frozen=True)
 class Norm:
     """`fused` names the ops in its kernels, and `stopped_at` those that read their results.
 
-    `reason` is None unless it was left to Inductor.
+    `reason` is None unless it was left. `by` is "backend", "convert", or "call" for a kind of call
+    in which a class that `convert` took ran its own `forward`.
     """
 
     name: str
@@ -25,10 +33,11 @@ class Norm:
     reason: str | None
     stopped_at: tuple[str, ...] = ()
     _function: Callable[[], Function] | None = field(default=None, repr=False, compare=False)
+    by: str = "backend"
 
     def __str__(self) -> str:
         if self.reason:
-            return f"{self.name} ({self.kind}): left to Inductor: {self.reason}"
+            return f"{self.name} ({self.kind}): left to {_OTHERS[self.by]}: {self.reason}"
         stop = f", up to {' and '.join(self.stopped_at)}" if self.stopped_at else ""
         return f"{self.name} ({self.kind}): {' + '.join(self.fused)}{stop}"
 
@@ -41,6 +50,8 @@ class Norm:
         return self._compiled().source
 
     def _compiled(self) -> Function:
+        if self.by != "backend":
+            raise BadValue(f"{self.name}: got an entry of convert's, expected one of the backend's")
         if self._function is None:
             raise BadValue(
                 f"{self.name}: normc has no kernels for it, since it was left to Inductor"
@@ -50,15 +61,21 @@ class Norm:
 
 class Report(tuple[Norm, ...]):
     def __str__(self) -> str:
-        total = f"normc took {sum(norm.reason is None for norm in self)} of {len(self)} norms"
-        return "\n".join([total, *(f"  {norm}" for norm in self)])
+        lines = []
+        for by, heading in _HEADINGS.items():
+            if (norms := [norm for norm in self if norm.by == by]) or (
+                by == "backend" and not self
+            ):
+                taken = sum(norm.reason is None for norm in norms)
+                lines += [heading.format(taken, len(norms)), *(f"  {norm}" for norm in norms)]
+        return "\n".join(lines)
 
 
 _norms: list[Norm] = []
 
 
 def report(*, clear: bool = False) -> Report:
-    """Each norm in the graphs that the backend has compiled, in order. Print it, or iterate.
+    """Each norm that `convert` or the backend has met, in order. Print it, or iterate.
 
     With `clear`, the next report starts from here.
     """
