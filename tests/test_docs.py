@@ -28,7 +28,7 @@ def each(name, paths):
 def leave_no_trace(tmp_path, monkeypatch):
     """Pages write files, register modules and add ops."""
     monkeypatch.chdir(tmp_path)
-    tables = [(table, dict(table)) for table in (OPS, STRUCTURAL, modules._REPLACEMENTS)]
+    tables = [(table, dict(table)) for table in (OPS, STRUCTURAL, modules.REPLACEMENTS)]
     normc.torch.report(clear=True)
     yield
     normc.torch.report(clear=True)

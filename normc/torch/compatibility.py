@@ -87,7 +87,9 @@ def refuse_scripted_fast_path(norm: nn.Module) -> None:
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__", "").startswith("torch.jit."):
-            layers = [x for x in frame.f_locals.values() if isinstance(x, nn.TransformerEncoderLayer)]
+            layers = [
+                x for x in frame.f_locals.values() if isinstance(x, nn.TransformerEncoderLayer)
+            ]
             if any(norm is layer.norm1 or norm is layer.norm2 for layer in layers):
                 raise BadValue(
                     "torch.jit.script: got a TransformerEncoderLayer whose norm has an activation, "

@@ -27,6 +27,8 @@ _KINDS = {
 }  # fmt: skip
 # A name never has a module taken. It only has one that is left listed in the report.
 _NAMED = re.compile("[Nn]orm(?!al)|GRN")
+_WRAPPED = "the instance has a `forward` of its own"
+_STOCK = dict(REPLACEMENTS)  # torch's classes, before any of the user's is registered
 _Verdict = tuple[str, tuple[str, ...], str | None]  # the kind, the ops, and why it is left
 
 
@@ -63,11 +65,11 @@ def _check(model: object) -> None:
 
 def _convert(module: nn.Module, verdicts: dict[object, _Verdict]) -> _Verdict | None:
     """None for a module that is no norm, or is normc's already."""
-    cls = type_before_parametrizations(module)
+    cls: Any = type_before_parametrizations(module)
     kind = next((kind for base, kind in _KINDS.items() if isinstance(module, base)), "norm")
     if type(module) in REPLACEMENTS:
         modules.replace(module)
-        return kind, (kind,), None
+        return (kind, (), _WRAPPED) if "forward" in vars(module) else (kind, (kind,), None)
     if modules.is_ours(cls):
         return None
     if kind == "norm" and not _may_be_norm(module):
@@ -77,20 +79,27 @@ def _convert(module: nn.Module, verdicts: dict[object, _Verdict]) -> _Verdict | 
     if isinstance(module, LazyModuleMixin):
         return kind, (), "it is lazy: call the model once before `convert`"
     if "forward" in vars(module):
-        return kind, (), "the instance has a `forward` of its own"
+        return kind, (), _WRAPPED
+    if (cls.__reduce__, cls.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__):
+        return kind, (), "its class has its own way to be pickled"
     if drop_in := _drop_in_for(cls):
         if taken := modules.names_in_use(module, drop_in):
             return kind, (), f"it has an attribute {taken[0]}, as normc's class does"
-        new = REPLACEMENTS[cls] if cls in _STOCK else _subclass(cls)
-        modules.become(module, modules.with_parametrizations(module, new), fuses=False)
-        return kind, (kind,), None
+        return _become(module, cls, (kind, (kind,), None))
     if cls is not type(module):
         return kind, (), "it is parametrized, and has a `forward` of its own"
     if (key := _settings(module)) not in verdicts:
         verdicts[key] = _try(module, kind)
-    if verdicts[key][2] is None:
-        module.__class__ = _subclass(cls)
-    return verdicts[key]
+    return verdicts[key] if verdicts[key][2] else _become(module, cls, verdicts[key])
+
+
+def _become(module: nn.Module, cls: type, verdict: _Verdict) -> _Verdict:
+    try:
+        new = _STOCK.get(cls) or _subclass(cls)
+    except Exception as error:  # its `__init_subclass__` or its metaclass may refuse
+        return verdict[0], (), f"its class cannot have a subclass: {error}"
+    modules.become(module, modules.with_parametrizations(module, new), fuses=False)
+    return verdict
 
 
 def _has_layers(module: nn.Module) -> bool:
@@ -98,16 +107,14 @@ def _has_layers(module: nn.Module) -> bool:
 
 
 def _may_be_norm(module: nn.Module) -> bool:
-    return not _has_layers(module) and candidates.mentions_norm(type(module))
-
-
-_STOCK = dict(REPLACEMENTS)  # torch's classes, before any of the user's is registered
+    cls: type = type(module)
+    return not _has_layers(module) and candidates.mentions_norm(cls)
 
 
 def _drop_in_for(cls: type) -> type[nn.Module] | None:
     """normc's class for the class of torch's whose `forward` `cls` has kept."""
     forward = inspect.getattr_static(cls, "forward")
-    stock = next((base for base in cls.__mro__ if base in _STOCK), None)
+    stock: Any = next((base for base in cls.__mro__ if base in _STOCK), None)
     return _STOCK[stock] if stock and forward is stock.forward else None
 
 
@@ -150,6 +157,6 @@ def _subclass(cls: Any) -> type[nn.Module]:
     return type(cls)(cls.__name__, (cls,), {**members, "forward": recognized_forward(cls)})
 
 
-def new_converted(cls: type[nn.Module]) -> nn.Module:
+def new_converted(cls: Any) -> nn.Module:
     """An empty converted module. Pickles call this function by its name, so it must stay here."""
     return object.__new__(_subclass(cls))

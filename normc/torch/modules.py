@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 from torch.fx import Proxy
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -111,7 +112,8 @@ class _Activated(nn.Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         known = getattr(cls, "__constants__", ())
-        cls.__constants__ = [*dict.fromkeys((*known, "_activation_op", "_activation_slope"))]
+        names = dict.fromkeys((*known, "_activation_op", "_activation_slope"))
+        cls.__constants__ = [*names]  # type: ignore[attr-defined]
 
     def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -119,7 +121,8 @@ class _Activated(nn.Module):
         self.activation = activation
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "qconfig" and value is not None:  # torch.ao finds a norm by its exact class
+        # torch.ao finds a norm by its exact class, and has no quantized RMS norm.
+        if name == "qconfig" and value is not None and not isinstance(self, nn.RMSNorm):
             restore(self, original_class(self, "qconfig"))
         nn.Module.__setattr__(self, name, value)
         if name == "activation":
@@ -179,7 +182,7 @@ class LayerNorm(_Activated, nn.LayerNorm):
         return self
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
+        if is_scripting():
             return self._scripted(self._torch_forward(input))
         if isinstance(input, Proxy) and compatibility.is_leaf(self, LayerNorm, input):
             return compatibility.record_call(self, input)
@@ -195,7 +198,7 @@ class RMSNorm(_Activated, nn.RMSNorm):
     _torch_forward = scripting.renamed(nn.RMSNorm.forward, "_torch_forward")
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
+        if is_scripting():
             return self._scripted(self._torch_forward(x))
         if isinstance(x, Proxy) and compatibility.is_leaf(self, RMSNorm, x):
             return compatibility.record_call(self, x)
@@ -212,7 +215,7 @@ class GroupNorm(_Activated, nn.GroupNorm):
     _torch_forward = scripting.renamed(nn.GroupNorm.forward, "_torch_forward")
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
+        if is_scripting():
             return self._scripted(self._torch_forward(input))
         if isinstance(input, Proxy) and compatibility.is_leaf(self, GroupNorm, input):
             return compatibility.record_call(self, input)
@@ -227,14 +230,14 @@ class _Instance(_Activated, _InstanceNorm):
     _torch_apply = scripting.renamed(_InstanceNorm._apply_instance_norm, "_torch_apply")
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
+        if is_scripting():
             return self._torch_forward(input)
         if isinstance(input, Proxy) and compatibility.is_leaf(self, _Instance, input):
             return compatibility.record_call(self, input)
         return _InstanceNorm.forward(self, input)
 
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
+        if is_scripting():
             return self._scripted(self._torch_apply(input))
         own = self.training or not self.track_running_stats
         given = (input, self.running_mean, self.running_var, self.weight, self.bias, own)
@@ -247,7 +250,7 @@ class _Batch(_Activated, _BatchNorm):
     _torch_forward = scripting.renamed(_BatchNorm.forward, "_torch_forward")
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
+        if is_scripting():
             return self._scripted(self._torch_forward(input))
         if isinstance(input, Proxy) and compatibility.is_leaf(self, _Batch, input):
             return compatibility.record_call(self, input)
@@ -352,7 +355,7 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
 def _synchronized_class(name: str, norm: nn.Module, sync: Any) -> type[nn.Module]:
     """The class that computes what `norm` does, but with the statistics of all processes."""
     cls: Any = parametrize.type_before_parametrizations(norm)
-    cls = REPLACEMENTS.get(cls, cls)
+    cls = REPLACEMENTS.get(cls, vars(cls).get(ORIGINAL, cls))
     if isinstance(norm, LazyModuleMixin):  # its first call would change its class again
         raise BadValue(f"{name}: got a lazy batch norm, expected one that has been called once")
     if not issubclass(cls, sync) and ("forward" in vars(norm) or not _forwards_to_super(cls)):

@@ -1,6 +1,7 @@
 """`convert` takes other libraries' norms by what they compute, and never changes a result."""
 
 import copy
+import functools
 import inspect
 import pickle
 import subprocess
@@ -12,9 +13,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils import checkpoint
 
 import normc as nc
 import normc.torch as nt
+from normc.torch import small
 from normc.torch.recognition import classes, recipes, recording
 from tests.torch import library_norms as library
 from tests.torch.library_norms import CastsBack, Gated, OneGroup, Scaled
@@ -275,6 +278,36 @@ def test_a_subclass_that_keeps_torchs_forward_becomes_a_drop_in(twins, x):
     assert_alike(ours, theirs, x)
 
 
+class Tracked(nn.BatchNorm1d):
+    pass
+
+
+def test_a_converted_subclass_stays_synchronized_in_a_pickle():
+    model = nt.SyncBatchNorm.convert_sync_batchnorm(nt.convert(Tracked(4)))
+    loaded = pickle.loads(pickle.dumps(model))
+    assert isinstance(loaded, nt.SyncBatchNorm) and isinstance(loaded, Tracked)
+
+
+def test_a_small_call_of_one_torch_op_stays_with_torch(twins, x, monkeypatch, launches):
+    class Permutes(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x.transpose(1, 2)).transpose(1, 2)
+
+    monkeypatch.setattr(small, "ENABLED", True)
+    for cls, expected in ((Permutes, 0), (CastsBack, 1)):
+        assert_alike(*twins(cls), x)
+        assert len(launches) == expected
+
+
+@pytest.mark.parametrize("selective", [False, True])
+def test_a_first_call_may_be_in_a_checkpoint(selective, twins, x):
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, [])
+    options = {"use_reentrant": False, **({"context_fn": contexts} if selective else {})}
+    ours, theirs = twins(CastsBack)
+    results = checkpoint.checkpoint(ours, x, **options), theirs(x)
+    assert_close(*[torch.autograd.grad(y.sin().sum(), x) for y in results])
+
+
 def test_register_comes_first():
     class Theirs(CastsBack):
         pass
@@ -309,7 +342,8 @@ LOADS = """
 import sys, torch
 model, x, y = torch.load(sys.argv[1], weights_only=False)
 assert all(type(module).__module__ == "normc.torch.conversion" for module in model)
-torch.testing.assert_close(model(x), y)
+assert "torch._dynamo" not in sys.modules
+torch.testing.assert_close(torch.jit.trace(model, x, check_trace=False)(x), y)
 """
 
 

@@ -64,7 +64,10 @@ def test_a_scripted_model_is_saved_without_normc(original, leaf):
 
 
 def test_torchscript_refuses_a_transformer_that_would_drop_an_activation():
-    layer, x = nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True).eval(), torch.ones(2, 3, 8)
+    layer, x = (
+        nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True).eval(),
+        torch.ones(2, 3, 8),
+    )
     with torch.no_grad():
         assert_close(torch.jit.script(nt.convert(copy.deepcopy(layer)))(x), layer(x))
     layer.norm2 = nt.LayerNorm(8, activation="relu")

@@ -47,13 +47,10 @@ def trial_calls(module: nn.Module) -> Iterator[list[Tensor]]:
         if p.kind <= p.POSITIONAL_OR_KEYWORD
     ]
     # A gate may be needed although its default is None.
-    counts = [sum(p.default in absent for p in positional) or 1 for absent in _ABSENT]
-    for count in dict.fromkeys(counts):
+    needed = sum(p.default is p.empty for p in positional) or 1
+    for count in sorted({needed, needed + sum(p.default is None for p in positional)}):
         for shape in dict.fromkeys([*shapes, (8,)]):
             channels = max(shape, default=1)
             first = [(2, channels, *[4] * rank) for rank in (2, 1, 3)]
             for sizes in ((2, 3, *shape), *first, (2, 3, 4, channels)):
                 yield [torch.empty(sizes, device="meta") for _ in range(count)]
-
-
-_ABSENT = ((inspect.Parameter.empty,), (inspect.Parameter.empty, None))

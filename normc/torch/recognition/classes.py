@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from normc.api.calls import keep
-from normc.errors import BadValue
-from normc.torch import reporting
-from normc.torch.modes import left_to_torch
+from normc.torch import reporting, small
+from normc.torch.fallback import REFUSALS, normc_takes
 
 if TYPE_CHECKING:
     from normc.torch.recognition.recording import Trace
@@ -56,14 +55,14 @@ class _Calls:
         """The result, or None if the original `forward` must give it."""
         given = (*args, *kwargs.values()) if kwargs else args
         tensors = [x for x in given if isinstance(x, Tensor)]
-        if not tensors or left_to_torch(*tensors):
+        if is_dynamo_compiling() or not tensors or not normc_takes(*tensors):
             return None
         try:
             layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
         except RuntimeError:  # a sparse tensor has no strides
             return None
         autocast = _autocast() if _is_autocast_enabled() or _is_autocast_enabled("cpu") else None
-        # The class counts, since a subclass or a patch may give it another `forward`.
+        # A patch may give the class another `forward`.
         form = (self.cls.forward, autocast, *map(type, given), *kwargs)
         for trace in self._exact.get((form, *layouts), ()):
             if (inputs := trace.test(module, args, kwargs)) is not None:
@@ -74,9 +73,12 @@ class _Calls:
             trace, inputs = found, found.test(module, args, kwargs)
         if trace.function is None or inputs is None:
             return None
+        x = tensors[0]
+        if trace.native and x.numel() <= small.limit_for(trace.native, x, None, None):
+            return None
         try:
             return trace.function(*inputs)
-        except BadValue as error:  # as for sizes that do not fit: torch will raise its own error
+        except REFUSALS as error:  # as for sizes that do not fit: torch will raise its own error
             self._report(str(error))
             return None
 

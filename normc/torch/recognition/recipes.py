@@ -24,6 +24,7 @@ from normc.torch.recognition.standins import refuse
 _FLOATS = {f"torch.{dtype.name}": dtype for dtype in ARITHMETIC}
 # Norms with running statistics write to them, and a recipe writes to nothing.
 _NORMS = {name: rules.NORMS[name] for name in rules.NORMS.keys() - {"batch_norm", "instance_norm"}}
+_NATIVE = {"layer_norm": "layer", "rms_norm": "rms", "group_norm": "group"}  # as `small` has them
 # For a norm that is spelled in a way that no pattern knows.
 _STATISTICS: dict[str, Callable[..., Value]] = {
     "mean": lambda input, dim, keepdim: input.mean(dim, keepdim=keepdim),
@@ -57,6 +58,7 @@ class Recipe(NamedTuple):
     order: tuple[int, ...]  # of the result's axes in memory, as in eager
     kind: str
     ops: tuple[str, ...]
+    native: str | None
 
 
 def depends_on_sizes(node: fx.Node) -> bool:
@@ -91,7 +93,8 @@ def recipe_of(graph: fx.Graph) -> Recipe:
     strides = example(result).stride()
     order = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
     ops = tuple(op_of(node) for node in calls if not is_cast(node) and not views.is_view(node))
-    return Recipe(places, steps, order, _kind(calls, result), ops)
+    kind, alone = _kind(calls, result), sum(not views.is_view(node) for node in calls) == 1
+    return Recipe(places, steps, order, kind, ops, _NATIVE.get(kind) if alone else None)
 
 
 def _kind(calls: list[fx.Node], result: fx.Node) -> str:
@@ -173,6 +176,6 @@ def function_for(recipe: Recipe) -> Callable[..., Any]:
     return jit(function)
 
 
-def _check_shape(x: Value, trailing: tuple[int, ...]) -> None:
+def _check_shape(x: Value, trailing: Any) -> None:
     if x.shape[x.ndim - len(trailing) :] != trailing:
         raise BadValue(f"got the shape {x.shape}, expected one that ends in {trailing}")

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
+from torch.utils._python_dispatch import _disable_current_modes
 
 from normc.torch.dynamo.nodes import example
 from normc.torch.recognition import recipes
@@ -38,8 +39,10 @@ class Trace(NamedTuple):
     failed: bool = False  # whether `forward` raised an error
     kind: str = "norm"
     ops: tuple[str, ...] = ()
+    native: str | None = None  # the kind of norm, if `forward` runs one op of torch's and no other
 
 
+@_disable_current_modes()  # they would see the fake ops, and only in the first call
 def trace(
     forward: Callable[..., Any],
     module: nn.Module,
@@ -68,7 +71,9 @@ def trace(
         return Trace(recorder.test(()), None, reason, sized=True, failed=True)
     test = recorder.test([recorder.sources[i] for i in recipe.inputs])
     function = recipes.function_for(recipe)
-    return Trace(test, function, None, recorder.sized, False, recipe.kind, recipe.ops)
+    return Trace(
+        test, function, None, recorder.sized, False, recipe.kind, recipe.ops, recipe.native
+    )
 
 
 class _Recorder(Reads):

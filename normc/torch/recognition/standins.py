@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.jit import is_scripting, is_tracing  # type: ignore[attr-defined]
 from torch.nn.modules.module import _has_any_global_hook
 
 from normc.api.constants import is_constant
@@ -25,7 +26,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 # Their answers are the same in each call that a trace serves: eager, with one state of autocast.
 _HARMLESS = (
     hasattr, torch.Size, torch.autocast, contextlib.nullcontext, torch.is_autocast_enabled,
-    torch.get_autocast_dtype, torch.promote_types, torch.jit.is_scripting, torch.jit.is_tracing,
+    torch.get_autocast_dtype, torch.promote_types, is_scripting, is_tracing,
     torch.compiler.is_compiling, torch._assert,
 )  # fmt: skip
 _PLAIN_DESCRIPTORS = (
@@ -241,19 +242,19 @@ class _Object:
         return str(_parts(self)[2])
 
     def __getattribute__(self, name: str) -> Any:
-        reads, *rest = _parts(self)
-        return reads.attribute(*rest, name)
+        reads, source, label, value = _parts(self)
+        return reads.attribute(source, label, value, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         refuse(f"it assigns to {_parts(self)[2]}.{name}")
 
     def __getitem__(self, key: Any) -> Any:
-        reads, *rest = _parts(self)
-        return reads.item(*rest, key)
+        reads, source, label, value = _parts(self)
+        return reads.item(source, label, value, key)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        reads, *rest = _parts(self)
-        return reads.call(*rest, args, kwargs)
+        reads, source, label, value = _parts(self)
+        return reads.call(source, label, value, args, kwargs)
 
 
 def _parts(standin: _Object) -> tuple[Reads, str, str, Any]:
