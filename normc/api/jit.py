@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, overload
 
-from normc.api import hooks, tracing, watching
+from normc.api import hooks, operands, tracing, watching
 from normc.api.binding import bind_sizes
 from normc.api.calls import Scan, Scanner, keep, limited_inputs, own_floats
 from normc.api.function import Function
@@ -200,16 +200,19 @@ class Jit(watching.Wrapper):
             if any(isinstance(leaf, Value) for leaf in leaves):
                 return self._inline(args, kwargs, leaves, out)
             traced = self._specialize(form, values)
+            if traced.trace.merged:
+                traced.trace.check_views(traced.inputs_of(leaves), _layout)
             if scan:
                 _remember(self._scanned, key, traced)
 
-        function, (_, rebuild, places) = traced.function, traced.trace
+        function, (_, rebuild, places, _) = traced.function, traced.trace
         if scan and out is None:
             arguments = traced.inputs_of(leaves) + traced.floats
             outputs = (function.record if scan[2] else function.run)(arguments, scan)
         else:
             arguments = [*traced.arguments(leaves), *traced.floats]
-            outputs = function.call(arguments, out if out is None else flatten(out)[1])
+            out = out if out is None else traced.trace.destinations(flatten(out)[1], arguments)
+            outputs = function.call(arguments, out)
         return rebuild(outputs if places is None else traced.trace.arrays(outputs, arguments))
 
     def _inline(
@@ -352,6 +355,10 @@ class Jit(watching.Wrapper):
         traced = _Traced(trace, function, own_floats(program), inputs_of, holds)
         _remember(self._traces, _signature(call, leaves), traced)
         return traced
+
+
+def _layout(array: object) -> Sequence[Sequence[int]]:
+    return operands.read(array, "an argument").view[:2]
 
 
 def _remember(table: dict[Any, tuple[_Traced, ...]], key: object, traced: _Traced) -> None:

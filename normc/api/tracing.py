@@ -14,6 +14,7 @@ from normc.api.operands import kind_of
 from normc.api.watching import Watch, watch
 from normc.compiler.plan_cache import fingerprint
 from normc.errors import BadType, BadValue
+from normc.ir import shapes
 from normc.ir.graph import Graph, Value, finish
 from normc.ir.program import Node, Program
 from normc.ir.symbolic import Symbolic, standing_for
@@ -197,6 +198,39 @@ class Trace(NamedTuple):
     # Where those are in (*outputs, *inputs), unless they are the outputs. An argument that has
     # been written is returned as it is.
     places: tuple[int, ...] | None
+    # Each (input, axis) that a reshape joins to the axis before, and that a write passes through.
+    merged: tuple[tuple[int, int], ...]
+
+    def check_views(
+        self, arguments: Sequence[Any], layout_of: Callable[[Any], Sequence[Sequence[int]]]
+    ) -> None:
+        """Refuse an argument of which such a reshape would be a copy in torch and in NumPy."""
+        for i, axis in self.merged:
+            shape, strides = layout_of(arguments[i])
+            if not shapes.can_merge(shape, strides, axis):
+                raise BadValue(
+                    f"{self.program.inputs[i].name}: got an array whose axes {axis - 1} and {axis} "
+                    "are not contiguous, so the reshape that merges them is a copy, which shares "
+                    "no write with it; use `view` to share writes all the same, or add `clone`"
+                )
+
+    def destinations(self, out: Sequence[Any], arguments: Sequence[Any]) -> Sequence[Any]:
+        """The arrays for the outputs, from `out`, which has one for each returned array."""
+        if self.places is None:
+            return out
+        count = len(self.program.outputs)
+        if len(out) != len(self.places):
+            expected = f"{len(self.places)}: one for each array that the function returns"
+            raise BadValue(f"out: got {len(out)} arrays, expected {expected}")
+        for i, (array, place) in enumerate(zip(out, self.places, strict=True)):
+            if place >= count and array is not None and array is not arguments[place - count]:
+                name = self.program.inputs[place - count].name
+                raise BadValue(
+                    f"out[{i}]: got another array, expected None or {name}, since the function "
+                    f"writes {name} in place and returns it; for a new array write `{name} = "
+                    f"{name} + y`, not `{name} += y`"
+                )
+        return [array for array, place in zip(out, self.places, strict=True) if place < count]
 
     def arrays(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Sequence[Any]:
         if self.places is None:
@@ -251,12 +285,14 @@ def trace(
         pairs = zip(constants, traced, strict=True)
         return unflatten(shape, (next(rest) if output else value for value, output in pairs))
 
+    program = finish(graph)
+    merged = tuple(sorted((program.inputs.index(node), axis) for node, axis in graph._merged))
     # The two common results cost a warm call no Python frame.
     if all(traced) and shape is None:
-        return Trace(finish(graph), itemgetter(0), places)
+        return Trace(program, itemgetter(0), places, merged)
     if all(traced) and shape[0] is tuple and not any(shape[2]):
-        return Trace(finish(graph), tuple, places)
-    return Trace(finish(graph), rebuild, places)
+        return Trace(program, tuple, places, merged)
+    return Trace(program, rebuild, places, merged)
 
 
 def _declare_outputs(graph: Graph, results: Sequence[Value]) -> tuple[int, ...] | None:

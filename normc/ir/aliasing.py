@@ -11,10 +11,15 @@ from normc.ir.ops import Traced
 from normc.ir.program import Node
 from normc.ir.structural import STRUCTURAL
 
-_UNCERTAIN = (
-    "torch would make a copy here for some strides and a view for others, as when it merges "
-    "the axes of a slice; write `x = x + y`, or take the view after the write"
-)
+# Why a write is not followed through each of these ops, and what to do instead.
+_UNCERTAIN = {
+    "reshape": "a reshape that merges the axes of a slice or a transpose is a copy for some "
+    "strides and a view for others; use `view` for a view, or `clone` for a copy",
+    "layout": "`contiguous` and `with_layout` give a copy for some strides and a view for others; "
+    "leave that out for a view, or add `clone` for a copy",
+    "detach": "normc follows no write through `detach`; leave that out for a view, or add `clone` "
+    "for a copy",
+}
 
 
 @dataclass
@@ -24,6 +29,7 @@ class Memory:
     argument: Node | None = None  # the input that it is
     immutable: bool = False  # as a JAX array is
     writes: int = 0
+    hidden_by: str = ""  # the op of a view that may be a copy, and has been written
 
 
 @dataclass
@@ -35,14 +41,16 @@ class Alias:
     parent: Traced | None = None  # what it is a view of
     view: Node | None = None  # the op that made it so
     dense: bool = True  # no view on the way has reordered or left out elements
+    never_copies: bool = False  # a reshape by `view`
 
     @property
     def is_certain(self) -> bool:
         """Whether it is a view of its parent whatever the array's strides are."""
         assert self.view is not None and self.parent is not None
         if self.view.op == "reshape":
-            return self.dense or not shapes.merges(self.view.args[0].shape, self.view.shape)
-        return self.view.op not in ("layout", "detach")
+            old, new = self.view.args[0].shape, self.view.shape
+            return self.dense or self.never_copies or not shapes.merged_axes(old, new)
+        return self.view.op not in _UNCERTAIN
 
 
 def viewing(parent: Traced, view: Node) -> Alias:
@@ -56,9 +64,9 @@ def current(x: Traced) -> Node:
     """The node of a value whose memory has been written since it last looked."""
     alias = x._alias
     if alias.parent is None or not alias.is_certain:
-        raise BadValue(
-            f"{x!r} may share its memory with a value that has been written: {_UNCERTAIN}"
-        )
+        reason = _UNCERTAIN[alias.memory.hidden_by if alias.parent is None else alias.view.op]
+        raise BadValue(f"{x!r} may share its memory with a value that has been written: {reason}")
+    _rely_on(x)
     parent, view = pieces.value(x, alias.parent._node), alias.view
     if view.op == "slice":
         x._latest = pieces.sliced(parent, *pieces.cuts(view))._node
@@ -79,13 +87,13 @@ def write(x: Traced, new: Traced, what: str) -> None:
             raise BadValue(f"{what}: got a broadcast view, whose elements overlap; expected a copy")
         if not alias.is_certain:
             if memory.argument:
-                raise BadValue(
-                    f"{what}: it may or may not write {memory.argument.name}: {_UNCERTAIN}"
-                )
+                got = f"got a value that may share its memory with {memory.argument.name}"
+                raise BadValue(f"{what}: {got}: {_UNCERTAIN[alias.view.op]}")
             if alias.view.op == "layout":
                 nodes[x] = x._graph._add(replace(alias.view, args=(nodes[x],)))._node
             _separate(x)
             break
+        _rely_on(x)
         old, held = (pieces.value(x, node) for node in (alias.parent._node, nodes[x]))
         nodes[x := alias.parent] = STRUCTURAL[alias.view.op].written(alias.view, old, held)._node
     memory.writes += 1
@@ -95,8 +103,17 @@ def write(x: Traced, new: Traced, what: str) -> None:
         x._graph._updates[memory.argument] = nodes[x]
 
 
+def _rely_on(x: Traced) -> None:
+    """Note the axes that an argument's strides must let the view `x` merge."""
+    alias, argument = x._alias, x._alias.memory.argument
+    if argument and alias.view.op == "reshape" and alias.dense and not alias.never_copies:
+        axes = shapes.merged_axes(argument.shape, alias.view.shape)
+        x._graph._merged.update((argument, axis) for axis in axes)
+
+
 def _separate(x: Traced) -> None:
     """Make `x` an array of its own. What it was a view of can no longer be read."""
+    x._alias.memory.hidden_by = x._alias.view.op
     above = x._alias.parent
     while above is not None:
         above._alias.seen, above = -math.inf, above._alias.parent

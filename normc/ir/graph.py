@@ -52,6 +52,7 @@ class Graph:
         self._inputs: dict[str, Node] = {}
         self._outputs: list[Node] = []
         self._updates: dict[Node, Node] = {}
+        self._merged: set[tuple[Node, int]] = set()  # see `aliasing._rely_on`
         self._names: dict[Node, str] = {}
         self._checks: list[Check] = []
         self._limit: float = MAX_NODES

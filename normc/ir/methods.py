@@ -134,10 +134,13 @@ class Methods(Refusals):
         return self.shape if dim is None else self.shape[_axis(self, dim, "size")]
 
     def view(self: Traced, *shape: Any) -> Traced:
-        """A reshape, as in torch. Given a dtype, the same bits in that."""
+        """A reshape that is never a copy. Given a dtype, the same bits in that."""
         if len(shape) == 1 and not isinstance(shape[0], numbers.Integral | tuple | list | Symbolic):
             return encodings.reinterpreted(self, as_dtype(shape[0], "view"))
-        return self.reshape(*shape)
+        result = self.reshape(*shape)
+        if result is not self:
+            result._alias.never_copies = True
+        return result
 
     def transpose(self: Traced, *axes: Any) -> Traced:
         """Two axes are swapped, as in torch. Otherwise it is NumPy's."""

@@ -76,13 +76,19 @@ def reshaped(shape: Shape, wanted: Sequence[object]) -> Shape:
     return tuple(dims)
 
 
-def merges(old: Shape, new: Shape) -> bool:
-    """Whether a reshape joins axes, and does not only split them."""
+def merged_axes(old: Shape, new: Shape) -> list[int]:
+    """The axes of `old` that a reshape joins to the one before. None if it only splits axes."""
+    seams = {1, *(sizes.product(new[i:]) for i in range(len(new)))}
+    return [i for i in range(1, len(old)) if sizes.product(old[i:]) not in seams]
 
-    def seams(shape: Shape) -> set[Dim]:
-        return {1, *(sizes.product(shape[i:]) for i in range(len(shape)))}
 
-    return not seams(old) <= seams(new)
+def can_merge(shape: Sequence[int], strides: Sequence[int], axis: int) -> bool:
+    """Whether a view can join `axis` to the one before it."""
+    outer = [i for i in range(axis) if shape[i] != 1]
+    inner = [i for i in range(axis, len(shape)) if shape[i] != 1]
+    if not outer or not inner or 0 in shape:
+        return True
+    return strides[outer[-1]] == strides[inner[0]] * shape[inner[0]]
 
 
 def reshaped_strides(

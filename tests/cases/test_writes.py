@@ -165,22 +165,67 @@ def test_a_jax_array_is_rebound():
 
 
 UNCERTAIN = [
-    lambda x: x[:, :2].reshape(-1),
-    lambda x: x.T.flatten(),
-    lambda x: x.with_layout("contiguous"),
+    (lambda x: x[:, :2].reshape(-1), "use `view`"),
+    (lambda x: x.T.flatten(), "use `view`"),
+    (lambda x: x.with_layout("contiguous"), "`with_layout`"),
+    (lambda x: x.detach()[0], "through `detach`"),
 ]
 
 
-@pytest.mark.parametrize("view", UNCERTAIN)
-def test_what_torch_may_copy_is_not_guessed_at(view):
+@pytest.mark.parametrize(("view", "reason"), UNCERTAIN)
+def test_what_torch_may_copy_is_not_guessed_at(view, reason):
     x = nc.Graph().input("x", (2, 3), "float32")
-    with pytest.raises(ValueError, match="may or may not write x"):
+    with pytest.raises(ValueError, match=f"may share its memory with x: .*{reason}"):
         add(view(x), 1)
     for written in (0, 1):
         pair = [h := x * 2, view(h)]
         add(pair[written], 1)
-        with pytest.raises(ValueError, match="may share its memory"):
+        with pytest.raises(ValueError, match=f"may share its memory.*{reason}"):
             nc.relu(pair[1 - written])
+
+
+def write_merged(x):
+    x.flatten(0, 1)[1] = 1.0
+
+
+def read_merged(x):
+    rows = x.reshape(-1, x.shape[-1])
+    x += 1
+    return rows * 1
+
+
+@pytest.mark.parametrize("function", [write_merged, read_merged])
+def test_a_reshape_of_an_argument_shares_writes_only_if_it_is_a_view_in_torch(function):
+    fn = nc.jit(function, target="numpy")
+    for _ in range(2):
+        x, twin = (torch.zeros(2, 3, 8)[..., :4] for _ in range(2))
+        torch.testing.assert_close((fn(x), x), (function(twin), twin))
+        for x in (torch.zeros(2, 4, 4)[:, :3], np.zeros((3, 2, 4), np.float32).swapaxes(0, 1)):
+            with pytest.raises(ValueError, match="x: got an array whose axes 0 and 1 are not"):
+                fn(x)
+            assert not x.any()
+
+
+def test_view_merges_the_axes_of_a_slice(target, device):
+    def function(qkv):
+        q = qkv[..., :8].view(-1, 2, 4)
+        q *= q.sum(-1, keepdim=True)
+
+    x, twin = (randn(2, 3, 24, device=device) for _ in range(2))
+    nc.jit(function, target=target)(x)
+    function(twin)
+    torch.testing.assert_close(x, twin)
+
+
+def test_out_has_a_place_for_an_argument_that_is_written_and_returned():
+    fn, (x, y, out) = nc.jit(residual, target="numpy"), torch.ones(3, 4)
+    for second in (None, x):
+        first, returned = fn(x, y, out=(out, second))
+        assert first is out and returned is x
+    with pytest.raises(ValueError, match=r"out\[1\]: got another array, expected None or x"):
+        fn(x, y, out=(out, torch.ones(4)))
+    with pytest.raises(ValueError, match="expected 2: one for each array that the function"):
+        fn(x, y, out=out)
 
 
 def test_a_broadcast_view_is_not_written_and_a_cast_is_a_copy():
