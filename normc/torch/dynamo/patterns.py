@@ -93,6 +93,7 @@ def rewrite_assignments(node: Node) -> None:
     alike = all(_is_float(v) and [*map(nodes.expression, example(v).shape)] == half for v in values)
     if alike and undisturbed and all(example(v).device == example(node).device for v in values):
         joined = nodes.inserted(writes[1].next, interleave, *values, example(node).dtype, like=node)
+        joined.meta["example_value"] = example(node)  # whose memory its views share
         for write in writes:
             node.graph.erase_node(write)
         node.replace_all_uses_with(joined)

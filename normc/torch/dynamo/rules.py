@@ -147,8 +147,12 @@ def _binary(function: Callable[[Any, Any], Value]) -> Callable[..., Value]:
     return lambda input, other: function(input, other)
 
 
+def _truth(x: Any) -> Any:
+    return x.astype("bool") if isinstance(x, Value) else bool(x)
+
+
 def _logical(function: Callable[[Any, Any], Value]) -> Callable[..., Value]:
-    return lambda input, other: function(input.astype("bool"), other.astype("bool"))
+    return lambda input, other: function(_truth(input), _truth(other))
 
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")

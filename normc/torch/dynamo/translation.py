@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,18 +13,22 @@ from torch.fx import Node
 
 from normc.api.jit import FUNCTIONS
 from normc.errors import NormcError
-from normc.ir import indexing
+from normc.ir import functions, indexing
 from normc.ir.dtypes import (
     ARITHMETIC,
     DTYPES,
     FLOAT4_PAIR,
     FLOAT8_E4M3,
+    FLOAT8_E5M2,
     INT8,
+    INT32,
     INTEGERS,
+    UINT8,
     DType,
     as_dtype,
 )
 from normc.ir.graph import Graph, Value
+from normc.ir.ops import Exact
 from normc.torch import functional
 from normc.torch.dynamo import nodes, traced, views
 from normc.torch.dynamo.nodes import example, is_call, is_cast, op_of, operand
@@ -32,6 +37,7 @@ from normc.torch.dynamo.rules import (
     BITWISE,
     BY_CHANNEL,
     ELEMENTWISE,
+    GATHERS,
     JOINS,
     NORMS,
     RULES,
@@ -40,6 +46,7 @@ from normc.torch.dynamo.signatures import bind
 from normc.torch.dynamo.views import is_view, operands
 
 _DTYPES = {getattr(torch, name) for name in DTYPES}
+_E5M2_OVERFLOW = Exact(61440)  # half way from its largest value to 2**16
 
 
 class Unsupported(NormcError):
@@ -193,7 +200,8 @@ class Translation:
     def _argument(self, node: Node, name: str, given: Any) -> Any:
         if name == "tensors":
             return [self._value(tensor, "x") for tensor in given]
-        if (number := nodes.constant(given)) is not None:
+        number = nodes.constant(given)
+        if number is not None and given not in operands(node) and op_of(node) not in GATHERS:
             given = number
         if type(given) is int and name in ("input", "other"):
             given = _wrapped(given, node)
@@ -252,12 +260,16 @@ class Translation:
 
 
 def _cast(x: Value, dtype: DType) -> Value:
-    """As Inductor's: integers wrap, and in float8_e4m3fn an infinity saturates."""
+    """As torch's: integers wrap, float8_e4m3fn saturates, and float8_e5m2 overflows."""
     old = x._node.dtype
     if FLOAT4_PAIR in (old, dtype) or (dtype is INT8 and old in INTEGERS):
         raise Unsupported(f"it casts {old} to {dtype}")
     if dtype is FLOAT8_E4M3 and old in ARITHMETIC:
         return x._derive("cast", attr=dtype.largest, dtype=dtype)
+    if dtype is FLOAT8_E5M2 and old in ARITHMETIC:
+        x = functions.where(abs(x) >= _E5M2_OVERFLOW, x * Exact(math.inf), x)
+    if dtype is UINT8 and (old.is_float or old is INT8):  # so that -1 becomes 255
+        x = x.astype(INT32)
     return x.astype(dtype)
 
 

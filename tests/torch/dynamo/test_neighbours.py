@@ -92,6 +92,30 @@ def test_each_spelling_of_rope_is_taken_whole(function, dynamic, leaf):
     }
 
 
+def test_a_write_to_a_view_of_an_assigned_array_is_not_moved_past(leaf):
+    def function(x):
+        out = torch.empty_like(x)
+        out[..., 0::2], out[..., 1::2] = x[..., 1::2], x[..., 0::2]
+        first, y = out[..., :4], norm(out)
+        first.zero_()
+        return y + out
+
+    assert_twins(default(function, include="*"), function, leaf(3, 16).detach())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: norm(x.index_select(0, torch.tensor(1))),
+        lambda x: torch.logical_and(norm(x) > 0, torch.tensor(2)),
+        lambda x: norm(x) + torch.tensor(3.0) / 1,
+    ],
+)
+def test_a_literal_tensor_may_stand_for_any_operand(function, leaf, device):
+    with device:
+        assert_twins(default(function, include="*"), function, leaf(3, 16).detach())
+
+
 def swiglu(x, r):
     gate, up = x.chunk(2, -1)
     return norm(F.silu(gate) * up)

@@ -109,6 +109,23 @@ def test_a_cast_to_e4m3_saturates_an_infinity_as_inductors_does(device):
     assert "to" in normc.torch.report()[0].fused
 
 
+CASTS = {
+    "uint8": lambda y: y.round().to(torch.uint8) & 15,
+    "int8 to uint8": lambda y: y.round().to(torch.int8).to(torch.uint8),
+    "e5m2": lambda y: (y * 8192).to(torch.float8_e5m2).float(),
+}
+
+
+@pytest.mark.parametrize("name", CASTS)
+def test_a_cast_out_of_range_is_eagers(name, device):
+    def function(x, scale):
+        return CASTS[name](F.rms_norm(x, (6,), eps=0.0) * scale)
+
+    given = torch.ones(2, 6, device=device), torch.tensor([-8, -1, 0, 3, 7.49, 7.51], device=device)
+    assert torch.equal(compiled(function, options=ON_A_GPU)(*given), function(*given))
+    assert normc.torch.report()[0].stopped_at == ("the graph's output",)
+
+
 def test_a_view_in_another_dtype_still_shares_memory(device):
     def function(x):
         y = F.rms_norm(x, (8,))
