@@ -53,8 +53,9 @@ def _cost(region: Region, results: set[Node]) -> float:
     """
     whole, cost = max(elements(region.norms[0]), 1), 0.0
     for output in results.intersection(region.outputs):
-        narrow = example(output).itemsize == 1 or elements(output) * _SMALL <= whole
-        if narrow and not any(map(_fuses, {*views.readers(output)} - {*region.members})):
+        byte, small = example(output).itemsize == 1, elements(output) * _SMALL <= whole
+        final = not any(map(_fuses, {*views.readers(output)} - {*region.members}))
+        if (byte and small) or (final and (byte or small)):
             continue
         cost += min(elements(output) / whole, 1) * (3 if _reaches_join(output, region) else 1)
     return max(cost, 1)
