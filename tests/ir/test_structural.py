@@ -82,6 +82,6 @@ def test_a_view_from_before_the_update_sees_it():
 
 
 def test_errors_recommend_just_the_functions_that_exist():
-    modules = ("normc.ir.functions", "normc.ir.indexing", "normc.ir.norms")
+    modules = ("normc.ir.functions", "normc.ir.indexing", "normc.ir.norms", "normc.ir.quantization")
     public = [name for name in nc.__all__ if getattr(nc, name).__module__ in modules]
     assert sorted({*public} - {"repeat"}) == refusals.FUNCTIONS  # which torch means otherwise
