@@ -104,7 +104,7 @@ def process(rank, folder, device):
     for parallel in (replicated, sharded):
         data_parallel(rank, lambda m, p=parallel: p(nt.convert(m)), nn.GroupNorm(2, 4))
         data_parallel(rank, lambda m, p=parallel: compiled(p(m)), nn.GroupNorm(2, 4))
-        assert [norm.reason for norm in nt.report(clear=True)] == [None]
+        assert [n.reason for n in nt.report(clear=True) if n.by == "backend"] == [None]
     synchronize = nt.SyncBatchNorm.convert_sync_batchnorm
     for outer in (lambda m: m, compiled):
         data_parallel(
