@@ -55,7 +55,7 @@ def _tensors() -> Any:
 
 @functools.cache  # each call that needs gradients asks
 def _autograd() -> Any:
-    from normc.torch.autograd import call
+    from normc.torch.dispatch import call
 
     return call
 
@@ -64,6 +64,12 @@ def _dynamo() -> Any:
     from normc.torch.dynamo.traced import dispatch
 
     return dispatch
+
+
+def _symbolic() -> Any:
+    from normc.torch.symbolic import call
+
+    return call
 
 
 def _tuner() -> Any:
@@ -80,4 +86,4 @@ def _timer() -> Any:
 
 TARGETS.update(cpu=CPU, emulator=EMULATOR)
 hooks.tensors, hooks.autograd, hooks.dynamo = _tensors, _autograd, _dynamo
-hooks.tuner, hooks.timer = _tuner, _timer
+hooks.symbolic, hooks.tuner, hooks.timer = _symbolic, _tuner, _timer

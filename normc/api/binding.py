@@ -70,7 +70,7 @@ def bind_out(program: Program, out: Any) -> Out:
     }
 
 
-def _solvable(program: Program, known: Mapping[str, int]) -> Iterator[tuple[int, int, Size, str]]:
+def solvable(program: Program, known: Mapping[str, int]) -> Iterator[tuple[int, int, Size, str]]:
     """Each (slot, axis, size, symbol) where an input's size has one symbol left that is unknown."""
     places = [
         (slot, axis, dim)
@@ -89,7 +89,7 @@ def _solvable(program: Program, known: Mapping[str, int]) -> Iterator[tuple[int,
 
 def check_determined(program: Program) -> None:
     known: dict[str, int] = {}
-    for *_, name in _solvable(program, known):
+    for *_, name in solvable(program, known):
         known[name] = 1
     if unknown := [name for name in program.symbols if name not in known]:
         raise BadValue(
@@ -104,7 +104,7 @@ def bind_sizes(program: Program, shapes: Sequence[tuple[int, ...]]) -> dict[str,
     for node, shape in zip(program.arrays, shapes, strict=True):
         if len(shape) != len(node.shape):
             check_shape(node.name, node, shape, values)
-    for slot, axis, dim, name in _solvable(program, values):
+    for slot, axis, dim, name in solvable(program, values):
         if rest := dim.factor * math.prod(
             sizes.value_of(s, values) for s in dim.symbols if s != name
         ):

@@ -114,7 +114,7 @@ class Function:
         self._calls: dict[Any, Call] = {}  # by the views of any arrays
         self._warm: dict[Any, Warm] = {}  # by the scan of torch tensors
         self._scan = Scanner().scan
-        self.autograd_cache: dict[object, Any] = {}  # by needed gradients
+        self.derived: dict[object, Any] = {}  # what `normc.torch` has worked out from it
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._arity or not (scan := self._scan(args)):

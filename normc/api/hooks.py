@@ -12,14 +12,18 @@ from typing import Any
 from normc.compiler.builder import Tuner
 
 tensors: Callable[[], Any]
-"""A module with `TORCH`, the `Kind` of torch's tensors; `is_observed`; and `scan`, `guard` and
-`warm`, the steps of a warm call."""
+"""A module with `TORCH`, the `Kind` of torch's tensors; `is_observed`; `are_symbolic`; and `scan`,
+`guard` and `warm`, the steps of a warm call."""
 
 autograd: Callable[[], Callable[..., tuple[Any, ...]]]
 """Takes a `Function` and its arguments, and runs it where autograd and tracers see it."""
 
 dynamo: Callable[[], Callable[..., Any]]
 """Takes a jit function's handle and its arguments, while torch.compile traces the call."""
+
+symbolic: Callable[[], Callable[..., tuple[Any, Any]]]
+"""Takes a jit function, its arguments and `out`, in which a tracer has made sizes symbolic.
+Gives the result first."""
 
 tuner: Callable[[], Tuner]
 

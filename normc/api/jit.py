@@ -199,6 +199,8 @@ class Jit(watching.Wrapper):
         else:
             if any(isinstance(leaf, Value) for leaf in leaves):
                 return self._inline(args, kwargs, leaves, out)
+            if not scan and operands.are_symbolic(leaves):
+                return hooks.symbolic()(self, args, kwargs, out)[0]
             traced = self._specialize(form, values)
             if traced.trace.merged:
                 traced.trace.check_views(traced.inputs_of(leaves), _layout)

@@ -39,6 +39,11 @@ def kind_of(value: object) -> Kind | None:
     return interop.JAX if _is(value, "jax", "Array") else interop.by_protocol(value)
 
 
+def are_symbolic(values: Sequence[Any]) -> bool:
+    """Whether one of torch's tracers has made symbols of sizes or numbers among these."""
+    return any(_is(x, "torch", "Tensor") for x in values) and hooks.tensors().are_symbolic(values)
+
+
 def _is(value: object, module: str, name: str) -> bool:
     """`isinstance` that imports nothing: no value comes from a library that is not loaded."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

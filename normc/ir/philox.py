@@ -11,12 +11,13 @@ _WORD = 0xFFFFFFFF
 
 
 def philox(counter: Sequence[Any], key: Sequence[int]) -> list[Any]:
-    """Philox4x32-10. The four words of `counter` are ints or uint64 arrays."""
+    """Philox4x32-10. The four words of `counter` are ints or arrays of 64-bit ones."""
     a, b, c, d = counter
     for step in range(10):
         low, high = ((k + step * more) & _WORD for k, more in zip(key, _INCREMENTS, strict=True))
         first, second = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]
-        a, b, c, d = second >> 32 ^ b ^ low, second & _WORD, first >> 32 ^ d ^ high, first & _WORD
+        mixed = second >> 32 ^ b ^ low, second, first >> 32 ^ d ^ high, first
+        a, b, c, d = (word & _WORD for word in mixed)
     return [a, b, c, d]
 
 

@@ -136,7 +136,7 @@ class Program:
         for size in self.symbolic:
             sizes.evaluate(size, values)
         for check in self.checks:
-            if sizes.evaluate(check.size, values) in check.refused:
+            if check.refused.start <= sizes.evaluate(check.size, values) < check.refused.stop:
                 raise BadValue(check.message)
 
     @cached_property

@@ -281,11 +281,11 @@ def evaluate(expr: Expr, values: Mapping[str, int], *, exact: bool = True) -> in
         left = evaluate(expr.left, values, exact=exact)
         return OPERATIONS[expr.op](left, evaluate(expr.right, values, exact=exact))
     total = expr.factor.numerator * math.prod(value_of(each, values) for each in expr.symbols)
-    quotient, remainder = divmod(total, expr.factor.denominator)
-    if remainder and exact:
+    bottom = expr.factor.denominator
+    if exact and total % bottom:  # no `divmod`, which would fix a symbolic int of torch's
         known = ", ".join(f"{name} = {values[name]}" for name in dict.fromkeys(names(expr)))
         raise BadValue(f"got {known}, expected a size divisible so that {expr} is a whole number")
-    return quotient + bool(remainder)
+    return (total + bottom - 1) // bottom
 
 
 def value_of(part: Part, values: Mapping[str, int]) -> int:

@@ -14,6 +14,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from normc.torch.conversion import convert, revert
+import normc.torch.dispatch  # noqa: F401 (it registers the operator)
 from normc.torch.dynamo.registration import register_backend
 from normc.torch.functional import (
     batch_norm, conv_bias_act, dense_bias_act, group_norm, instance_norm, layer_norm, normalize,
@@ -42,7 +43,8 @@ def backend(
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="normc")`.
 
-    `options` takes `exclude`, `include` and the keywords of `normc.compile`. `mode` is Inductor's.
+    `options` takes `exclude`, `include`, the keywords of `normc.compile` and Inductor's options.
+    `mode` is Inductor's.
     """
     from normc.torch.dynamo.compiler import compile_graph
 

@@ -1,14 +1,14 @@
 """The bridge to torch's autograd: a compiled function as one node of its graph.
 
-A `Step` settles what forward saves, which backward runs, and where each gradient is found. It runs
-its programs at once; torch.compile's subclass runs them as operators instead.
+A `Step` settles what forward saves, which backward runs, and where each gradient is found. Its
+programs run at once, or as operators where a tracer must see them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -22,8 +22,7 @@ from normc.passes.partition import partition
 from normc.runtime.launch import Picker, picker
 from normc.torch import library, writes
 from normc.torch.copies import to_tensor
-from normc.torch.modes import is_observed
-from normc.torch.tensors import PLAIN, refuse_jit_trace
+from normc.torch.modes import PLAIN, is_direct
 
 Orders: TypeAlias = tuple[tuple[int, ...] | None, ...] | None
 """The memory order of each needed gradient, with None for contiguous, or () if all of them are.
@@ -36,28 +35,12 @@ _is_contiguous = torch.Tensor.is_contiguous
 
 
 def call(function: Function, arguments: Sequence[Any], scan: Scan | None = None) -> tuple[Any, ...]:
-    """The outputs of `function`, seen by autograd and any tracer. Scalars are given as floats."""
-    if is_observed():
-        refuse_jit_trace(function.program.name)
-        if not needing_grad(arguments):
-            return library.call(function, arguments)
-        scan = None
-    if function.program.writes and (results := _call_with_writes(function, arguments)) is not None:
-        return results
-    apply = Normc.apply if torch._C._are_functorch_transforms_active() else _apply
-    return apply(*arguments, (function, scan))[: len(function.program.outputs)]
-
-
-def _call_with_writes(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...] | None:
-    """None if autograd need not follow them."""
-    key = "writes", needing_grad(arguments)
-    if key not in function.autograd_cache:
-        found = writes.functional(function.program, key[1])
-        function.autograd_cache[key] = found and (found, function.derive(found.program))
-    if not (known := function.autograd_cache[key]):
-        return None
-    function.check_writes(arguments)
-    return known[0].call(partial(call, known[1]), arguments)
+    """The outputs of `function`, seen by autograd. With a `scan`, no tracer need see them."""
+    if function.program.writes and (pure := writes.for_autograd(function, needing_grad(arguments))):
+        if is_direct(arguments):
+            function.check_writes(arguments)
+        return pure.call(call, arguments)
+    return _apply(*arguments, function, scan)[: len(function.program.outputs)]
 
 
 def needing_grad(arguments: Sequence[Any]) -> tuple[int, ...]:
@@ -68,9 +51,8 @@ def needing_grad(arguments: Sequence[Any]) -> tuple[int, ...]:
 
 
 class Backward(NamedTuple):
-    """How the inputs' gradients follow from those of the outputs `used`."""
+    """How the inputs' gradients follow from those of some outputs."""
 
-    used: tuple[int, ...]
     function: Function | None  # of the saved tensors, the scalars and those gradients
     grads_of: Picker  # those gradients, from all the outputs'
     results_of: Picker  # the node's results, from the function's arguments, its outputs and None
@@ -100,10 +82,8 @@ class Step:
         if orders is None:
             program = replace(program, outputs=tuple(Output(out.node) for out in program.outputs))
         function = self.forward.derive(program) if program.outputs else None
-        places = [-1 if i is None else i for i in (*derived.gradients, None)]
-        return Backward(used, function, picker(used), picker(places))
-
-    # A subclass that runs programs in another way replaces these three.
+        places = [-1 if i is None else i for i in (*derived.gradients, None, None)]
+        return Backward(function, picker(used), picker(places))
 
     def orders(self, arguments: Sequence[Any]) -> Orders:
         """A gradient is laid out like its input."""
@@ -112,32 +92,20 @@ class Step:
             return ()
         return tuple([None if x.is_contiguous() else _order(x.shape, x.stride()) for x in inputs])
 
-    def run_forward(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        if is_observed():
-            return library.call(self.forward, arguments)
-        return self.forward.run(arguments)
-
-    def run_backward(
-        self, function: Function, used: tuple[int, ...], arguments: Sequence[Any]
-    ) -> tuple[Any, ...]:
-        """A backward is a function like any other, which is all that second derivatives need."""
-        if is_observed() or needing_grad(arguments):
-            return call(function, arguments)
-        return function.run(arguments)
-
 
 class Normc(torch.autograd.Function):
-    """Takes a function's arguments, and then a step, or the function with the arguments' scan if
-    its kernels may be launched at once. The class names `grad_fn`."""
+    """Takes a function's arguments, the function, and their scan if its kernels may be launched at
+    once. The class names `grad_fn`."""
 
     @staticmethod
     def forward(ctx: Any, *given: Any) -> tuple[Any, ...]:
-        arguments, step = given[:-1], given[-1]
-        scan = None
-        if type(step) is tuple:  # autograd knows the needs, which are slow to find here
-            (function, scan), needs = step, ctx.needs_input_grad
-            step = function.autograd_cache.get(needs) or _new_step(function, needs)
-        outputs = step.forward.run(arguments, scan) if scan else step.run_forward(arguments)
+        arguments, (function, scan) = given[:-2], given[-2:]
+        needs = ctx.needs_input_grad  # autograd knows the needs, which are slow to find here
+        step = function.derived.get(needs) or _new_step(function, needs)
+        if scan or is_direct(arguments):
+            outputs, orders = step.forward.run(arguments, scan), step.orders(arguments)
+        else:  # Inductor picks layouts after tracing, so a gradient follows the saved input
+            outputs, orders = library.call(step.forward, arguments), None
         saved = step.saved(arguments + outputs)
         if not PLAIN.issuperset(map(type, saved)):
             saved = _as_tensors(saved, arguments)
@@ -145,7 +113,7 @@ class Normc(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if step.constant:
             ctx.mark_non_differentiable(*[outputs[i] for i in step.constant])
-        ctx.state = step, step.orders(arguments), step.scalars(arguments)
+        ctx.state = step, orders, step.scalars(arguments)
         return outputs
 
     @staticmethod
@@ -155,10 +123,11 @@ class Normc(torch.autograd.Function):
         if not (backward := step.backwards.get(key)):
             used = tuple(i for i in step.parts.differentiable if grads[i] is not None)
             backward = step.backwards[key] = step.derive_backward(used, orders)
-        used, function, grads_of, results_of = backward
+        function, grads_of, results_of = backward
         values = ctx.saved_tensors + scalars + grads_of(grads)
         if function is not None:
-            values += step.run_backward(function, used, values)
+            # A backward is a function like any other, which is all that second derivatives need.
+            values += function.call(values)
         return results_of((*values, None))
 
 
@@ -168,7 +137,7 @@ _apply = super(torch.autograd.Function, Normc).apply  # type: ignore[misc]
 
 def _new_step(function: Function, needs: tuple[bool, ...]) -> Step:
     needed = tuple(i for i, need in enumerate(needs) if need)
-    return function.autograd_cache.setdefault(needs, Step(function, needed))
+    return function.derived.setdefault(needs, Step(function, needed))
 
 
 def _as_tensors(saved: Sequence[Any], arguments: Sequence[Any]) -> list[torch.Tensor]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from normc.api.jit import jit
 from normc.api.operands import read
+from normc.torch import private
 
 # A call takes any library's array and orders the streams. The interpreter needs no C++ compiler.
 _COPIES = {
@@ -19,7 +19,7 @@ _COPIES = {
 
 def to_tensor(array: Any, what: str, device: torch.device) -> torch.Tensor:
     view = read(array, what).view
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with private.without_function_modes(), private.without_dispatch_modes():
         tensor = torch.empty(view.shape, dtype=getattr(torch, view.dtype), device=device)
         if view.shape or hasattr(array, "__len__"):
             _COPIES[device.type](array, out=tensor)

@@ -1,13 +1,15 @@
-"""normc's operators in torch's dispatcher, where modes and tracers can see, cache and replay them.
+"""`normc::call`, the operator by which torch sees any compiled function. It carries its program.
 
-`normc::call` runs any compiled function of this process. Graphs that torch.compile stores on disk
-outlive the process, so `dynamo.operators` defines operators that are named after their programs.
+It stands in exported programs, which users store, and decomposes to torch's own ops. Its other
+forms have the same kernels and rules, and are never exported:
+
+    launch           in any other trace. It has no decomposition, so a compiler keeps the kernels.
+    launch_writing0  and so on: the same, for a program that writes inputs and has so many outputs.
+    region           in the backend's graphs, until AOTAutograd puts a launch in its place.
 """
 
 from __future__ import annotations
 
-import uuid
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,70 +17,122 @@ import torch
 from torch import Tensor
 
 from normc.api.function import Function
-from normc.api.operands import read
 from normc.errors import BadValue
+from normc.ir.program import Program
+from normc.torch import aten, fakes, writes
 from normc.torch.copies import to_tensor
+from normc.torch.stored import function_of, text_of
 
 LIBRARY = torch.library.Library("normc", "FRAGMENT")
-
-# A handle is random, so that a graph which another process saved finds no function by accident.
-_HANDLES: weakref.WeakKeyDictionary[Function, str] = weakref.WeakKeyDictionary()
-_FUNCTIONS: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
-
-
-def define(schema: str, kernel: Callable[..., Any], tags: Sequence[torch.Tag] = ()) -> Any:
-    """An operator that autograd passes over. This costs a third of `custom_op`'s time a call."""
-    name = LIBRARY.define(schema, tags=tags)
-    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    return getattr(torch.ops.normc, name).default
+KERNELS: dict[Any, Callable[..., Any]] = {}  # by operator
+_PARAMETERS = "str program, Tensor[] inputs, float[] scalars"
+_MOST_OUTPUTS = 8  # beside writes in place
 
 
 def call(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """As `function.run`, but through the dispatcher."""
-    program = function.program
-    written = [state for state, _ in program.updates]
-    like = next(x for x in arguments if isinstance(x, Tensor))
-    inputs: list[Tensor] = []
-    states: list[Tensor] = []
-    scalars: list[float] = []
-    for node, x in zip(program.inputs, arguments, strict=True):
-        if node.op == "scalar":
-            scalars.append(x)
-        elif isinstance(x, Tensor):
-            read(x, node.name)  # refuses a fake tensor by its name
-            (states if node in written else inputs).append(x)
-        elif node in written:
-            raise BadValue(
-                f"{node.name}: got a {type(x).__name__} under a tracer or a mode of torch's, "
-                "which could not see its update; expected a tensor"
-            )
-        else:
-            inputs.append(to_tensor(x, node.name, like.device))
-    handle = _HANDLES.setdefault(function, uuid.uuid4().hex)
-    _FUNCTIONS[handle] = function
-    return tuple(_CALL(handle, inputs, states, scalars))
+    """As `function.run`, but through the dispatcher. The arguments are tensors and floats."""
+    program, exporting = function.program, torch.compiler.is_exporting()
+    *given, written = operands(function, arguments)
+    if not written:
+        return tuple((EXPORTED if exporting else LAUNCH)(*given))
+    if exporting or len(program.outputs) > _MOST_OUTPUTS:
+        return writes.copying(call, function, arguments, keep_old=False)
+    results = _WRITERS[len(program.outputs)](*given, written)
+    return (results,) if isinstance(results, Tensor) else tuple(results or ())
 
 
-def _kernel(
-    handle: str, inputs: list[Tensor], states: list[Tensor], scalars: list[float]
-) -> list[Tensor]:
-    if (function := _FUNCTIONS.get(handle)) is None:
-        raise BadValue(
-            "normc::call: got a graph whose normc function was freed or belongs to another "
-            "process; keep the function for as long as the graph that was traced from it"
-        )
-    program = function.program
-    written = [state for state, _ in program.updates]
-    arguments = [
-        (scalars if node.op == "scalar" else states if node in written else inputs).pop(0)
-        for node in program.inputs
-    ]
-    # A recorded graph may be run on tensors that require grad, and then the function records it.
-    recorded = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in arguments)
-    return list(function.record(arguments) if recorded else function.run(arguments))
+def operands(function: Function, arguments: Sequence[Any]) -> tuple[str, Any, Any, Any]:
+    """The operator's program, inputs, scalars and written inputs."""
+    states = [state for state, _ in function.program.updates]
+    inputs: list[Any] = []
+    scalars: list[Any] = []
+    written: list[Any] = []
+    for node, x in zip(function.program.inputs, arguments, strict=True):
+        (scalars if node.op == "scalar" else written if node in states else inputs).append(x)
+    return text_of(function), inputs, scalars, written
 
 
-_CALL = define(
-    "call(str function, Tensor[] inputs, Tensor(a!)[] states, float[] scalars) -> Tensor[]", _kernel
-)
+def with_tensors(program: Program, arguments: Sequence[Any]) -> list[Any]:
+    """The arguments, with a copy in place of each array of another library."""
+    device = next(x.device for x in arguments if isinstance(x, Tensor))
+    found = list(arguments)
+    for i, (node, x) in enumerate(zip(program.inputs, arguments, strict=True)):
+        if node.op == "input" and not isinstance(x, Tensor):
+            if any(node is state for state, _ in program.updates):
+                raise BadValue(
+                    f"{node.name}: got a {type(x).__name__} under a tracer or a mode of torch's, "
+                    "which could not see its update; expected a tensor"
+                )
+            found[i] = to_tensor(x, node.name, device)
+    return found
+
+
+def bound(
+    text: str, inputs: list[Tensor], scalars: list[float], written: Sequence[Tensor] = ()
+) -> tuple[Function, list[Any]]:
+    """Undoes `operands`."""
+    function = function_of(text, (inputs or written)[0].is_cuda)
+    if not scalars and not written:
+        return function, inputs
+    if not (places := function.derived.get("places")):
+        program = function.program
+        states = [state for state, _ in program.updates]
+        given = sorted(program.inputs, key=lambda node: (node in states, node.op == "scalar"))
+        places = function.derived["places"] = [*map(given.index, program.inputs)]
+    values = [*inputs, *scalars, *written]
+    return function, [values[i] for i in places]
+
+
+def packed(operator: Any, results: Sequence[Tensor]) -> Any:
+    """The results in the form that the operator's schema has."""
+    if operator not in _WRITERS:
+        return list(results)
+    return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _define(name: str, schema: str, run: Callable[..., Any]) -> Any:
+    # Without the tag, Inductor puts a transposing copy on each side when it changes layouts.
+    LIBRARY.define(name + schema, tags=(torch.Tag.flexible_layout,))
+    operator = getattr(torch.ops.normc, name).default
+
+    def fake(*given: Any) -> Any:
+        function, arguments = bound(*given)
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        return packed(operator, fakes.outputs(function.program, tensors))
+
+    LIBRARY.impl(name, run, "CPU")
+    LIBRARY.impl(name, run, "CUDA")
+    LIBRARY.impl(name, fake, "Meta")
+    KERNELS[operator] = run
+    return operator
+
+
+def _run(*given: Any) -> tuple[Tensor, ...]:
+    function, arguments = bound(*given)
+    return function.run(arguments)
+
+
+def _run_writing(*given: Any) -> Any:
+    results = _run(*given)
+    return results[0] if len(results) == 1 else results or None
+
+
+def _decomposed(*given: Any) -> list[Tensor]:
+    function, arguments = bound(*given)
+    return aten.run(function.program, arguments)
+
+
+EXPORTED = _define("call", f"({_PARAMETERS}) -> Tensor[]", _run)
+LAUNCH = _define("launch", f"({_PARAMETERS}) -> Tensor[]", _run)
+# Functionalization takes an operator that writes only if its results are no list.
+_WRITERS = [
+    _define(
+        f"launch_writing{count}",
+        f"({_PARAMETERS}, Tensor(a!)[] written) -> ({', '.join(['Tensor'] * count)})",
+        _run_writing,
+    )
+    for count in range(_MOST_OUTPUTS + 1)
+]
+LIBRARY.impl("call", _decomposed, "CompositeImplicitAutograd")
+LIBRARY.define(f"region({_PARAMETERS}, Tensor(a!)[] written) -> Tensor[]")
+REGION = torch.ops.normc.region.default

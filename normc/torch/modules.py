@@ -20,7 +20,7 @@ from torch.nn.utils import parametrize
 from normc.errors import BadType, BadValue
 from normc.torch import compatibility, functional, scripting, synchronized
 from normc.torch.functional import Activation
-from normc.torch.tensors import PLAIN
+from normc.torch.modes import PLAIN
 
 Model = TypeVar("Model", bound=nn.Module)
 Class = TypeVar("Class", bound=type[nn.Module])

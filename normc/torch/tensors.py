@@ -8,7 +8,6 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from normc.api.calls import Call, Guard, Scan, Warm
 from normc.api.operands import Operand
@@ -17,12 +16,13 @@ from normc.errors import BadType, BadValue
 from normc.ir.program import Program
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, Kind, View
 from normc.runtime.overlap import near
-from normc.torch.modes import dispatch_modes, function_modes, is_jit_tracing, is_observed
+from normc.torch import private
+from normc.torch.modes import PLAIN, has_memory, is_dual, is_observed
+from normc.torch.private import dispatch_modes, function_modes, is_jit_tracing
 
-PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _is_grad_enabled = torch.is_grad_enabled
 # Dynamo itself has no more use for it, so a later torch may drop it.
-_TensorGuards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+_TensorGuards: Any = getattr(private.guards, "TensorGuards", None)
 
 
 class Torch(Kind):
@@ -31,21 +31,19 @@ class Torch(Kind):
         if array.layout is not torch.strided or array.is_nested:
             kind = "nested" if array.is_nested else array.layout
             raise BadType(f"{what}: got a {kind} tensor, expected a dense one")
-        if array.device.type not in ("cpu", "cuda"):
+        if array.device.type not in ("cpu", "cuda", "meta"):
             raise BadValue(f"{what}: got a tensor on {array.device}, expected one on cpu or cuda")
         device = array.device.index if array.is_cuda else HOST
         return tuple(array.shape), str(array.dtype).removeprefix("torch."), device
 
     def view(self, array: Any, what: str) -> View:
         shape, dtype, device = self.describe(array, what)
-        zeros = array._is_zerotensor()  # autograd's, which get memory by being copied
-        if not zeros and not _has_memory(array):
+        zeros = private.is_zero_tensor(array)  # autograd's, which get memory by being copied
+        if not zeros and not has_memory(array):
             raise BadType(
-                f"{what}: got a {type(array).__name__} with no memory of its own, as are wrappers "
-                "and the tensors inside torch.func transforms; expected a plain tensor"
+                f"{what}: got a {type(array).__name__} with no memory of its own, as are meta "
+                "tensors and wrappers; expected a plain tensor"
             )
-        if forward_ad.unpack_dual(array).tangent is not None:
-            raise BadValue(f"{what}: got a dual tensor, but normc has no forward-mode gradients")
         size = array.element_size()
         if not zeros and not _fits(array, _extent(array.shape, array.stride())):
             raise BadValue(
@@ -54,7 +52,7 @@ class Torch(Kind):
                 "memory; expected one whose storage holds them all"
             )
         strides = tuple(step * size for step in array.stride())
-        stream = 0 if device == HOST else torch._C._cuda_getCurrentRawStream(device)
+        stream = 0 if device == HOST else private.current_stream(device)
         return View(
             shape,
             strides,
@@ -77,23 +75,26 @@ class Torch(Kind):
         array.detach().copy_(copy)
 
     def needs_grad(self, array: Any) -> bool:
-        # `normc.torch.autograd` also shows a call to a tracer.
-        return (array.requires_grad and torch.is_grad_enabled()) or is_observed()
+        # `normc.torch.dispatch` also shows a call to a tracer, a transform or a wrapper.
+        if (array.requires_grad and torch.is_grad_enabled()) or is_observed():
+            return True
+        return is_dual(array) or not has_memory(array)
 
     def written(self, array: Any) -> None:
-        torch._C._increment_version((array,))
+        private.increment_version((array,))
 
 
 TORCH = Torch()
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return False
-    try:
-        return bool(tensor.untyped_storage().data_ptr() or not tensor.numel())
-    except RuntimeError:
-        return False
+def are_symbolic(values: Iterable[Any]) -> bool:
+    """Whether a tracer has made symbols of any sizes or numbers among these."""
+    numbers = (n for x in values for n in (x.shape if _is_dense(x) else [x]))
+    return any(isinstance(n, torch.SymInt | torch.SymFloat) for n in numbers)
+
+
+def _is_dense(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and not x.is_nested
 
 
 @lru_cache(maxsize=1024)
@@ -128,7 +129,7 @@ def scan(arguments: Sequence[Any], static: Container[type]) -> Scan | None:
             cls = type(x)
             if cls in PLAIN:
                 pointer, shape, strides = x.data_ptr(), x.shape, x.stride()
-                if not _fits(x, _extent(shape, strides)):
+                if not _fits(x, _extent(shape, strides)) or x.is_meta:
                     return None
                 pointers.append(pointer)
                 alignment = pointer & 15 if pointer else None
@@ -138,16 +139,11 @@ def scan(arguments: Sequence[Any], static: Container[type]) -> Scan | None:
                 key.append(None)
             elif cls in static:
                 key += (cls, x)
-            elif isinstance(x, torch.Tensor) and x._has_symbolic_sizes_strides and is_observed():
-                raise BadType(
-                    "got a tensor with symbolic sizes and no memory, as in make_fx or "
-                    "torch.export; a normc function takes those only under torch.compile"
-                )
             else:
                 return None
     except RuntimeError:  # it has no memory or no strides, which `view` will put into words
         return None
-    if forward_ad._current_level >= 0:
+    if private.forward_ad._current_level >= 0:
         return None
     recorded = (grad and _is_grad_enabled()) or (bool(pointers) and is_observed())
     return tuple(key), pointers, recorded
@@ -171,7 +167,7 @@ _GUARD_SCOPE: dict[str, Any] = {
     "dispatch_modes": dispatch_modes,
     "function_modes": function_modes,
     "is_observed": is_observed,
-    "forward_ad": forward_ad,
+    "forward_ad": private.forward_ad,
     "is_grad_enabled": _is_grad_enabled,
 }
 
@@ -216,10 +212,10 @@ def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     def anywhere(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
-    quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", anywhere)
+    quick = getattr(private.guards, f"_empty_strided_{device.type}", anywhere)
     if device.type == "cpu" or torch.cuda.device_count() == 1:
         return quick
-    current, ordinal = torch._C._cuda_getDevice, device.index  # it allocates on the current one
+    current, ordinal = private.current_device, device.index  # it allocates on the current one
     return lambda *given: quick(*given) if current() == ordinal else anywhere(*given)
 
 
@@ -261,11 +257,12 @@ def warm(program: Program, call: Call, given: Mapping[int, Operand]) -> Warm:
 
     stream = "0"
     if device.type == "cuda":
-        scope["current_stream"] = torch._C._cuda_getCurrentRawStream
+        scope["current_stream"] = private.current_stream
         stream = f"current_stream({device.index})"
     lines.append(f"run([{', '.join(pointers)}], floats_of(values), {stream})")
     if written := [*map(program.inputs.index, states), *places.values()]:
-        lines.append(f"torch._C._increment_version({_tuple(f'values[{i}]' for i in written)})")
+        scope["increment_version"] = private.increment_version
+        lines.append(f"increment_version({_tuple(f'values[{i}]' for i in written)})")
     for slot, rows in call.rows.items():
         lines.append(f"y{slot} = y{slot}[:{rows}]")
     lines.append(f"return {_tuple(outputs)}")

@@ -27,6 +27,7 @@ class Structural:
     is_differentiable = True
     converts = False  # it changes the dtype, and so can take a Python number as it is
     reduces = False
+    joins = False  # its operands have the result's rank, and do not broadcast
     companion = ""  # a reduction of the same operand, which `gradient` takes as its last argument
     of_empty = math.nan  # each element of the result, where the operands have none
 
@@ -62,6 +63,18 @@ class Structural:
         """Strides that order the result's dimensions as `strides` order the operand's."""
         return strides
 
+    def carried_axis(self, node: Node, operand: int, axis: int) -> int | None:
+        """The result's axis whose element i needs only element i of an operand's `axis`, if any."""
+        return axis
+
+    def takes_batch(self, operands: Sequence[bool]) -> bool:
+        """Whether it can carry a new first axis that these of its operands have."""
+        return True
+
+    def batched(self, attr: Any) -> Any:
+        """Its `attr` once there is such an axis."""
+        return attr
+
     def written(self, node: Node, x: Traced, new: Traced) -> Traced:
         """The operand `x` of a view, once the view holds `new`."""
         return self.gradient(new, pieces.value(x, node), x)
@@ -75,6 +88,21 @@ class Structural:
 
     def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         return b.operand(node)
+
+
+class OverAxes(Structural):
+    """Each element of the result depends on all those along the axes `attr`."""
+
+    def carried_axis(self, node: Node, operand: int, axis: int) -> int | None:
+        return None if axis in node.attr else axis
+
+    def batched(self, attr: Any) -> Any:
+        return tuple(axis + 1 for axis in attr)
+
+
+def after_batch(order: object) -> tuple[int, ...] | None:
+    """An order of axes, behind a new first one. An order that is given by a name is lost."""
+    return (0, *(axis + 1 for axis in order)) if isinstance(order, tuple) else None
 
 
 class Cast(Structural, name="cast"):
@@ -133,7 +161,7 @@ class Bitcast(Structural, name="bitcast"):
         )
 
 
-class Normalize(Structural, name="normalize"):
+class Normalize(OverAxes, name="normalize"):
     """Of (x, rstd) or (x, rstd, mean): `(x - mean) * rstd`.
 
     Both statistics are x's own, over the axes `attr`. So the gradient goes to x alone, and
@@ -172,6 +200,9 @@ class WithLayout(Same, name="layout"):
     """Its operand. As an output, it is laid out as `attr` says: see `Output.order`."""
 
     is_invertible = True
+
+    def batched(self, attr: Any) -> Any:
+        return after_batch(attr)
 
 
 class Detach(Same, name="detach"):
@@ -238,6 +269,12 @@ class Permute(ViewOp, name="permute"):
 
     def strides(self, node: Node, strides: Ints, old: Ints, new: Ints) -> Ints:
         return [strides[i] for i in node.attr]
+
+    def carried_axis(self, node: Node, operand: int, axis: int) -> int | None:
+        return int(node.attr.index(axis))
+
+    def batched(self, attr: Any) -> Any:
+        return after_batch(attr)
 
     def destinations(self, b: TaskBuilder, node: Node, memory: Memory) -> list[Memory] | None:
         runs = [memory.runs[node.attr.index(i)] for i in range(len(node.attr))]

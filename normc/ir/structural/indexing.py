@@ -40,6 +40,12 @@ class Slice(ViewOp, name="slice"):
         alike = total._node.dtype is g._node.dtype
         return result if alike and all(map(pieces.is_zero, replaced)) else None
 
+    def carried_axis(self, node: Node, operand: int, axis: int) -> int | None:
+        return None if any(cut.axis == axis for cut in pieces.cuts(node)) else axis
+
+    def batched(self, attr: Any) -> Any:
+        return ((0, 1), *attr)
+
     def written(self, node: Node, x: Traced, new: Traced) -> Traced:
         return pieces.placed(x, pieces.cuts(node), new, [])
 
@@ -71,7 +77,7 @@ class Crop(Slice, name="crop"):
 class Concatenate(Structural, name="concatenate"):
     """The operands end to end along the axis `attr`."""
 
-    copies = True
+    copies = joins = True
 
     def is_well_shaped(self, node: Node) -> bool:
         axis = node.attr
@@ -87,6 +93,12 @@ class Concatenate(Structural, name="concatenate"):
             return lambda g, *_: pieces.sliced(g, cut)
 
         return list(map(rule, pieces.places(node)))
+
+    def carried_axis(self, node: Node, operand: int, axis: int) -> int | None:
+        return None if axis == node.attr else axis
+
+    def batched(self, attr: Any) -> Any:
+        return attr + 1
 
     def destinations(self, b: TaskBuilder, node: Node, memory: Memory) -> list[Memory] | None:
         return [memory.sliced(*cut) for cut in pieces.places(node)]
@@ -122,6 +134,12 @@ class Gather(Structural, name="gather"):
 
     def strides(self, node: Node, strides: Ints, old: Ints, new: Ints) -> Ints:
         return [0] * len(new)
+
+    def carried_axis(self, node: Node, operand: int, axis: int) -> int | None:
+        return axis if operand == 1 else None
+
+    def takes_batch(self, operands: Sequence[bool]) -> bool:
+        return not operands[0]
 
     def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         return b.gathered(*node.args)
@@ -159,6 +177,12 @@ class Scatter(Structural, name="scatter"):
     def strides(self, node: Node, strides: Ints, old: Ints, new: Ints) -> Ints:
         return strides if len(old) == len(new) else [0] * len(new)
 
+    def carried_axis(self, node: Node, operand: int, axis: int) -> int | None:
+        return None
+
+    def takes_batch(self, operands: Sequence[bool]) -> bool:
+        return False
+
     def destinations(self, b: TaskBuilder, node: Node, memory: Memory) -> list[Memory] | None:
         return [memory]
 
@@ -182,6 +206,9 @@ class Generated(Structural):
     """An array of the node's shape that is made from each element's row-major position."""
 
     is_differentiable = False
+
+    def takes_batch(self, operands: Sequence[bool]) -> bool:
+        return False
 
     def strides(self, node: Node, strides: Ints, old: Ints, new: Ints) -> Ints:
         return [0] * len(new)

@@ -9,11 +9,11 @@ from normc.ir import shapes, sizes
 from normc.ir.ops import Traced
 from normc.ir.program import Node
 from normc.ir.sizes import Dim
-from normc.ir.structural.basic import Ints, Structural
+from normc.ir.structural.basic import Ints, OverAxes
 from normc.ir.task_builder import Lowered, Reduced, TaskBuilder, Term
 
 
-class Reduction(Structural):
+class Reduction(OverAxes):
     """Reduces the axes `attr`, and keeps them with size 1."""
 
     reduces = True

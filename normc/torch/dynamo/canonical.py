@@ -6,12 +6,13 @@ from collections import Counter, defaultdict
 from typing import Any
 
 import torch
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Graph, Node
 
+from normc.torch import private
 from normc.torch.dynamo import nodes, patterns
 from normc.torch.dynamo.nodes import argument, example, is_call, is_cast, op_of, operand
 from normc.torch.dynamo.signatures import bind
+from normc.torch.modes import is_distributed
 
 _RESHAPE_IN_PLACE = (
     "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_",
@@ -40,8 +41,9 @@ def canonicalize(graph: Graph) -> None:
         if copies and nodes.is_plain(node) and not node.users and not nodes.writes(node):
             graph.erase_node(node)
     for node in list(graph.nodes):
-        patterns.rewrite_assignments(node)
-        patterns.rewrite_padding(node)
+        if not is_distributed(example(operand(node))):
+            patterns.rewrite_assignments(node)
+            patterns.rewrite_padding(node)
     _free_in_place_ops(graph)
     for node in list(graph.nodes):
         if op_of(node) in nodes.CONVOLUTIONS:
@@ -73,7 +75,7 @@ def gather_counters(graph: Graph) -> None:
     for group in groups.values():
         if len(group) > 1:
             with graph.inserting_after(group[-1]):
-                graph.call_function(torch._foreach_add_, ([*map(operand, group)], 1))
+                graph.call_function(private.foreach_add_, ([*map(operand, group)], 1))
             for node in group:
                 graph.erase_node(node)
 
@@ -118,7 +120,7 @@ def _free_in_place_ops(graph: Graph) -> None:
                 not untracked
                 and all(n.op.startswith("call") for n in earlier)
                 and all(example(n) is value for n in read)
-                and is_non_overlapping_and_dense_or_false(value)
+                and private.is_dense(value)
             ):
                 for old in read:
                     old.replace_all_uses_with(node, node.__lt__)
@@ -134,7 +136,7 @@ def _is_like(node: Node) -> bool:
 
 def _split_bias(conv: Node) -> None:
     bias = argument(conv, 2, "bias")
-    if nodes.is_plain(bias) and nodes.is_plain(conv):
+    if nodes.is_plain(bias) and nodes.is_plain(conv) and not is_distributed(example(conv)):
         rank = example(argument(conv, 1, "weight")).ndim - 2
         nodes.supersede(conv, conv_bias, conv, bias, rank)
         _set_bias(conv, None)

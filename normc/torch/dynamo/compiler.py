@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 import re
@@ -13,13 +14,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from normc.api.function import Function
 from normc.api.jit import jit
 from normc.api.options import Options
+from normc.compiler.problem import from_strides
 from normc.errors import BadType, BadValue
 from normc.ir.graph import finish
 from normc.ir.program import Program
 from normc.schedules.schedule import Schedule
 from normc.torch import reporting
+from normc.torch import fakes, library
 from normc.torch.dynamo import (
     canonical,
     growth,
@@ -30,7 +34,6 @@ from normc.torch.dynamo import (
     traced,
 )
 from normc.torch.dynamo.nodes import example, op_of
-from normc.torch.dynamo.operators import describing, operator_for, output_orders
 from normc.torch.dynamo.regions import Region
 from normc.torch.dynamo.translation import Unsupported, kind_of_norm
 from normc.torch.dynamo.views import is_view, is_whole
@@ -61,12 +64,15 @@ def _matches(norm: Node, patterns: Sequence[str]) -> bool:
 def compile_graph(
     module: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any], mode: str | None
 ) -> Callable[..., Any]:
-    known = [*list(inspect.signature(jit).parameters)[1:], *_Choice._fields]
-    if unknown := [key for key in options if key not in known]:
-        raise BadValue(f"options: got {unknown[0]!r}, expected some of {', '.join(known)}")
-    checked = jit(
-        lambda: None, **{k: v for k, v in options.items() if k not in _Choice._fields}
-    ).options
+    own = list(inspect.signature(jit).parameters)[1:]
+    known, settings = [*own, *_Choice._fields], inductor.settings(options, mode)
+    if unknown := [
+        key for key in options if key not in known and key.replace("-", "_") not in settings
+    ]:
+        raise BadValue(
+            f"options: got {unknown[0]!r}, expected some of {', '.join(known)}, or Inductor's"
+        )
+    checked = jit(lambda: None, **{key: options[key] for key in own if key in options}).options
     choice = _Choice(*(_patterns(options.get(key, ()), key) for key in _Choice._fields))
     if checked.batch_invariant or checked.tune or checked.schedule != Schedule():
         choice = choice._replace(include=("*",))  # these are promises about normc's kernels
@@ -75,7 +81,7 @@ def compile_graph(
         if isinstance(part, GraphModule):
             found += _rewrite(part.graph, checked, choice, nested=part is not module)
             part.recompile()
-    compiled = inductor.compile_rest(module, example_inputs, mode)
+    compiled = inductor.compile_rest(module, example_inputs, settings)
     # Only now, since Inductor may have Dynamo trace the frame again and call us once more.
     reporting.record(found)
     return compiled
@@ -93,7 +99,7 @@ def _rewrite(graph: Graph, options: Options, choice: _Choice, nested: bool) -> l
         wanted = zip(program.outputs, map(strides.preferred_order, call.users), strict=False)
         outputs = tuple(replace(out, order=order or out.order) for out, order in wanted)
         program = programs[call] = replace(program, outputs=outputs)
-        natural = output_orders(program, [example(node) for node in call.args])
+        natural = fakes.output_orders(program, [example(node) for node in call.args])
         results = zip(call.users, natural, strict=True)
         reordered |= {node for node, order in results if not strides.is_eager_order(node, order)}
     _protect_saved(graph, calls, nested)
@@ -105,15 +111,29 @@ def _rewrite(graph: Graph, options: Options, choice: _Choice, nested: bool) -> l
         pairs = zip(call.users, program.outputs, strict=True)
         outputs = tuple(replace(out, order=orders.get(node, out.order)) for node, out in pairs)
         tensors = [example(node) for node in call.args]
-        training = any(value.requires_grad for value in example(call))
-        needed = [i for i, x in enumerate(tensors) if training and x.requires_grad]
         placed = replace(options, target=options.target or tensors[0].device.type)
-        program = replace(program, outputs=outputs)
-        call.target = operator_for(program, placed, needed)
-        function = describing(program, placed, tensors)
-        found[call] = [replace(norm, _function=function) for norm in found[call]]
+        function = Function(replace(program, outputs=outputs), placed)
+        call.target, call.args = library.REGION, library.operands(function, call.args)
+        described = _describing(function, tensors)
+        found[call] = [replace(norm, _function=described) for norm in found[call]]
+    for node in graph.find_nodes(op="call_function", target=library.EXPORTED):
+        node.target, node.args = library.REGION, (*node.args, [])  # or Inductor would decompose it
     graph.lint()
     return [norm for entries in found.values() for norm in entries]
+
+
+def _describing(function: Function, tensors: Sequence[torch.Tensor]) -> Callable[[], Function]:
+    """Gives a function whose `explain` and `source` are for these (fake) tensors. It keeps none."""
+    program, hint = function.program, fakes.hint
+    values = {name: hint(size) for name, size in fakes.symbols(program, tensors).items()}
+    strides = {slot: tuple(map(hint, x.stride())) for slot, x in enumerate(tensors)}
+
+    def described() -> Function:
+        result = Function(program, function.options, values)
+        result._example = from_strides(program, values, strides, (), {}, None)
+        return result
+
+    return functools.cache(described)
 
 
 def _collapse_regions(

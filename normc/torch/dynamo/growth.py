@@ -7,6 +7,7 @@ import functools
 import torch
 from torch.fx import Node
 
+from normc.torch import fakes
 from normc.torch.dynamo import nodes, views
 from normc.torch.dynamo.nodes import elements, example, is_cast, op_of, operand, size_in_bytes
 from normc.torch.dynamo.regions import Region
@@ -179,7 +180,7 @@ def _is_along_rows(norm: Node) -> bool:
     translation = Translation([norm])
     x, graph = example(translation.inputs[0]), translation.graph
     axes = next(n.attr for n in graph._nodes if n.op == "normalize" or n.name == "squares")
-    return any(nodes.hint(x.stride(axis)) == 1 for axis in axes)
+    return any(fakes.hint(x.stride(axis)) == 1 for axis in axes)
 
 
 def _fuses(node: Node) -> bool:

@@ -14,9 +14,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._dynamo.comptime import ComptimeContext, ComptimeVar
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 
 from normc.api import tracing
 from normc.api.calls import own_floats
@@ -24,8 +21,8 @@ from normc.api.constants import is_constant, is_constant_type
 from normc.api.jit import FUNCTIONS, Jit
 from normc.api.tracing import Static, flatten, name_of, unflatten
 from normc.api.watching import ITEMS, Watch
-from normc.torch.dynamo import fakes
-from normc.torch.dynamo.nodes import specialize
+from normc.torch import private, symbolic
+from normc.torch.fakes import specialize
 
 _GUARDS: weakref.WeakValueDictionary[str, _Guard] = weakref.WeakValueDictionary()
 # By a str that stands for the object in Dynamo's graphs, which can hold no other.
@@ -54,18 +51,18 @@ def prepared(place: int) -> str:
     return _prepared[place]
 
 
-def prepare(context: ComptimeContext) -> None:
+def prepare(context: Any) -> None:
     """Dynamo runs this as it traces `dispatch`, whose variables it reads."""
     _prepared[:] = [""]
     function = FUNCTIONS[context.get_local("handle").as_python_constant()]
     tree = context.get_local("tree").as_python_constant()
-    tracked = context.get_local("leaves")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    tracked = private.variable_of(context.get_local("leaves"))
     try:
         leaves, stand_ins = zip(*map(_example, tracked.unpack_var_sequence(None)), strict=True)
         args, kwargs = unflatten(tree, iter(leaves))
         if function.takes_out:
             kwargs.pop("out", None)
-        trace = fakes.trace(function, args, kwargs)
+        trace = symbolic.trace(function, args, kwargs)
     except Exception:  # the call outside the graph reports what is wrong, if anything is
         return
     if _has_pending_writes(context, trace.state):
@@ -84,14 +81,14 @@ def prepare(context: ComptimeContext) -> None:
 def _example(variable: Any) -> tuple[Any, str]:
     """What Dynamo's variable stands for, and the str for it if a graph cannot hold it."""
     variable = variable.realize()
-    if isinstance(variable, TensorVariable | SymNodeVariable):
-        example = ComptimeVar(variable).as_fake()
+    if isinstance(variable, private.TensorVariable | private.SymNodeVariable):
+        example = private.ComptimeVar(variable).as_fake()
         return (0.0 if isinstance(example, torch.SymFloat) else specialize(example)), ""
     value = variable.as_python_constant() if variable.is_python_constant() else variable.value
     if is_constant_type(type(value)):
         return value, ""
     if variable.source:
-        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+        private.install_guard(variable.source.make_guard(private.ID_MATCH))
     elif not is_constant(value):
         raise LookupError("the compiled code makes this object, so it does not exist yet")
     name = f"normc's object {id(value)}"
@@ -99,10 +96,10 @@ def _example(variable: Any) -> tuple[Any, str]:
     return value, name
 
 
-def _has_pending_writes(context: ComptimeContext, state: Watch) -> bool:
+def _has_pending_writes(context: Any, state: Watch) -> bool:
     """Whether the compiled code has assigned to what the function reads. Dynamo makes such
     assignments only after the graph has run, so a trace would miss them."""
-    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    translator = private.translator_of(context)
     effects = translator.output.side_effects
     for variable in effects.id_to_variable.values():
         if variable.source and effects.is_modified(variable):
@@ -116,7 +113,7 @@ class _Guard:
     """Keeps no tensor, and no object but by the str for it."""
 
     def __init__(
-        self, function: Jit, args: tuple[Any, ...], kwargs: Mapping[str, Any], trace: fakes.Trace
+        self, function: Jit, args: tuple[Any, ...], kwargs: Mapping[str, Any], trace: symbolic.Trace
     ) -> None:
         self._form, self._args, self._kwargs = function.form(args, kwargs), args, kwargs
         self._tree, self._given = flatten(self._form.arrange(args, kwargs))

@@ -1,38 +1,57 @@
-"""All that normc asks of Inductor: to compile the rest of a graph, and to call our operators."""
+"""All that normc asks of Inductor: to compile the rest of a graph, and to call our operator."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch._inductor import ir, lowering
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.select_algorithm import extern_kernels
-from torch._inductor.virtualized import V
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from normc.errors import BadType
+from normc.torch import library, private
+from normc.torch.private import inductor_ir as ir
+from normc.torch.private import virtualized as V
 
 
-def compile_rest(module: GraphModule, inputs: Sequence[Any], mode: str | None) -> Any:
-    patches = torch._inductor.list_mode_options(mode) if mode else None
-    return compile_fx(module, inputs, config_patches=patches)
+def settings(options: Mapping[str, Any], mode: str | None) -> dict[str, Any]:
+    """Inductor's own among `options`, over those of `mode`, spelled as its config has them."""
+    config = private.inductor_config.get_config_copy()
+    found = dict(private.mode_options(mode)) if mode else {}
+    for key, value in options.items():
+        if (name := key.replace("-", "_")) in config:
+            if isinstance(config[name], bool) and not isinstance(value, int):
+                raise BadType(f"options: {key}: got {value!r}, expected True or False")
+            found[name] = value
+    return found
 
 
-def register(operator: Any, run: Callable[..., Any]) -> None:
-    """Have Inductor's Python wrappers call `run`, the kernel of `operator`, past the dispatcher.
+def compile_rest(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
+    register()
+    return private.compile_fx(module, inputs, config_patches=settings)
 
-    A wrapper from the disk cache finds `run` by its name too.
+
+@functools.cache
+def register() -> None:
+    """Have Inductor's Python wrappers call the operator's kernels past the dispatcher.
+
+    A wrapper from the disk cache finds them by their names too.
     """
-    name = "normc_" + operator.name().partition("::")[2]
-    setattr(extern_kernels, name, run)
-    lowering.make_fallback(operator, warn=False)
-    fallback = lowering.lowerings[operator]
+    for operator, run in library.KERNELS.items():
+        if operator is not library.EXPORTED:
+            _register(operator, run)
 
-    def lower(*args: Any) -> Any:
-        args = _with_matching_layouts(args)
+
+def _register(operator: Any, run: Callable[..., Any]) -> None:
+    name = "normc_" + operator.name().partition("::")[2]
+    setattr(private.extern_kernels, name, run)
+    private.make_fallback(operator, warn=False)
+    fallback = private.lowerings[operator]
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _with_matching_layouts((args, kwargs))
         start, python = len(V.graph.operations), not (V.graph.cpp_wrapper or V.graph.fx_wrapper)
-        results = fallback(*args)
+        results = fallback(*args, **kwargs)
         for op in V.graph.operations[start:]:
             if isinstance(op, ir.MultiOutput):
                 # A new vector has only one possible layout, so there is nothing to assert.
@@ -41,7 +60,7 @@ def register(operator: Any, run: Callable[..., Any]) -> None:
                 op.set_python_kernel_name(f"extern_kernels.{name}")
         return results
 
-    lowering.lowerings[operator] = lower
+    private.lowerings[operator] = lower
 
 
 def _with_matching_layouts(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -49,7 +68,7 @@ def _with_matching_layouts(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
     Kernels take any mix of layouts, and do so faster than a copy would be, but one layout is best.
     """
-    leaves, tree = tree_flatten(args)
+    leaves, tree = private.pytree.tree_flatten(args)
     tensors = {i: x for i, x in enumerate(leaves) if isinstance(x, ir.TensorBox)}
     orders: dict[tuple[Any, ...], Sequence[int]] = {}
     for x in tensors.values():
@@ -59,8 +78,8 @@ def _with_matching_layouts(args: tuple[Any, ...]) -> tuple[Any, ...]:
     for i, x in tensors.items():
         if (order := orders.get(tuple(x.get_size()), ())) and not _is_fixed(x):
             leaves[i] = ir.ExternKernel.require_stride_order(x, order)
-    return tree_unflatten(leaves, tree)
+    return tuple(private.pytree.tree_unflatten(leaves, tree))
 
 
-def _is_fixed(x: ir.TensorBox) -> bool:
+def _is_fixed(x: Any) -> bool:
     return ir.is_storage_and_layout(x) and isinstance(x.get_layout(), ir.FixedLayout)

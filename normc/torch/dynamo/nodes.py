@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._subclasses import FakeTensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves, tree_map
+
+from normc.torch import fakes, private
+from normc.torch.fakes import hint
+from normc.torch.modes import is_distributed
+from normc.torch.private import FakeTensor, pytree
 
 Marker = TypeVar("Marker", bound=Callable[..., Any])
 
@@ -28,7 +30,7 @@ _AUGMENTED = (
     "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul",
     "iand", "ior", "ixor", "ilshift", "irshift",
 )  # fmt: skip
-_HARMLESS = (torch._C._log_api_usage_once, torch._check, torch._assert, torch._assert_async)
+_HARMLESS = (private.log_api_usage, private.check, private.assert_, private.assert_async)
 # These write to an argument other than their first, as an embedding does with `max_norm`.
 _WRITERS = ("embedding", "embedding_bag", "fused_moving_avg_obs_fake_quant", "rrelu_with_noise")
 # NumPy's keywords, which torch's built-in functions and methods take too.
@@ -52,11 +54,15 @@ def example(node: object) -> Any:
 
 
 def is_plain(node: object) -> bool:
-    """Whether this is a strided tensor, no subclass or wrapper of one, and keeps its shape."""
+    """Whether this is a strided tensor, or a DTensor of such, and keeps its shape."""
     if not isinstance(node, Node) or "normc_reshaped" in node.meta:
         return False
-    value = example(node)
+    value = _local(example(node))
     return type(value) is FakeTensor and value.layout is torch.strided and not value.is_nested
+
+
+def _local(value: Any) -> Any:
+    return value._local_tensor if is_distributed(value) else value
 
 
 def spelling(node: Node) -> str:
@@ -112,8 +118,8 @@ def is_in_place(node: Node) -> bool:
 
 def storages(*values: object) -> set[StorageWeakRef]:
     """The memory behind these nodes. Views of one tensor share it."""
-    tensors = tree_leaves([example(node) for node in tree_leaves(values)])
-    plain = (t for t in tensors if type(t) is FakeTensor and t.layout is torch.strided)
+    tensors = pytree.tree_leaves([example(node) for node in pytree.tree_leaves(values)])
+    plain = (t for t in map(_local, tensors) if type(t) is FakeTensor and t.layout is torch.strided)
     return {StorageWeakRef(t.untyped_storage()) for t in plain}
 
 
@@ -121,7 +127,7 @@ def is_opaque(node: Node) -> bool:
     """Whether it may do anything: switch grad mode or streams, or run code that we cannot see."""
     if node.op in ("placeholder", "get_attr"):
         return False
-    if isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, private.OpOverload):
         return node.target._schema.is_mutable
     if node.target in _HARMLESS or spelling(node) == "setitem":
         return False
@@ -170,30 +176,18 @@ def inserted(
     with before.graph.inserting_before(before):
         new = before.graph.call_function(function, args, kwargs)
     with next(
-        x for x in tree_leaves(example(like or before)) if isinstance(x, FakeTensor)
+        x for x in pytree.tree_leaves(example(like or before)) if isinstance(x, FakeTensor)
     ).fake_mode:
-        values = tree_map(lambda x: example(x) if isinstance(x, Node) else x, args)
+        values = pytree.tree_map(lambda x: example(x) if isinstance(x, Node) else x, args)
         new.meta["example_value"] = function(*values, **kwargs)
     return new
 
 
-def hint(size: int | torch.SymInt) -> int:
-    """A size's value in the call being compiled, read without adding a guard."""
-    if isinstance(size, int):
-        return size
-    # A size that depends on data has no such value, and any that is over 1 orders axes alike.
-    stand_ins = {symbol: 64 for symbol in size.node.expr.free_symbols}
-    return int(size.node.hint if size.node.hint is not None else size.node.expr.subs(stand_ins))
-
-
-def expression(size: int | torch.SymInt) -> Any:
-    """A size as an int if it is fixed, and otherwise as a SymPy expression."""
-    return int(size) if isinstance(size, int) or size.node.expr.is_number else size.node.expr
-
-
 def elements(node: Node) -> int:
     """Of its tensor, or of all those of a split."""
-    return sum(hint(x.numel()) for x in tree_leaves(example(node)) if isinstance(x, torch.Tensor))
+    return sum(
+        hint(x.numel()) for x in pytree.tree_leaves(example(node)) if isinstance(x, torch.Tensor)
+    )
 
 
 def size_in_bytes(node: Node) -> int:
@@ -207,7 +201,7 @@ def constant(node: Any) -> int | float | None:
         return None
     if value.requires_grad or value.dtype is torch.bool or is_ever_written(node):
         return None
-    with unset_fake_temporarily():
+    with private.without_fake_mode():
         return value.constant.item()
 
 
@@ -220,7 +214,5 @@ def known_float(value: object) -> float | None:
 
 def specialize(value: Any) -> Any:
     """A symbolic number as a plain one. Dynamo then guards on it, as it does for Inductor's ops."""
-    given = example(value) if isinstance(value, Node) else value
-    if isinstance(given, torch.SymFloat | torch.SymInt) and given.node.hint is not None:
-        return float(given) if isinstance(given, torch.SymFloat) else int(given)
+    given = fakes.specialize(example(value) if isinstance(value, Node) else value)
     return given if isinstance(given, int | float) else value

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 from torch.nn import functional as F
 
+from normc.torch import fakes
 from normc.torch.dynamo import nodes
 from normc.torch.dynamo.nodes import example, is_call, is_cast, op_of, operand
 from normc.torch.dynamo.signatures import bind
@@ -86,11 +87,11 @@ def rewrite_assignments(node: Node) -> None:
         return
     values: list[Any] = [write.args[2] for write in writes]
     whole = example(node).shape
-    half = [*map(nodes.expression, whole[:-1]), nodes.expression(whole[-1]) / 2]
+    half = [*map(fakes.expression, whole[:-1]), fakes.expression(whole[-1]) / 2]
     between, undisturbed = writes[0], True
     while (between := between.next) is not writes[1]:
         undisturbed &= not nodes.is_opaque(between) and not nodes.writes(between)
-    alike = all(_is_float(v) and [*map(nodes.expression, example(v).shape)] == half for v in values)
+    alike = all(_is_float(v) and [*map(fakes.expression, example(v).shape)] == half for v in values)
     if alike and undisturbed and all(example(v).device == example(node).device for v in values):
         joined = nodes.inserted(writes[1].next, interleave, *values, example(node).dtype, like=node)
         joined.meta["example_value"] = example(node)  # whose memory its views share
@@ -109,7 +110,7 @@ def rewrite_padding(node: Node) -> None:
     if not nodes.is_plain(value) or not nodes.is_plain(node):
         return
     part, whole = example(value), example(node)
-    sizes = [*map(nodes.expression, (*part.shape, *whole.shape))]
+    sizes = [*map(fakes.expression, (*part.shape, *whole.shape))]
     fixed = all(type(size) is int for size in sizes) and part.ndim == whole.ndim
     alike = (part.dtype, part.device) == (whole.dtype, whole.device) and not part.requires_grad
     if fixed and alike and index == tuple(map(slice, sizes[: part.ndim])):
@@ -212,7 +213,7 @@ def _as_mean(node: Any) -> tuple[Any, str]:
     total, count = _operands(node, "truediv", "div") or (None, None)
     if is_call(total, "sum") and (axes := _reduced_axes(total)) and isinstance(count, int | float):
         shape = example(operand(total)).shape
-        if count == math.prod(nodes.expression(shape[axis]) for axis in axes):
+        if count == math.prod(fakes.expression(shape[axis]) for axis in axes):
             return total, "mean"
     return node, op_of(node)
 

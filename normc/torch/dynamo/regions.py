@@ -6,6 +6,7 @@ of nodes with no such point is never collapsed, so nothing else moves and no cyc
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -13,10 +14,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from normc.ir.graph import finish
 from normc.torch.dynamo import nodes
 from normc.torch.dynamo.nodes import elements, example, op_of
 from normc.torch.dynamo.translation import Translation, Unsupported, kind_of_norm
 from normc.torch.dynamo.views import is_bitcast, is_view, operands
+from normc.torch.modes import is_distributed
 
 MAX_MEMBERS = 128
 MAX_NORMS = 2
@@ -40,6 +43,8 @@ class Region:
         readers = [user for node in self.outputs for user in node.users if user not in self.inner]
         self.before = min([*readers, self.members[-1].next])
         self._check()
+        if any(is_distributed(example(node)) for node in self.translation.inputs):
+            self._check_shards()
 
     @property
     def has_place(self) -> bool:
@@ -77,6 +82,24 @@ class Region:
                 or nodes.storages(node.all_input_nodes) & written
             ):
                 raise Unsupported(f"it cannot move past {node}")
+
+    def _check_shards(self) -> None:
+        """On DTensors a region must need no collective, and leave eager's placements."""
+        from normc.torch import sharded
+
+        translation, tensors = self.translation, [*map(example, self.translation.inputs)]
+        if translation.seed_place is not None or translation.updated:
+            raise Unsupported("it has dropout or running statistics on DTensors")
+        if not all(is_distributed(x) and x.device_mesh == tensors[0].device_mesh for x in tensors):
+            raise Unsupported("it takes DTensors of one mesh beside other tensors")
+        graph = copy.copy(translation.graph)
+        graph._outputs = [translation.values[node]._node for node in self.outputs]
+        if (program := finish(graph)).symbols:
+            raise Unsupported("it takes DTensors whose sizes vary")
+        plan = sharded.plan(program, tensors)
+        placements = [x.placements for x in (*tensors, *map(example, self.outputs))]
+        if placements != [*plan.inputs, *plan.outputs]:
+            raise Unsupported("a rank would need another's shards")
 
     def extended(self, *more: Node) -> Region | None:
         try:

@@ -22,7 +22,8 @@ def _add(registry: Any) -> None:
     # The entry that Dynamo makes for an installed package. Its `register_backend` would refuse the
     # name as a duplicate when it is that entry which imports us.
     entry = EntryPoint("normc", "normc.torch:backend", "torch_dynamo_backends")
-    registry._BACKENDS.setdefault("normc", entry)
+    # This runs inside the import of Dynamo, which must not fail for the sake of this backend.
+    getattr(registry, "_BACKENDS", {}).setdefault("normc", entry)
 
 
 class _OnImport:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from normc.torch import private
 from normc.torch.dynamo import nodes
 from normc.torch.dynamo.rules import BITWISE
 
@@ -90,7 +91,7 @@ def _fits(value: object, parameter: Parameter) -> bool:
 
 @functools.cache
 def _overloads(name: str) -> list[Signature]:
-    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    schemas = private.schemas_of(f"aten::{name}")
     # TorchScript's overloads, such as the sum of two lists, name their first argument otherwise.
     on_tensors = (s for s in schemas if s.arguments and s.arguments[0].name in _FIRST)
     return [

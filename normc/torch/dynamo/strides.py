@@ -11,16 +11,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
 from torch.fx import Graph, Node
 
 from normc.ir.layout import memory_order
 from normc.torch.dynamo import nodes
-from normc.torch.dynamo.nodes import CASTS, example, hint, is_cast, op_of, operand
+from normc.torch.dynamo.nodes import CASTS, example, is_cast, op_of, operand
 from normc.torch.dynamo.regions import pending
 from normc.torch.dynamo.rules import ELEMENTWISE
 from normc.torch.dynamo.signatures import bind
 from normc.torch.dynamo.views import PERMUTATIONS, SPLITS
+from normc.torch.fakes import hint
+from normc.torch.private import suggest_memory_format
 
 MATMULS = ("linear", "matmul", "mm", "bmm")
 CUDNN_DEVICES = ("cuda",)

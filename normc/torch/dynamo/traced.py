@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._dynamo.comptime import comptime
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._pytree import tree_leaves, tree_map
 
 from normc.api.constants import is_constant
 from normc.api.jit import FUNCTIONS
 from normc.api.tracing import flatten, unflatten
-from normc.errors import BadValue
-from normc.torch import writes
-from normc.torch.autograd import needing_grad
-from normc.torch.dynamo import fakes, guards
-from normc.torch.dynamo.nodes import specialize
-from normc.torch.dynamo.operators import operator_for
+from normc.torch import private, symbolic
+from normc.torch.dynamo import guards, inductor
+from normc.torch.private import comptime
+
+inductor.register()
 
 
 class _Rebuilds:
@@ -65,26 +60,17 @@ def call(handle: str, /, *args: Any, **kwargs: Any) -> Any:
     """Call the jit function that `handle` names: a graph can hold a str, but not the function."""
     function = FUNCTIONS[handle]
     args, kwargs = guards.resolved((args, kwargs))
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-    if not any(map(is_fake, tensors)):  # a backend that runs Dynamo's graph as it is
+    tensors = [x for x in private.pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    if not any(map(private.is_fake, tensors)):  # a backend that runs Dynamo's graph as it is
         return _tensors(function(*args, **kwargs))
-    if function.takes_out and kwargs.pop("out", None) is not None:
-        raise BadValue("out: got it under torch.compile, expected none: Inductor places results")
-    args, kwargs = tree_map(specialize, (args, kwargs))
-    traced, arguments, *_ = fakes.trace(function, args, kwargs)
-    options = replace(function.options, target=function.options.target or tensors[0].device.type)
-    needed = needing_grad(arguments)
-    if pure := writes.functional(traced.program, needed):
-        operator = operator_for(pure.program, options, needed)
-        outputs = pure.call(lambda given: operator(*given), arguments)
-    else:
-        outputs = operator_for(traced.program, options, needed)(*arguments)
+    out = kwargs.pop("out", None) if function.takes_out else None
+    result, traced = symbolic.call(function, args, kwargs, out)
     name = _latest[handle] = "_" + f"{handle}{traced.outline()}".encode().hex()
     if not hasattr(_Rebuilds, name):
         setattr(_Rebuilds, name, traced.rebuild)
-    return _tensors(traced.rebuild(traced.arrays(outputs, arguments)))
+    return _tensors(result)
 
 
 def _tensors(result: Any) -> Any:
-    found = tuple(x for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+    found = tuple(x for x in private.pytree.tree_leaves(result) if isinstance(x, torch.Tensor))
     return result if isinstance(result, torch.Tensor) else found

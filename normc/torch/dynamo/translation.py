@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import config
 from torch.fx import Node
 
 from normc.api.jit import FUNCTIONS
@@ -29,7 +28,7 @@ from normc.ir.dtypes import (
 )
 from normc.ir.graph import Graph, Value
 from normc.ir.ops import Exact
-from normc.torch import functional
+from normc.torch import fakes, functional, private
 from normc.torch.dynamo import nodes, traced, views
 from normc.torch.dynamo.nodes import example, is_call, is_cast, op_of, operand
 from normc.torch.dynamo.rules import (
@@ -172,7 +171,7 @@ class Translation:
 
     def _dropout(self, node: Node) -> Value:
         given = bind(node, "input", "p", "training")
-        if not given or given["training"] is not True or config.fallback_random:
+        if not given or given["training"] is not True or private.inductor_config.fallback_random:
             raise Unsupported("its dropout must draw eager's random numbers")
         x = self._value(given["input"], "x")
         if self.seed_place is None:
@@ -189,7 +188,7 @@ class Translation:
         for axis, scale in enumerate(scales, 2):
             if scale is None:
                 new, old = (
-                    nodes.expression(example(n).shape[axis]) for n in (node, given["input"])
+                    fakes.expression(example(n).shape[axis]) for n in (node, given["input"])
                 )
                 scale = new / old if isinstance(new, int) and isinstance(old, int) else 0.5
             if not isinstance(scale, int | float) or scale % 1:
@@ -233,7 +232,7 @@ class Translation:
         return expr if isinstance(expr, int) else self._sizes.setdefault(expr, unknown)
 
     def _expression(self, size: int | torch.SymInt) -> Any:
-        expr = nodes.expression(size)
+        expr = fakes.expression(size)
         while expr in self._equal:
             expr = self._equal[expr]
         return expr
@@ -249,7 +248,7 @@ class Translation:
                 if (
                     a != b
                     and not isinstance(a, int)
-                    and nodes.hint(pair[0]) == nodes.hint(pair[1]) > 1
+                    and fakes.hint(pair[0]) == fakes.hint(pair[1]) > 1
                 ):
                     self._equal[a] = b
 
@@ -292,7 +291,7 @@ def _fixed(value: Any) -> Any:
     if not isinstance(value, Node):
         return value
     if isinstance(given := example(value), int | torch.SymInt) and isinstance(
-        size := nodes.expression(given), int
+        size := fakes.expression(given), int
     ):
         return size
     raise Unsupported("it takes an index or a size that varies")
@@ -309,5 +308,5 @@ def _specialize_features(node: Node) -> None:
     if views.is_part(node) and not views.is_split(source := operand(node)):
         first = example(node)[0] if views.is_split(node) else example(node)
         whole = example(source).shape
-        if first.ndim == len(whole) > 1 and nodes.hint(first.shape[-1]) != nodes.hint(whole[-1]):
+        if first.ndim == len(whole) > 1 and fakes.hint(first.shape[-1]) != fakes.hint(whole[-1]):
             nodes.specialize(whole[-1])

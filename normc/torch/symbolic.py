@@ -1,20 +1,23 @@
-"""Trace a jit function on torch.compile's fake tensors, whose sizes may be symbolic."""
+"""Call a jit function on a tracer's fake tensors, whose sizes may be symbolic."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from normc.api import tracing
 from normc.api.constants import is_constant
+from normc.api.function import Function
 from normc.api.jit import Jit
 from normc.api.tracing import Array, Leaf, Static, describe, flatten, name_of
 from normc.api.watching import Watch
-from normc.errors import NeedsStaticSize
-from normc.torch.dynamo.nodes import expression, hint, specialize
+from normc.errors import BadValue, NeedsStaticSize
+from normc.torch import private
+from normc.torch.fakes import expression, hint, specialize
+from normc.torch.stored import function_of, text_of
 
 
 class Trace(NamedTuple):
@@ -25,8 +28,24 @@ class Trace(NamedTuple):
     state: Watch
 
 
+def call(function: Jit, args: Any, kwargs: Any, out: Any) -> tuple[Any, tracing.Trace]:
+    """What the function returns, and its trace."""
+    if out is not None:
+        raise BadValue(
+            "out: got it under torch.compile or torch.export, expected none: they place results"
+        )
+    args, kwargs = private.pytree.tree_map(specialize, (args, kwargs))
+    traced, arguments, *_ = trace(function, args, kwargs)
+    on_gpu = any(getattr(x, "is_cuda", False) for x in arguments)
+    options = function.options
+    options = replace(options, target=options.target or ("cuda" if on_gpu else "cpu"))
+    # Tracers call several times, and the text finds what earlier calls have derived.
+    outputs = function_of(text_of(Function(traced.program, options)), on_gpu).call(arguments)
+    return traced.rebuild(traced.arrays(outputs, arguments)), traced
+
+
 def trace(function: Jit, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Trace:
-    """Dynamo comes to guard on each size whose value the function needs."""
+    """The tracer comes to guard on each size whose value the function needs."""
     form = function.form(args, kwargs)
     tree, given = flatten(form.arrange(args, kwargs))
     described = [leaf for leaf, _ in map(describe, given, form.names(tree))]
@@ -42,12 +61,10 @@ def trace(function: Jit, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tr
         known = {name: size for name, size in sizes.items() if size.node.hint is not None}
         try:
             name = name_of(function.function)
-            with _disable_current_modes():  # the body may read real tensors
+            with private.without_dispatch_modes():  # the body may read real tensors
                 traced = tracing.trace(form, tree, leaves, name, values, state)
             if len(known) == len(sizes) and not is_constant(function.function):
-                traced.program.check_sizes(
-                    sizes
-                )  # the user's code may handle a size that is refused
+                traced.program.check_sizes(sizes)  # the user's code may handle a refusal
         except Exception as error:
             named = error.symbols if isinstance(error, NeedsStaticSize) else known
             if not (culprits := [size for name, size in known.items() if name in named]):

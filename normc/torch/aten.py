@@ -1,0 +1,206 @@
+"""A program in torch's own ops, for whatever cannot run normc's kernels: ONNX, AOTInductor, ...
+
+It follows the interpreter, op by op, but has no float64 sums.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from normc.ir import philox, pieces, sizes
+from normc.ir.dtypes import BOOL, FLOAT8_E5M2, DType
+from normc.ir.ops import OPS
+from normc.ir.program import Node, Program
+from normc.torch import fakes
+
+_WORD = 0xFFFFFFFF
+
+
+def run(program: Program, arguments: Sequence[Any]) -> list[Tensor]:
+    """The outputs, with the strides that the kernels give them. `program` has no updates."""
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    values, device = fakes.symbols(program, tensors), tensors[0].device
+    known: dict[Node, Tensor] = {}
+    given = dict(zip(program.inputs, arguments, strict=True))
+    for node in program.nodes:
+        if node.op == "input":
+            stored = given[node]
+            if stored.dtype is not _dtype(node.dtype.stored):
+                stored = stored.view(_dtype(node.dtype.stored))
+            known[node] = _to(stored, node.dtype.held)
+        elif node.args:
+            known[node] = _to(_computed(node, known, values), node.dtype.held)
+        else:
+            number = _numbers(given.get(node, node.attr), values)
+            fits = node.is_whole and (not isinstance(number, int) or abs(number) < 2**63)
+            dtype = torch.int64 if fits else torch.float64
+            known[node] = torch.full(
+                (), number if fits else number * 1.0, dtype=dtype, device=device
+            )
+
+    results = []
+    for output, order in zip(program.outputs, fakes.output_orders(program, tensors), strict=True):
+        dtype = output.node.dtype
+        y = _to(known[output.node], dtype.stored).permute(order)
+        y = y.clone(memory_format=torch.contiguous_format)
+        y = y.permute([*map(order.index, range(len(order)))])
+        y = y if dtype is dtype.stored else y.view(_dtype(dtype))
+        results.append(y if output.rows is None else y[: fakes.evaluate(output.rows, values)])
+    return results
+
+
+def _dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def _to(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype is _dtype(dtype) else x.to(_dtype(dtype))
+
+
+def _numbers(value: Any, values: Mapping[str, Any]) -> Any:
+    return sizes.mapped(value, lambda size: fakes.evaluate(size, values))
+
+
+def _computed(node: Node, known: Mapping[Node, Tensor], values: Mapping[str, Any]) -> Tensor:
+    args = [known[arg] for arg in node.args]
+    if node.op == "cast":
+        return _rounded(args[0].clamp(-node.attr, node.attr) if node.attr else args[0], node.dtype)
+    if node.op == "bitcast":
+        return _rounded(args[0], node.args[0].dtype).view(_dtype(node.dtype.stored))
+    args = list(map(_to, args, node.operand_types()))
+    if node.op in OPS:
+        return ELEMENTWISE[node.op](*args)
+    attr = tuple(map(tuple, pieces.cuts(node))) if node.op in ("slice", "crop") else node.attr
+    return STRUCTURAL[node.op](*_numbers((node.shape, attr), values), *args)
+
+
+def _rounded(x: Tensor, dtype: DType) -> Tensor:
+    """As `DType.round`."""
+    target = _dtype(dtype.stored)
+    if dtype is BOOL:
+        return x != 0
+    if not target.is_floating_point and (x.is_floating_point() or dtype.largest):
+        low, high = dtype.range.start, dtype.range.stop - 1
+        inside = torch.where((x > low) & (x < high), x, 0).to(target)
+        return torch.where(x >= high, high, torch.where(x <= low, low, inside))
+    x = _to(x, dtype.held)
+    if dtype.largest:
+        beyond = torch.where(x.isinf(), x, math.nan) if dtype is FLOAT8_E5M2 else math.nan
+        x = torch.where(x.isfinite(), x.clamp(-dtype.largest, dtype.largest), beyond)
+    return x.to(target)
+
+
+def _e2m1(x: Tensor) -> Tensor:
+    x = torch.where(x.isnan(), 1.5, x)
+    size = x.abs()
+    steps = torch.where(size < 4, size.round() + 2, ((size / 2).round() + 4).clamp(max=7))
+    return torch.where(size < 2, (size * 2).round(), steps).long() | x.signbit().long() << 3
+
+
+def _e8m0_above(x: Tensor) -> Tensor:
+    bits = x.abs().view(torch.int32).long()
+    above = torch.where(bits > 1 << 22, bits + (1 << 23) - 1 >> 23, 0)
+    return torch.where(x.isnan(), 255, above.clamp(max=254))
+
+
+def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    return a // b if a.is_floating_point() else torch.where(b == 0, 0, a // (b + (b == 0)))
+
+
+def _modulo(a: Tensor, b: Tensor) -> Tensor:
+    return a % b if a.is_floating_point() else a % (b + (b == 0))
+
+
+_OPERATORS = "add sub mul neg pow lt le gt ge eq ne lshift rshift"
+_FUNCTIONS = (
+    "abs ceil cos div erf exp exp2 floor log log1p log2 maximum minimum round rsqrt sigmoid sign "
+    "sin sqrt square tanh where"
+)
+_ACTIVATIONS = "gelu hardswish mish relu relu6 silu softplus"
+ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(operator, name) for name in _OPERATORS.split()},
+    **{name: getattr(torch, name) for name in _FUNCTIONS.split()},
+    **{name: getattr(F, name) for name in _ACTIVATIONS.split()},
+    **dict.fromkeys(("and", "bit_and"), operator.and_),
+    **dict.fromkeys(("or", "bit_or"), operator.or_),
+    "bit_xor": operator.xor,
+    "not": torch.logical_not,
+    "floordiv": _floor_divide,
+    "mod": _modulo,
+    "inverse_std": lambda x: torch.where(x == math.inf, math.nan, x.rsqrt()),
+    "at_most": lambda a, b: a.clamp(max=b),
+    "at_least": lambda a, b: a.clamp(min=b),
+    "leaky_relu": lambda x, slope: torch.where(x > 0, x, x * slope),
+    "elu": lambda x, alpha: torch.where(x > 0, x, alpha * F.elu(x.clamp(max=0))),
+    "normal_cdf": lambda x: torch.erfc(x * -math.sqrt(0.5)) / 2,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "e2m1_pair": lambda low, high: _e2m1(low) | _e2m1(high) << 4,
+    "e8m0_above": _e8m0_above,
+}
+
+
+def _over(reduce: Callable[..., Tensor], of_none: Callable[[Tensor], Tensor]) -> Any:
+    """Given no axes, torch would reduce them all."""
+    return lambda shape, axes, x: reduce(x, axes, keepdim=True) if axes else of_none(x)
+
+
+def _variance(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
+    return (x - x.mean(axes, keepdim=True)).square().mean(axes, keepdim=keepdim)
+
+
+def _sliced(shape: Any, cuts: Sequence[tuple[int, Any, int, Any]], x: Tensor) -> Tensor:
+    for axis, start, step, count in cuts:
+        if step < 0:
+            x, start, step = x.flip(axis), x.shape[axis] - 1 - start, -step
+        x = torch.ops.aten.slice.Tensor(x, axis, start, start + count * step, step)
+    return x
+
+
+def _scattered(shape: Any, attr: None, table: Tensor, values: Tensor, index: Tensor) -> Tensor:
+    """What is skipped goes to a spare row, and an index that is too large still raises."""
+    rows = table.shape[0]
+    index = torch.where(index < 0, rows, index + (index >= rows))
+    return torch.cat([table, table[:1]]).index_put((index,), values)[:rows]
+
+
+def _positions(shape: Sequence[Any], attr: object, like: Tensor) -> Tensor:
+    return torch.arange(math.prod(shape), device=like.device).reshape(shape)
+
+
+def _random(shape: Sequence[Any], stream: int, seed: Tensor) -> Tensor:
+    """As `philox.uniform`."""
+    positions, seed = _positions(shape, None, seed), seed.reshape(())
+    blocks, half = positions // philox.PER_COUNTER, positions % philox.PER_COUNTER
+    counter = (blocks & _WORD, blocks >> 32, blocks * 0 + stream, blocks * 0)
+    key: Any = (seed & _WORD, seed >> 32 & _WORD)
+    word: Any = sum(w * (half // 2 == i) for i, w in enumerate(philox.philox(counter, key)))
+    return (word >> half % 2 * 16 & 0xFFFF) * 2.0**-16  # type: ignore[no-any-return]
+
+
+# Each takes the result's shape, the node's `attr` and the operands.
+STRUCTURAL: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("retype", "layout"), lambda shape, attr, x: x),
+    **dict.fromkeys(("slice", "crop"), _sliced),
+    "detach": lambda shape, attr, x: x.detach(),
+    "normalize": lambda shape, axes, x, rstd, *mean: (x - mean[0] if mean else x) * rstd,
+    "broadcast": lambda shape, attr, x: x.expand(shape),
+    "reshape": lambda shape, attr, x: x.reshape(shape),
+    "permute": lambda shape, order, x: x.permute(order),
+    "concatenate": lambda shape, axis, *parts: torch.cat(parts, axis),
+    "gather": lambda shape, attr, table, index: table[index],
+    "scatter": _scattered,
+    "positions": _positions,
+    "random": _random,
+    "sum": _over(torch.sum, torch.clone),
+    "mean": _over(torch.mean, torch.clone),
+    "max": _over(torch.amax, torch.clone),
+    "var": _over(_variance, lambda x: x - x),
+}

@@ -1,0 +1,128 @@
+"""Calls on DTensors. Each rank runs the kernels on its own shards, as far as the program allows.
+
+Along a dimension of the mesh where a rank would need another's elements, the inputs are gathered.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from normc.api.calls import keep
+from normc.api.function import Function
+from normc.errors import BadType, BadValue
+from normc.ir.layout import dense_strides, memory_order
+from normc.ir.program import Program
+from normc.ir.sizes import ceil_div
+from normc.passes.sharding import Local, Share, localized, specialized
+from normc.torch import fakes
+from normc.torch.stored import function_of, text_of
+
+Placements = tuple[Placement, ...]
+
+
+class Plan(NamedTuple):
+    program: Program  # of this rank's shards
+    inputs: list[Placements]  # that each input must have
+    outputs: list[Placements]
+
+
+def call(function: Function, arguments: Sequence[Any]) -> list[DTensor]:
+    """`function` has no updates."""
+    program, mesh = function.program, _mesh(function.program, arguments)
+    whole = [Replicate()] * mesh.ndim
+    arguments = [DTensor.from_local(x, mesh, whole) if _is_local(x) else x for x in arguments]
+    tensors = [x for x in arguments if isinstance(x, DTensor)]
+    shapes = [tuple(map(int, x.shape)) for x in tensors]  # a tracer comes to guard on them
+    key = (mesh, *shapes, *((x.dtype, x.placements) for x in tensors))
+    if not (known := function.derived.get(key)):
+        found = plan(program, arguments)
+        local = function_of(text_of(function.derive(found.program)), mesh.device_type == "cuda")
+        values = {name: int(size) for name, size in fakes.symbols(program, tensors).items()}
+        sizes = [[fakes.evaluate(n, values) for n in out.node.shape] for out in program.outputs]
+        known = keep(function.derived, key, (found, local, sizes))
+    found, local, sizes = known
+
+    split = [any(p.is_shard() for p in along) for along in zip(*found.outputs, strict=True)]
+    given = list(arguments)
+    for i, (x, wanted) in enumerate(zip(arguments, found.inputs, strict=True)):
+        if isinstance(x, DTensor):
+            # Each rank's gradient of an input that all hold is only its own rows' part.
+            pairs = zip(wanted, split, strict=True)
+            of_gradient = [Partial() if cut and not p.is_shard() else p for p, cut in pairs]
+            x = x if x.placements == wanted else x.redistribute(placements=wanted)
+            given[i] = x.to_local(grad_placements=of_gradient)
+    results = zip(local.call(given), found.outputs, sizes, strict=True)
+    return [_joined(y, mesh, placements, shape) for y, placements, shape in results]
+
+
+def _is_local(x: object) -> bool:
+    return isinstance(x, Tensor) and not isinstance(x, DTensor)
+
+
+def _mesh(program: Program, arguments: Sequence[Any]) -> Any:
+    mesh = next(x.device_mesh for x in arguments if isinstance(x, DTensor))
+    for node, x in zip(program.inputs, arguments, strict=True):
+        if _is_local(x) and x.numel() != 1:
+            raise BadType(f"{node.name}: got a plain tensor beside DTensors, expected a DTensor")
+        if isinstance(x, DTensor) and x.device_mesh != mesh:
+            raise BadValue(f"{node.name}: got a DTensor on {x.device_mesh}, expected {mesh}")
+    if mesh.get_coordinate() is None:
+        raise BadValue("got DTensors on a mesh that this rank is no part of")
+    return mesh
+
+
+def _joined(y: Tensor, mesh: Any, placements: Placements, shape: Sequence[int]) -> DTensor:
+    order = memory_order([*map(fakes.hint, y.shape)], [*map(fakes.hint, y.stride())])
+    stride = dense_strides(shape, range(y.ndim) if y.is_contiguous() else order)
+    return DTensor.from_local(y, mesh, placements, shape=tuple(shape), stride=stride)  # type: ignore[arg-type]
+
+
+def plan(program: Program, arguments: Sequence[Any]) -> Plan:
+    """Every rank comes to the same placements."""
+    tensors = {i: x for i, x in enumerate(arguments) if isinstance(x, DTensor)}
+    mesh = next(iter(tensors.values())).device_mesh
+    arrays = [x for x in arguments if isinstance(x, Tensor)]
+    values = {name: fakes.hint(size) for name, size in fakes.symbols(program, arrays).items()}
+    inputs: list[Placements] = [()] * len(arguments)
+    outputs: list[Placements] = [()] * len(program.outputs)
+    largest_first = sorted(tensors.items(), key=lambda pair: -fakes.hint(pair[1].numel()))
+    is_even = True  # after uneven shards, ranks could come to different choices
+    for dim, rank in enumerate(mesh.get_coordinate()):
+        placed = ((i, x.placements[dim]) for i, x in largest_first)
+        axes = {i: p.dim for i, p in placed if type(p) is Shard and is_even}
+        found = _localized(program, axes, rank, mesh.size(dim), values)
+        if not found:  # if the inputs disagree, the largest has its way
+            axes = dict([*axes.items()][:1])
+            found = _localized(program, axes, rank, mesh.size(dim), values)
+        if found:
+            is_even = not _sharded_sizes(program, axes, values)[0] % mesh.size(dim)
+            program = found.program
+        for i in range(len(inputs)):
+            inputs[i] += (Shard(axes[i]) if found and i in axes else Replicate(),)
+        for i in range(len(outputs)):
+            outputs[i] += (Shard(found.axes[i]) if found else Replicate(),)
+    return Plan(program, inputs, outputs)
+
+
+def _localized(
+    program: Program, axes: dict[int, int], rank: int, ranks: int, values: dict[str, int]
+) -> Local | None:
+    if not axes:
+        return None
+    size, *others = _sharded_sizes(program, axes, values)
+    if not size % ranks:
+        return localized(program, axes, Share(rank, 1, ranks), values)
+    chunk = ceil_div(size, ranks)  # as torch.chunk cuts it
+    start, program = min(rank * chunk, size), specialized(program, values)
+    found = localized(program, axes, Share(start, min(chunk, size - start), size), {})
+    pairs = zip(program.outputs, found.axes if found else (), strict=False)
+    # The chunks of a longer axis would begin elsewhere.
+    return found if {size} >= {*others, *(out.node.shape[axis] for out, axis in pairs)} else None
+
+
+def _sharded_sizes(program: Program, axes: dict[int, int], values: dict[str, int]) -> list[int]:
+    return [fakes.evaluate(program.inputs[i].shape[axis], values) for i, axis in axes.items()]

@@ -1,0 +1,128 @@
+"""Exported programs hold normc's operator, load anywhere, and decompose to torch's own ops."""
+
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim, export
+from torch.testing import assert_close
+
+import normc as nc
+import normc.torch as nt
+from tests.support import channels_last, randn
+from tests.torch.programs import TARGET, TWINS, Module
+from tests.torch.twins import assert_twins, randomized
+
+FIXTURE = Path(__file__).parent / "fixtures" / "exported_1.pt2"
+either_way = pytest.mark.parametrize("strict", [False, True])
+
+
+def ours(program):
+    return [str(n.target) for n in program.graph.nodes if "normc" in str(n.target)]
+
+
+def network():
+    torch.manual_seed(0)
+    norms = nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.LayerNorm(3)
+    return randomized(nn.Sequential(nn.Conv2d(2, 4, 1), *norms, nn.RMSNorm(3)).double())
+
+
+@either_way
+@pytest.mark.parametrize("name", TWINS)
+def test_a_function_exports_with_dynamic_shapes(name, strict, fresh, device):
+    twin = TWINS[name]
+    given = twin.operands(device)
+    batched = [x.ndim == 3 for x in given]
+    shapes = (tuple({0: Dim("batch", min=2)} if b else None for b in batched),)
+    program = export(Module(twin.jitted()), tuple(given), dynamic_shapes=shapes, strict=strict)
+    assert ours(program) == ["normc.call.default"]
+    given = [torch.cat([x, x[:3] + 1]) if b else x for x, b in zip(given, batched, strict=True)]
+    given = [x.requires_grad_() for x in given]
+    decomposed = program.run_decompositions()
+    assert not ours(decomposed) and ours(program.run_decompositions({}))
+    for module in (program.module(), decomposed.module()):
+        assert_twins(lambda *given, m=module: m(*given), twin.plain, *given)
+
+
+@either_way
+@pytest.mark.parametrize("training", [False, True])
+def test_a_converted_model_exports(training, strict, fresh, device):
+    model = network().to(device).train(training)
+    x = randn(5, 2, 6, 3, dtype=torch.float64, device=device)
+    shapes = ({0: Dim("batch", min=2), 2: Dim("height", min=2)},)
+    converted = nt.convert(copy.deepcopy(model))
+    program = export(converted, (x[:3, :, :4].clone(),), dynamic_shapes=shapes, strict=strict)
+    assert len(ours(program)) == 5
+    for module in (program.module(), program.run_decompositions().module()):
+        module.load_state_dict(model.state_dict(), strict=False)
+        results = [m(x) for m in (module, model)]
+        assert_close(*results)
+        assert_close(*[m.get_buffer("1.running_var") for m in (module, model)])
+        weights = [m.get_parameter("0.weight") for m in (module, model)]
+        assert_close(*map(torch.autograd.grad, (y.sin().sum() for y in results), weights))
+
+
+@either_way
+def test_a_write_is_exported(strict, fresh, device):
+    @nc.jit(target=TARGET)
+    def store(cache, slots, x):
+        nc.scatter(cache, slots, nc.rms_norm(x))
+
+    cache, slots, x = randn(5, 4, device=device), torch.tensor([3, -1]), randn(2, 4, seed=1)
+    given = slots.to(device), x.to(device)
+    program = export(Module(store), (cache.clone(), *given), strict=strict)
+    store(expected := cache.clone(), *given)
+    for module in (program.module(), program.run_decompositions().module()):
+        module(written := cache.clone(), *given)
+        assert_close(written, expected)
+
+
+def test_an_exported_program_can_be_transformed_and_compiled(graphs, device):
+    twin = TWINS["layer"]
+    x, *rest = twin.operands(device)
+    module = export(Module(twin.jitted()), (x, *rest)).module(check_guards=False)
+
+    def per_sample(f):
+        return torch.vmap(torch.func.grad(lambda x: f(x, *rest).sin().sum()))(torch.stack([x, -x]))
+
+    assert_close(per_sample(module), per_sample(twin.plain))
+    assert_close(torch.compile(module, backend="normc")(x, *rest), twin.plain(x, *rest))
+    assert ours(graphs[0]) == ["normc.region.default"]
+
+
+def test_the_decomposition_keeps_a_layout(fresh, device):
+    x = channels_last(randn(2, 4, 3, 3, device=device))
+    norm = nt.GroupNorm(2, 4, activation="silu", device=device)
+    y = export(norm, (x,)).run_decompositions().module()(x)
+    assert_close(y, norm(x), check_stride=True)
+
+
+LOAD = """
+import sys, torch
+x, y = torch.load(sys.argv[1] + "/tensors.pt")
+torch.testing.assert_close(torch.export.load(sys.argv[1] + "/plain.pt2").module()(x), y)
+assert "normc" not in sys.modules
+import normc.torch
+torch.testing.assert_close(torch.export.load(sys.argv[1] + "/fused.pt2").module()(x), y)
+"""
+
+
+def test_a_saved_program_loads_in_a_new_process(fresh, tmp_path):
+    model, x = network().eval(), randn(3, 2, 4, 3, dtype=torch.float64)
+    torch.save((x, model(x)), tmp_path / "tensors.pt")
+    program = export(nt.convert(model), (x,))
+    torch.export.save(program, tmp_path / "fused.pt2")
+    torch.export.save(program.run_decompositions(), tmp_path / "plain.pt2")
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", LOAD, tmp_path], check=True, cwd=root)
+
+
+def test_a_program_of_version_1_loads():
+    """It holds each of `TWINS`, with a symbolic batch."""
+    given = [x for twin in TWINS.values() for x in twin.operands("cpu")]
+    expected = [twin.plain(*twin.operands("cpu")) for twin in TWINS.values()]
+    assert_close(torch.export.load(FIXTURE).module()(*given), expected)
