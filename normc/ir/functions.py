@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeAlias
+from typing import ParamSpec, TypeVar, TypeAlias
 
 from normc.errors import BadType, BadValue
 from normc.ir import shapes
@@ -17,14 +17,15 @@ from normc.ir.sizes import show
 Operand: TypeAlias = Value | float
 Axes: TypeAlias = int | Sequence[int]
 _P = ParamSpec("_P")
+_Result = TypeVar("_Result")
 
 
-def checks_keywords(function: Callable[_P, Value]) -> Callable[_P, Value]:
+def checks_keywords(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
     """Answer NumPy's `axis=` or torch's `dim=` with the names that `function` does take."""
     names = inspect.signature(function).parameters
 
     @functools.wraps(function)
-    def checked(*args: _P.args, **kwargs: _P.kwargs) -> Value:
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
         for name in kwargs:
             if name not in names:
                 raise BadType(

@@ -163,6 +163,26 @@ def ceiling(top: Dim, bottom: int) -> Dim:
     return divide(top, bottom) or symbol(Ceiling(top, bottom))
 
 
+def with_most_padding(expr: Expr) -> Expr:
+    """`expr`, or a bound on it in which each gap up to a multiple, `k*ceil(n/k) - n`, is k."""
+
+    def each(part: Part) -> Dim:
+        ceilings = symbols(*part.terms) if isinstance(part, Sum) else ()
+        for up in (inner for inner in ceilings if isinstance(inner, Ceiling)):
+            if symbol(part) == minus(symbol(up) * up.bottom, up.top):
+                return up.bottom
+        return symbol(part)
+
+    if isinstance(expr, Size):
+        rest = product(map(each, expr.symbols))
+        number = expr.factor * factor(rest)
+        return _make(number, symbols(rest)) if symbols(rest) else math.ceil(number)
+    if isinstance(expr, Apply):  # a quotient falls as its divisor grows
+        right = expr.right if "div" in expr.op else with_most_padding(expr.right)
+        return _apply(expr.op, with_most_padding(expr.left), right)
+    return expr
+
+
 def always_at_most(left: Dim, right: Dim) -> bool:
     """Whether `left <= right` whatever the symbols are."""
     if isinstance(left, int) and isinstance(right, int):

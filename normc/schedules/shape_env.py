@@ -51,9 +51,13 @@ class ShapeEnv:
         """`expr` in terms of the call's own symbols."""
         return substitute(expr, self._meanings)
 
+    def _bounded(self, expr: Expr) -> Expr:
+        """Padding is small, and not worth a kernel for each amount."""
+        return sizes.with_most_padding(self.expanded(expr))
+
     def _value(self, expr: Expr) -> int | None:
         try:
-            return evaluate(self.expanded(expr), self._values)
+            return evaluate(self._bounded(expr), self._values)
         except KeyError:
             return None
 
@@ -67,7 +71,7 @@ class ShapeEnv:
         return answer
 
     def at_most(self, expr: Expr, limit: int) -> bool:
-        return self._ask("at_most", expr, limit)
+        return self._ask("at_most", self._bounded(expr), limit)
 
     def multiple_of(self, expr: Expr, number: int) -> bool:
         if number == 1 or (isinstance(expr, Size) and sizes.divide(expr, number) is not None):
@@ -77,11 +81,12 @@ class ShapeEnv:
             rest = [sizes.symbol(name) for name in expr.symbols if name not in self._meanings]
             whole = expr.factor.denominator == 1
             return whole and self.multiple_of(sizes.product([int(expr.factor), *rest]), number)
-        return self._ask("multiple_of", expr, number)
+        is_exact = self._bounded(expr) == self.expanded(expr)
+        return is_exact and self._ask("multiple_of", expr, number)
 
     def eventual(self, expr: Expr) -> int:
         """Its value when every size is huge. That holds for no one call, and needs no guard."""
-        return evaluate(self.expanded(expr), defaultdict(lambda: HUGE), exact=False)
+        return evaluate(self._bounded(expr), defaultdict(lambda: HUGE), exact=False)
 
     def bound(self, expr: Expr, base: int = 2) -> int:
         """A number's own value. For a symbolic size, the next power of `base`, or HUGE."""

@@ -25,12 +25,10 @@ def graph(rows, width, format, layout="row_major", norm=nc.rms_norm):
     return g
 
 
-def steps_of(g, **sizes):
+def variant_of(g, **sizes):
     program, device = finish(g), dataclasses.replace(chip("sm_90"), checks_spills=False)
     problem = from_hints(program, sizes)
-    return make_variant(
-        program, problem.layouts, problem.values, device, nc.Schedule(), False
-    ).steps
+    return make_variant(program, problem.layouts, problem.values, device, nc.Schedule(), False)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -39,8 +37,15 @@ def test_one_kernel_reads_each_input_once(format, width):
     for i, rows in enumerate(ROWS):
         layout, norm = NAMES[(i + width // 128) % 4], (nc.rms_norm, nc.layer_norm)[i % 3 == 1]
         size = "n" if (i + width // 256) % 3 == 0 else rows
-        (step,) = steps_of(graph(size, width, format, layout, norm), n=rows)
+        (step,) = variant_of(graph(size, width, format, layout, norm), n=rows).steps
         assert step.role == "row", (rows, layout)
+
+
+@pytest.mark.parametrize("layout", ["swizzled", "column_major_padded"])
+def test_one_variant_serves_any_amount_of_padding(layout):
+    g = graph("n", 4096, "mxfp8", layout)
+    variant, program = variant_of(g, n=1024), finish(g)
+    assert all(variant.accepts(from_hints(program, {"n": n}).values) for n in range(513, 1025))
 
 
 @pytest.mark.parametrize(("rows", "width"), [(8192, 7168), (16384, 4096), (512, 2048)])
@@ -52,7 +57,7 @@ def test_the_search_keeps_a_plan_that_reads_less(rows, width):
         scale = abs(blocks).mean(-1, keepdim=True)
         return (blocks / scale).astype("float8_e4m3fn"), scale
 
-    assert len(steps_of(graph(rows, width, by_mean, None))) == 1
+    assert len(variant_of(graph(rows, width, by_mean, None)).steps) == 1
 
 
 @pytest.mark.parametrize(
