@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 
 from normc.torch.conversion import convert, revert
 import normc.torch.dispatch  # noqa: F401 (it registers the operator)
+from normc.torch import dispatch  # noqa: F401 (it registers the operator)
 from normc.torch.dynamo.registration import register_backend
 from normc.torch.functional import (
     batch_norm, conv_bias_act, dense_bias_act, group_norm, instance_norm, layer_norm, normalize,

@@ -65,18 +65,28 @@ def _kernel(operator: Any, *given: Any) -> Any:
 
 def _autograd_kernel(operator: Any, *given: Any) -> Any:
     function, arguments = library.bound(*given)
-    if operator is library.EXPORTED and any(map(private.is_fake, given[1])):
-        # torch decomposes here, but only what has no kernels. Export can ask for it to be kept.
-        results = operator.decompose(*given)
-        if results is not NotImplemented:
-            return results
     if _has_own_rules(arguments) or autograd.needing_grad(arguments):
         return library.packed(operator, _routed(function, arguments))
     with private.below_autograd():
         return operator(*given)
 
 
-for _operator in library.KERNELS:
-    library.LIBRARY.impl(_operator, partial(_autograd_kernel, _operator), "Autograd")
-    library.LIBRARY.impl(_operator, partial(_kernel, _operator), "FuncTorchDynamicLayerFrontMode")
-library.LIBRARY.impl(library.REGION, partial(_kernel, library.REGION), "CompositeImplicitAutograd")
+def _exported_kernel(*given: Any) -> Any:
+    """A tracer that looks inside the exported operator finds torch's own ops."""
+    function, arguments = library.bound(*given)
+    if torch.compiler.is_exporting() or any(map(private.is_fake, arguments)):
+        return aten.run(function.program, arguments)
+    return list(_routed(function, arguments))
+
+
+def _register() -> None:
+    implement = library.LIBRARY.impl
+    implement(library.EXPORTED, _exported_kernel, "CompositeImplicitAutograd")
+    implement(library.REGION, partial(_kernel, library.REGION), "CompositeImplicitAutograd")
+    for operator in library.KERNELS:
+        implement(operator, partial(_autograd_kernel, operator), "Autograd")
+    for operator in (library.EXPORTED, *library.KERNELS):
+        implement(operator, partial(_kernel, operator), "FuncTorchDynamicLayerFrontMode")
+
+
+_register()

@@ -14,7 +14,7 @@ from normc.errors import BadShape, BadType, BadValue
 from normc.ir import norms, sizes
 from normc.ir.dtypes import FLOAT32
 from normc.ir.graph import Value
-from normc.torch import small
+from normc.torch import private, small
 from normc.torch.fallback import REFUSALS, bare, by_torch, normc_takes
 from normc.torch.layouts import layout_for
 
@@ -31,7 +31,7 @@ _MODULES = {
 }  # fmt: skip
 # Which norms CUDA's autocast runs in float32 depends on the version of torch.
 _WIDENED = {
-    name: torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA")
+    name: private.has_kernel(f"aten::{name}", "AutocastCUDA")
     for name in ("layer_norm", "rms_norm", "group_norm", "linalg_vector_norm")
 }
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from normc.api.function import Function
 from normc.errors import BadValue
 from normc.ir.program import Program
-from normc.torch import aten, fakes, writes
+from normc.torch import fakes, writes
 from normc.torch.copies import to_tensor
 from normc.torch.stored import function_of, text_of
 
@@ -117,12 +117,11 @@ def _run_writing(*given: Any) -> Any:
     return results[0] if len(results) == 1 else results or None
 
 
-def _decomposed(*given: Any) -> list[Tensor]:
-    function, arguments = bound(*given)
-    return aten.run(function.program, arguments)
+# `dispatch` gives these two their kernels, which call the others.
+LIBRARY.define(f"call({_PARAMETERS}) -> Tensor[]")
+LIBRARY.define(f"region({_PARAMETERS}, Tensor(a!)[] written) -> Tensor[]")
+EXPORTED, REGION = torch.ops.normc.call.default, torch.ops.normc.region.default
 
-
-EXPORTED = _define("call", f"({_PARAMETERS}) -> Tensor[]", _run)
 LAUNCH = _define("launch", f"({_PARAMETERS}) -> Tensor[]", _run)
 # Functionalization takes an operator that writes only if its results are no list.
 _WRITERS = [
@@ -133,6 +132,3 @@ _WRITERS = [
     )
     for count in range(_MOST_OUTPUTS + 1)
 ]
-LIBRARY.impl("call", _decomposed, "CompositeImplicitAutograd")
-LIBRARY.define(f"region({_PARAMETERS}, Tensor(a!)[] written) -> Tensor[]")
-REGION = torch.ops.normc.region.default

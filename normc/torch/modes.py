@@ -23,6 +23,7 @@ from normc.torch.private import (
 )
 
 PLAIN = frozenset((Tensor, nn.Parameter))
+DEVICES = ("cpu", "cuda", "meta")
 _USUAL = frozenset((*PLAIN, type(None)))
 # The homes of the modes that neither record nor change a norm: `torch.device` and FlopCounterMode.
 _PASSIVE = ("torch.utils._device", "torch.utils.flop_counter")
@@ -61,7 +62,7 @@ def has_memory(x: Tensor) -> bool:
 def takes_operators(x: Tensor) -> bool:
     """Whether an operator that torch does not know can be called on it."""
     if type(x).__torch_dispatch__ is Tensor.__torch_dispatch__:
-        return not private.is_legacy_batched(x)
+        return x.device.type in DEVICES and not private.is_legacy_batched(x)
     return type(x).__module__.startswith(_TRANSPARENT)
 
 

@@ -28,6 +28,8 @@ PATHS = {
     "transform_stack": "torch._C:_functorch.get_interpreter_stack",
     "is_jit_tracing": "torch._C:_is_tracing",
     "forward_ad": "torch.autograd.forward_ad",  # for its `_current_level`
+    "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
+    "saved_tensors_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
     "PRE_DISPATCH": "torch._C:DispatchKey.PreDispatch",
     # Tensors
     "is_zero_tensor": "torch:Tensor._is_zerotensor",

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from normc.torch import modes
+from normc.torch import modes, private
 from normc.torch.layouts import layout_for
 
 # normc's forward and backward take about 100 µs of host time. These are the picoseconds that
@@ -36,8 +36,8 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError)
 
 _is_grad_enabled = torch.is_grad_enabled
-_is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
-_saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_is_forward_grad_enabled = private.is_forward_grad_enabled
+_saved_tensors_hooks = private.saved_tensors_hooks
 
 
 def limit_for(kind: str, x: Any, weight: Any, bias: Any) -> int:
@@ -55,7 +55,7 @@ def limit_for(kind: str, x: Any, weight: Any, bias: Any) -> int:
     if weight is None and bias is not None:  # some of torch's norms then fail, and only in backward
         return 0
     # A checkpoint has such hooks, and a mode may be active for only one of its two runs.
-    if modes.is_observed() and not (modes.dispatch_modes() and _saved_tensors_hooks(True)):
+    if modes.is_observed() and not (private.dispatch_modes() and _saved_tensors_hooks(True)):
         return 0
     return limit
 

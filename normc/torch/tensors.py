@@ -17,7 +17,7 @@ from normc.ir.program import Program
 from normc.runtime.arrays import HOST, LEGACY_STREAM, Blueprint, Kind, View
 from normc.runtime.overlap import near
 from normc.torch import private
-from normc.torch.modes import PLAIN, has_memory, is_dual, is_observed
+from normc.torch.modes import DEVICES, PLAIN, has_memory, is_dual, is_observed
 from normc.torch.private import dispatch_modes, function_modes, is_jit_tracing
 
 _is_grad_enabled = torch.is_grad_enabled
@@ -31,7 +31,7 @@ class Torch(Kind):
         if array.layout is not torch.strided or array.is_nested:
             kind = "nested" if array.is_nested else array.layout
             raise BadType(f"{what}: got a {kind} tensor, expected a dense one")
-        if array.device.type not in ("cpu", "cuda", "meta"):
+        if array.device.type not in DEVICES:
             raise BadValue(f"{what}: got a tensor on {array.device}, expected one on cpu or cuda")
         device = array.device.index if array.is_cuda else HOST
         return tuple(array.shape), str(array.dtype).removeprefix("torch."), device

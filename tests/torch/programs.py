@@ -62,7 +62,9 @@ TWINS = {
         ((4, 6, 8), (4,), (6, 2), (6, 2)),
     ),
     "joined": Twin(
-        lambda x, y: nc.l2_norm(nc.pad(nc.concatenate([x, y], -1)[..., ::-2], [(0, 0)] * 2 + [(1, 0)])),
+        lambda x, y: nc.l2_norm(
+            nc.pad(nc.concatenate([x, y], -1)[..., ::-2], [(0, 0)] * 2 + [(1, 0)])
+        ),
         lambda x, y: F.normalize(F.pad(torch.cat([x, y], -1).flip(-1)[..., ::2], (1, 0)), dim=-1),
         ((4, 6, 8), (4, 6, 2)),
     ),

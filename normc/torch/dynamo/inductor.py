@@ -38,8 +38,7 @@ def register() -> None:
     A wrapper from the disk cache finds them by their names too.
     """
     for operator, run in library.KERNELS.items():
-        if operator is not library.EXPORTED:
-            _register(operator, run)
+        _register(operator, run)
 
 
 def _register(operator: Any, run: Callable[..., Any]) -> None:
