@@ -13,9 +13,10 @@ from normc.codegen.body import Body
 from normc.codegen.names import Names
 from normc.codegen.render import fragment, render
 from normc.codegen.signature import Argument, Signature, added, grouped
-from normc.ir.sizes import Dim, add, ceil_div, maximum
+from normc.ir.sizes import Dim, ceil_div, maximum
 from normc.passes.access import Buffer, extent
 from normc.passes.task import Term
+from normc.schedules import launches
 from normc.schedules.kernel import Kernel, gang_words
 
 _FOLDER = Path(__file__).parent
@@ -122,7 +123,7 @@ def _body(
 
 
 def _how_to_launch(kernels: Sequence[Kernel]) -> str:
-    kernel, g, blocks = kernels[0], kernels[0].geometry, add(*(k.blocks for k in kernels))
+    kernel, g, blocks = kernels[0], kernels[0].geometry, launches.blocks(kernels)
     shared = reduce(maximum, (k.shared_bytes for k in kernels))
     launch = f"{blocks if isinstance(blocks, int) else 'any number of'} blocks"
     launch = f"Launch {launch} of {g.threads} threads"

@@ -12,7 +12,7 @@ from normc.compiler.assembly import NARROW_OFFSETS, Assembly, Values, regions
 from normc.compiler.variant import Variant
 from normc.errors import BadValue
 from normc.ir.program import Program
-from normc.ir.sizes import add, maximum
+from normc.ir.sizes import maximum
 from normc.passes.access import Buffer
 from normc.passes.contraction import may_contract
 from normc.passes.task import Task
@@ -124,7 +124,7 @@ def _generate(
                 group,
                 Code(settings[0].name, with_helpers([text]), params, contract),
                 arguments,
-                blocks=add(*(kernel.blocks for kernel in kernels)),
+                blocks=launches.blocks(kernels),
                 threads=first.geometry.threads,
                 shared=reduce(maximum, (kernel.shared_bytes for kernel in kernels)),
                 cluster=first.parts if first.geometry.merge_via == "cluster" else 1,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar, TypeAlias
+from typing import ParamSpec, TypeAlias, TypeVar
 
 from normc.errors import BadType, BadValue
 from normc.ir import shapes

@@ -357,6 +357,14 @@ def estimate(template: Template) -> Estimate:
     kernels = len(reductions - {(operand_axes(term), term.attr) for term in inner}) + again
     kernels += any(not feeds_back(rest, term) for term in inner)
     kernels += any(not any(s.access.axes <= d for d in domains) for s in rest.stores)
-    arithmetic = reads * sum(_instructions(term) for term in rest.terms if term.axes >= domain)
     count = blank.count(domain)
-    return Estimate(template, moved * count, arithmetic * count, kernels, reads, len(innermost) > 1)
+    # Packing works on every so-manyth element, and is as much a part of the later pass.
+    packed = {term.axes for term in rest.terms if term.op == "pick"}
+    arithmetic = reads * sum(
+        _instructions(term) * (count if term.axes >= domain else blank.count(term.axes))
+        for term in rest.terms
+        if term.axes >= domain or term.axes in packed
+    )
+    narrow = (store.access for store in rest.stores if store.access.axes in packed)
+    moved = moved * count + sum(a.buffer.dtype.itemsize * blank.count(a.axes) for a in narrow)
+    return Estimate(template, moved, arithmetic, kernels, reads, len(innermost) > 1)

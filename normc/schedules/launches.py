@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from normc.ir.sizes import Expr, add, ceil_div, mul
 from normc.passes.access import Access, Buffer, disjoint
 from normc.passes.task import Task
 from normc.schedules.kernel import Kernel
@@ -26,9 +27,16 @@ def grouped(kernels: Sequence[Kernel]) -> list[range]:
     return groups
 
 
+def blocks(kernels: Sequence[Kernel]) -> Expr:
+    """Of their launch. If the first has clusters, idle blocks fill the last."""
+    first, total = kernels[0], add(*(kernel.blocks for kernel in kernels))
+    fills = kernels[1:] and first.geometry.merge_via == "cluster"
+    return mul(ceil_div(total, first.parts), first.parts) if fills else total
+
+
 def suiting(previous: Kernel, task: Task, schedule: Schedule) -> Schedule | None:
     """`schedule` with the block size that would let the task's kernel join `previous`, if any."""
-    free = "threads" not in choices(schedule) and _works_alone(previous)
+    free = "threads" not in choices(schedule) and not previous.gang
     joins = (
         free and _writes_beside(previous.work.task, task) and _independent(previous.work.task, task)
     )
@@ -40,15 +48,11 @@ def _can_join(group: Sequence[Kernel], kernel: Kernel) -> bool:
     return (
         len(group) < _MOST_KERNELS
         and kernel.geometry.threads == group[0].geometry.threads
-        and all(map(_works_alone, (group[0], kernel)))
+        and not group[0].gang
+        and kernel.geometry.merge_via not in ("cluster", "gang")
         and _writes_beside(group[-1].work.task, task)
         and all(_independent(other.work.task, task) for other in group)
     )
-
-
-def _works_alone(kernel: Kernel) -> bool:
-    """Whether its blocks need nothing of each other."""
-    return kernel.geometry.merge_via not in ("cluster", "gang")
 
 
 def _writes_beside(a: Task, b: Task) -> bool:

@@ -14,7 +14,6 @@ from typing import Any
 from torch.fx import GraphModule
 
 from normc.torch.conversion import convert, revert
-import normc.torch.dispatch  # noqa: F401 (it registers the operator)
 from normc.torch import dispatch  # noqa: F401 (it registers the operator)
 from normc.torch.dynamo.registration import register_backend
 from normc.torch.functional import (

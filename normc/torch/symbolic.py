@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -69,13 +70,20 @@ def trace(function: Jit, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tr
             named = error.symbols if isinstance(error, NeedsStaticSize) else known
             if not (culprits := [size for name, size in known.items() if name in named]):
                 raise
-            for size in culprits:
-                specialize(size)
+            # torch gives each input its own symbols, and learns here which must be equal.
+            if not any(_equated(*pair) for pair in itertools.combinations(culprits, 2)):
+                for size in culprits:
+                    specialize(size)
         else:
             pairs = zip(given, leaves, strict=True)
             inputs = [value for value, leaf in pairs if type(leaf) is not Static]
             arguments = tracing.arguments(traced.program, inputs)
             return Trace(traced, arguments, leaves, values, state)
+
+
+def _equated(a: Any, b: Any) -> bool:
+    """Whether they have become one symbol, by a guard that they are equal."""
+    return hint(a) == hint(b) and bool(a == b) and expression(a) == expression(b)
 
 
 def _shape(

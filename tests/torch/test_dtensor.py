@@ -104,8 +104,8 @@ def sequence_parallel(line):
             assert [norm.reason for norm in nt.report()] == [None, None]
 
     nt.report(clear=True)
-    y = compiled(lambda x: torch.rms_norm(x, (8,)))(distribute_tensor(x, line, [Shard(2)]))
-    assert_close(y.full_tensor(), torch.rms_norm(x, (8,)))
+    y = compiled(lambda x: torch.layer_norm(x, (8,)))(distribute_tensor(x, line, [Shard(2)]))
+    assert_close(y.full_tensor(), torch.layer_norm(x, (8,)))
     assert [norm.reason for norm in nt.report()] == ["a rank would need another's shards"]
 
 

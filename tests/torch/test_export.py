@@ -45,7 +45,7 @@ def test_a_function_exports_with_dynamic_shapes(name, strict, fresh, device):
     decomposed = program.run_decompositions()
     assert not ours(decomposed) and ours(program.run_decompositions({}))
     for module in (program.module(), decomposed.module()):
-        assert_twins(lambda *given, m=module: m(*given), twin.plain, *given)
+        assert_twins(lambda *given, m=module: m(*given), twin.jitted(), *given)
 
 
 @either_way

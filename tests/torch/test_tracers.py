@@ -1,4 +1,4 @@
-"""torch's tracers and modes see each norm, or the call is refused."""
+"""torch's tracers and modes see each norm."""
 
 import contextlib
 import copy
@@ -24,7 +24,7 @@ from tests.torch.test_warm_calls import warmed
 from tests.torch.twins import assert_twins, randomized
 
 TARGET = "cuda" if HAS_GPU else "numpy"
-OPERATOR = "normc.call.default"
+OPERATOR = "normc.launch.default"
 
 
 def fx(**keywords):
@@ -98,7 +98,7 @@ def test_a_traced_model_computes_its_norms(tracer, models, leaf):
         assert_close(TRACERS[tracer](ours, example)(x), theirs(x))
 
 
-def test_transforms_and_the_meta_device_get_torchs_ops(models, leaf):
+def test_a_model_runs_under_transforms_and_on_the_meta_device(models, leaf):
     x = leaf(5, 2, 4, 3).detach()
     assert_close(*[torch.vmap(torch.func.grad(lambda x, m=m: m(x).sum()))(x) for m in models])
     assert models[0].to("meta")(x[0].to("meta")).shape == x[0].shape
@@ -139,15 +139,21 @@ def test_a_tracer_sees_backward_alone(tracer, function, leaf):
     assert_close(found, torch.autograd.grad(plain(*inputs), inputs, dy))
 
 
-@pytest.mark.parametrize(
-    ("tracer", "message"),
-    [("fake", "no memory"), ("symbolic", "symbolic sizes"), ("jit.trace", "torch.jit.trace")],
-)
-def test_a_tracer_that_cannot_hold_a_function_is_refused(tracer, message, function, leaf):
+@pytest.mark.parametrize("tracer", ["fake", "symbolic"])
+def test_a_function_is_traced_on_fake_tensors(tracer, function, leaf):
+    examples = leaf(4, 8).detach(), leaf(8).detach()
+    warmed(function, *examples)
+    traced = TRACERS[tracer](lambda x, weight: function(x, weight), *examples)
+    assert OPERATOR in traced.code
+    rows = 6 if tracer == "symbolic" and hasattr(function, "compiled") else 4
+    assert_twins(traced, plain, leaf(rows, 8), leaf(8))
+
+
+def test_torchscript_cannot_hold_a_function(function, leaf):
     inputs = leaf(4, 8).detach(), leaf(8).detach()
     warmed(function, *inputs)
-    with pytest.raises(nc.NormcError, match=message):
-        TRACERS[tracer](lambda x, weight: function(x, weight), *inputs)
+    with pytest.raises(nc.NormcError, match=r"torch\.jit\.trace"):
+        TRACERS["jit.trace"](lambda x, weight: function(x, weight), *inputs)
 
 
 def test_a_graph_updates_statistics_and_holds_numpy_operands(leaf):
@@ -167,10 +173,13 @@ def test_what_a_tracer_could_not_see_is_refused(function, leaf):
     warmed(lambda: function(x, weight, out=out))
     with pytest.raises(nc.NormcError, match="out: got it under a tracer"):
         taped(lambda: function(x, weight, out=out))
+
+
+def test_a_graph_outlives_its_function(leaf):
+    x = leaf(4, 8).detach()
     graph = make_fx(lambda x: nc.jit(nc.layer_norm, target=TARGET)(x))(x)
     gc.collect()
-    with pytest.raises(nc.NormcError, match="was freed"):
-        graph(x)
+    assert_close(graph(x), F.layer_norm(x, (8,)))
 
 
 def test_a_function_mode_sees_each_norm(function, leaf):

@@ -22,8 +22,7 @@ from normc.errors import BadType, BadValue
 from normc.ir.graph import finish
 from normc.ir.program import Program
 from normc.schedules.schedule import Schedule
-from normc.torch import reporting
-from normc.torch import fakes, library
+from normc.torch import fakes, library, reporting
 from normc.torch.dynamo import (
     canonical,
     growth,
