@@ -30,6 +30,7 @@ PATHS = {
     "forward_ad": "torch.autograd.forward_ad",  # for its `_current_level`
     "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
     "saved_tensors_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
+    "has_global_hooks": "torch.nn.modules.module:_has_any_global_hook",
     "PRE_DISPATCH": "torch._C:DispatchKey.PreDispatch",
     # Tensors
     "is_zero_tensor": "torch:Tensor._is_zerotensor",
@@ -41,6 +42,7 @@ PATHS = {
     "suggest_memory_format": "torch._prims_common:suggest_memory_format",
     "is_dense": "torch._prims_common:is_non_overlapping_and_dense_or_false",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
     "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     "pytree": "torch.utils._pytree",

@@ -79,7 +79,7 @@ TWINS = {
 class Module(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.function = function
+        self.function = lambda *operands: function(*operands)
 
     def forward(self, *operands):
         return self.function(*operands)

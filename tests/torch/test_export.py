@@ -70,7 +70,8 @@ def test_a_converted_model_exports(training, strict, fresh, device):
 def test_a_write_is_exported(strict, fresh, device):
     @nc.jit(target=TARGET)
     def store(cache, slots, x):
-        nc.scatter(cache, slots, nc.rms_norm(x))
+        nc.scatter(cache, slots, y := nc.rms_norm(x))
+        return y
 
     cache, slots, x = randn(5, 4, device=device), torch.tensor([3, -1]), randn(2, 4, seed=1)
     given = slots.to(device), x.to(device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -76,6 +77,7 @@ def spelling(node: Node) -> str:
 def op_of(node: object) -> str:
     """Its `spelling`, with an in-place form named as the plain one."""
     name = spelling(node) if isinstance(node, Node) else ""
+    name = name[2:-2] if re.fullmatch("__(eq|ne|lt|le|gt|ge)__", name) else name
     return name[1:] if name in _AUGMENTED else name.removesuffix("_")
 
 

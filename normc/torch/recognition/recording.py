@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
-from torch.utils._python_dispatch import _disable_current_modes
 
+from normc.torch import private
 from normc.torch.dynamo.nodes import example
 from normc.torch.recognition import recipes
 from normc.torch.recognition.standins import Reads, Refused, real, refuse, refusing
@@ -42,7 +41,7 @@ class Trace(NamedTuple):
     native: str | None = None  # the kind of norm, if `forward` runs one op of torch's and no other
 
 
-@_disable_current_modes()  # they would see the fake ops, and only in the first call
+@private.without_dispatch_modes()  # they would see the fake ops, and only in the first call
 def trace(
     forward: Callable[..., Any],
     module: nn.Module,
@@ -80,7 +79,7 @@ class _Recorder(Reads):
     def __init__(self, trial: bool) -> None:
         super().__init__()
         self.trial, self.sized = trial, False
-        self.graph, self.mode = fx.Graph(), FakeTensorMode()
+        self.graph, self.mode = fx.Graph(), private.FakeTensorMode()
         self.sources: list[str] = []  # of the placeholders
         self._inputs: list[tuple[Tensor, _Tensor]] = []
 
@@ -201,7 +200,7 @@ for _name in _OPERATORS:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Fake tensors log each error that they raise, as for a trial input that does not fit."""
-    logger, drop = logging.getLogger(FakeTensorMode.__module__), lambda record: False
+    logger, drop = logging.getLogger(private.FakeTensorMode.__module__), lambda record: False
     logger.addFilter(drop)
     try:
         yield

@@ -18,16 +18,16 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 from torch.jit import is_scripting, is_tracing  # type: ignore[attr-defined]
-from torch.nn.modules.module import _has_any_global_hook
 
 from normc.api.constants import is_constant
+from normc.torch import private
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Their answers are the same in each call that a trace serves: eager, with one state of autocast.
 _HARMLESS = (
     hasattr, torch.Size, torch.autocast, contextlib.nullcontext, torch.is_autocast_enabled,
     torch.get_autocast_dtype, torch.promote_types, is_scripting, is_tracing,
-    torch.compiler.is_compiling, torch._assert,
+    torch.compiler.is_compiling, private.assert_,
 )  # fmt: skip
 _PLAIN_DESCRIPTORS = (
     types.FunctionType, types.MemberDescriptorType, types.GetSetDescriptorType,
@@ -163,9 +163,9 @@ class Reads:
             owner = self.read(f"{source}.__self__", label, callee.__self__)
             return function(owner, *args, **kwargs)
         if isinstance(callee, nn.Module) and type(callee).__call__ is nn.Module.__call__:
-            hooks = [f"{self.constant(_has_any_global_hook)}()"]
+            hooks = [f"{self.constant(private.has_global_hooks)}()"]
             hooks += [f"{source}.{name}" for name in _HOOKS]
-            hooked = _has_any_global_hook() or any(getattr(callee, name) for name in _HOOKS)
+            hooked = private.has_global_hooks() or any(getattr(callee, name) for name in _HOOKS)
             self.require(f"{'' if hooked else 'not '}({' or '.join(hooks)})")
             if hooked:
                 refuse(f"it calls {label}, which has hooks")

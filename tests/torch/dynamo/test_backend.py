@@ -238,7 +238,9 @@ def test_under_autocast_a_norm_gives_what_its_users_take(leaf, device, graphs, r
     with torch.autocast(device.type, torch.bfloat16):
         torch.testing.assert_close(compiled(function)(x, w), function(x, w))
     (call,) = [node for node in graphs[0].graph.nodes if "normc" in str(node.target)]
-    assert [y.dtype for y in call.target(x)] == [torch.float32] * residual + [torch.bfloat16]
+    assert [y.dtype for y in call.target(call.args[0], [x], [], [])] == [
+        torch.float32
+    ] * residual + [torch.bfloat16]
 
 
 def test_layers_that_are_alike_share_an_operator(leaf, device, graphs):
@@ -366,12 +368,12 @@ def test_inductor_gives_a_gradient_the_layout_of_the_input(leaf, monkeypatch):
     def function(x):
         return F.instance_norm(x).view(2, -1)
 
-    strides, run = [], Function.run
+    results, run = [], Function.run
     monkeypatch.undo()  # the real Inductor
-    monkeypatch.setattr(Function, "run", lambda f, args: strides.append(args) or run(f, args))
+    monkeypatch.setattr(Function, "run", lambda *given: results.append(run(*given)) or results[-1])
     x = leaf(2, 4, 6, 6, last=True)
     assert_twins(compiled(function), function, x)
-    assert {y.stride() for args in strides for y in args if y.shape == x.shape} == {x.stride()}
+    assert [dx.stride() for dx in results[-1]] == [x.stride()]
 
 
 @pytest.mark.parametrize("offset", [0, 1, 4])
