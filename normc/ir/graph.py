@@ -352,6 +352,8 @@ class Value(Methods):
     def astype(self, dtype: object) -> Value:
         """Round to `dtype`. Finite floats saturate in the integer and float8 types."""
         target = as_dtype(dtype, "astype")
+        if self._node.op == "constant" and target in INTEGERS:
+            _check_fit([self._node.attr], target, "astype")
         if target is self._node.dtype and is_exact(self._node):
             return Value(self._graph, self._node)
         if target is not self._node.dtype and {target, self._node.dtype} & {*ENCODED}:

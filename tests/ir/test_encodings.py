@@ -93,6 +93,7 @@ def write_through_view(x):
     [
         (lambda x: x.view("uint8"), BadType, "same size"),
         (lambda x: x << 1, BadType, 'x.view\\("int32"\\)'),
+        (lambda x: nc.pad(x.astype("uint8"), 1, -1), BadValue, "expected a value of uint8"),
         (lambda x: x.astype("uint8") + 256, BadValue, "expected a value of uint8"),
         (lambda x: x[x.astype("uint8")], BadType, "expected int32 or int64"),
         (lambda x: x.astype("float4_e2m1fn_x2"), BadValue, "an even last axis"),
