@@ -38,7 +38,10 @@ _WRITERS = ("embedding", "embedding_bag", "fused_moving_avg_obs_fake_quant", "rr
 ALIASES = {
     "x": "input", "a": "input", "x1": "input", "x2": "other", "axis": "dim", "keepdims": "keepdim",
 }  # fmt: skip
-CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
+CASTS = (
+    "to", "type", "type_as", "float", "double", "half", "bfloat16", "bool", "byte", "char", "int",
+    "long",
+)  # fmt: skip
 # No schema describes these methods. What their other arguments do shows in their result's example.
 _CAST_KEYWORDS = {"dtype", "device", "other", "tensor", "non_blocking", "copy"}
 CONVOLUTIONS = tuple(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))

@@ -17,7 +17,7 @@ from normc.torch.dynamo.signatures import bind
 _STEPS = (
     "add", "sub", "mul", "div", "truediv", "pow", "square", "sqrt", "rsqrt", "mean", "var", "sum",
     "norm", "linalg_vector_norm", "clamp", "clamp_min", "view_as_complex", "view_as_real", "max",
-    "getitem",
+    "min", "getitem",
 )  # fmt: skip
 
 
@@ -64,6 +64,8 @@ def rewrite(node: Node) -> None:
         nodes.supersede(node, F.normalize, *length)
     elif largest := _match_maximum(node):
         nodes.supersede(node, torch.amax, *largest)
+    elif (pair := _operands(node, "max", "min")) and all(map(nodes.is_plain, pair)):
+        nodes.supersede(node, torch.maximum if is_call(node, "max") else torch.minimum, *pair)
     elif factors := _match_complex_product(node):
         pairs = [
             operand(x)

@@ -245,6 +245,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "max": lambda input: _amax(input, None, False),
     "permute": lambda input, dims: input.permute(dims),
     "transpose": _transpose,
+    "t": lambda input: input.T,
     "swapaxes": lambda input, axis0, axis1: _transpose(input, axis0, axis1),
     **dict.fromkeys(
         ("movedim", "moveaxis"),

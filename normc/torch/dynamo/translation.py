@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +11,12 @@ from torch.fx import Node
 
 from normc.api.jit import FUNCTIONS
 from normc.errors import NormcError
-from normc.ir import functions, indexing
+from normc.ir import indexing
 from normc.ir.dtypes import (
     ARITHMETIC,
     DTYPES,
     FLOAT4_PAIR,
     FLOAT8_E4M3,
-    FLOAT8_E5M2,
     INT8,
     INT32,
     INTEGERS,
@@ -27,7 +25,6 @@ from normc.ir.dtypes import (
     as_dtype,
 )
 from normc.ir.graph import Graph, Value
-from normc.ir.ops import Exact
 from normc.torch import fakes, functional, private
 from normc.torch.dynamo import nodes, traced, views
 from normc.torch.dynamo.nodes import example, is_call, is_cast, op_of, operand
@@ -45,7 +42,6 @@ from normc.torch.dynamo.signatures import bind
 from normc.torch.dynamo.views import is_view, operands
 
 _DTYPES = {getattr(torch, name) for name in DTYPES}
-_E5M2_OVERFLOW = Exact(61440)  # half way from its largest value to 2**16
 
 
 class Unsupported(NormcError):
@@ -259,14 +255,12 @@ class Translation:
 
 
 def _cast(x: Value, dtype: DType) -> Value:
-    """As torch's: integers wrap, float8_e4m3fn saturates, and float8_e5m2 overflows."""
+    """As Inductor's on a GPU: integers wrap, and float8 saturates, which torchao relies on."""
     old = x._node.dtype
     if FLOAT4_PAIR in (old, dtype) or (dtype is INT8 and old in INTEGERS):
         raise Unsupported(f"it casts {old} to {dtype}")
     if dtype is FLOAT8_E4M3 and old in ARITHMETIC:
         return x._derive("cast", attr=dtype.largest, dtype=dtype)
-    if dtype is FLOAT8_E5M2 and old in ARITHMETIC:
-        x = functions.where(abs(x) >= _E5M2_OVERFLOW, x * Exact(math.inf), x)
     if dtype is UINT8 and (old.is_float or old is INT8):  # so that -1 becomes 255
         x = x.astype(INT32)
     return x.astype(dtype)

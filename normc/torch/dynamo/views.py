@@ -21,7 +21,7 @@ RESHAPES = (
     "view_as",
     "reshape_as",
 )
-PERMUTATIONS = ("permute", "transpose", "movedim", "moveaxis", "swapaxes")
+PERMUTATIONS = ("permute", "transpose", "t", "movedim", "moveaxis", "swapaxes")
 SPLITS = ("chunk", "split", "split_with_sizes", "unbind")
 
 

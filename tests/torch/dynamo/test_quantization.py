@@ -31,6 +31,20 @@ def to_int8(y):
     return (y / scale).round().clamp(-128, 127).to(torch.int8), scale
 
 
+def to_int4(y):
+    scale = torch.max(y.abs().amax(-1, keepdim=True) / 7, torch.tensor(1e-6))
+    codes = (y / scale).round().int() & 15
+    return (codes[:, ::2] | codes[:, 1::2] << 4).byte(), scale
+
+
+def by_power_of_two(y):
+    blocks = y.view(len(y), -1, 128)
+    bits = (blocks.abs().amax(2).clamp(1e-4) / 448).view(torch.int)
+    exponent = (bits >> 23 & 0xFF) + (bits & 0x7FFFFF).bool().int()
+    scale = (exponent.clamp(1, 254) << 23).view(torch.float)
+    return (blocks * (1.0 / scale.unsqueeze(2))).to(E4M3).view_as(y), scale.t().contiguous().t()
+
+
 def nvfp4(y):
     scales, values = nvfp4_quantize(y, 16, torch.full((), 0.01, device=y.device))
     return values.view(E2M1), to_blocked(scales)
@@ -43,11 +57,14 @@ def mx(dtype, mode, swizzled=False):
 RECIPES = {
     "by row": by_row,
     "int8": to_int8,
+    "int4": to_int4,
+    "power of two": by_power_of_two,
     "blocks": quantized.to_block8,
     "plain mx": quantized.to_mx8,
     "plain nvfp4": quantized.to_nvfp4,
     "mxfp8 floor": mx(E4M3, "floor"),
     "mxfp8 rceil": mx(E4M3, "rceil", swizzled=True),
+    "mxfp8 e5m2": mx(torch.float8_e5m2, "floor"),
     "mxfp4 floor": mx(E2M1, "floor", swizzled=True),
     "mxfp4 rceil": mx(E2M1, "rceil"),
     "nvfp4": nvfp4,
@@ -112,7 +129,6 @@ def test_a_cast_to_e4m3_saturates_an_infinity_as_inductors_does(device):
 CASTS = {
     "uint8": lambda y: y.round().to(torch.uint8) & 15,
     "int8 to uint8": lambda y: y.round().to(torch.int8).to(torch.uint8),
-    "e5m2": lambda y: (y * 8192).to(torch.float8_e5m2).float(),
 }
 
 
@@ -121,7 +137,7 @@ def test_a_cast_out_of_range_is_eagers(name, device):
     def function(x, scale):
         return CASTS[name](F.rms_norm(x, (6,), eps=0.0) * scale)
 
-    given = torch.ones(2, 6, device=device), torch.tensor([-8, -1, 0, 3, 7.49, 7.51], device=device)
+    given = torch.ones(2, 6, device=device), torch.tensor([-8, -1, 0, 3, 7.4, 127], device=device)
     assert torch.equal(compiled(function, options=ON_A_GPU)(*given), function(*given))
     assert normc.torch.report()[0].stopped_at == ("the graph's output",)
 
