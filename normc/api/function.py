@@ -131,9 +131,10 @@ class Function:
         if not (scan[2] if scan else any(map(operands.needs_grad, values))):
             return self.run(values, scan, given)
         if given:
+            self._read(arguments, given)  # it names a tensor that has no memory
             raise BadValue(
-                "out: got it in a call whose tensors require grad, which autograd cannot follow; "
-                "leave it out, or call under torch.no_grad()"
+                "out: got it in a call whose tensors require grad or have tangents, which autograd "
+                "cannot follow; leave it out, or call under torch.no_grad()"
             )
         return self.record(arguments)
 

@@ -15,10 +15,10 @@ from normc.ir.verify import verify
 
 
 class Share(NamedTuple):
-    """Of each `whole` elements along a sharded axis, this rank holds `count` from `start`."""
+    """Of each `whole` elements along a sharded axis, this rank holds `length` from `start`."""
 
     start: int
-    count: int
+    length: int
     whole: int
 
 
@@ -105,7 +105,7 @@ class _Localizer:
         extent = sizes.divide(shape[where.axis], where.outer, whole=False)
         if extent is None:
             raise _Crossing
-        shape[where.axis] = where.outer * self.part(extent, self.share.count)
+        shape[where.axis] = where.outer * self.part(extent, self.share.length)
         self.sharded[node], self.local[node] = where, replace(node, args=args, shape=tuple(shape))
 
     def part(self, extent: Dim, count: int) -> Dim:

@@ -366,5 +366,5 @@ def estimate(template: Template) -> Estimate:
         if term.axes >= domain or term.axes in packed
     )
     narrow = (store.access for store in rest.stores if store.access.axes in packed)
-    moved = moved * count + sum(a.buffer.dtype.itemsize * blank.count(a.axes) for a in narrow)
-    return Estimate(template, moved, arithmetic, kernels, reads, len(innermost) > 1)
+    total = moved * count + sum(a.buffer.dtype.itemsize * blank.count(a.axes) for a in narrow)
+    return Estimate(template, total, arithmetic, kernels, reads, len(innermost) > 1)

@@ -40,9 +40,9 @@ def run(program: Program, arguments: Sequence[Any]) -> list[Tensor]:
         else:
             number = _numbers(given.get(node, node.attr), values)
             fits = node.is_whole and (not isinstance(number, int) or abs(number) < 2**63)
-            dtype = torch.int64 if fits else torch.float64
+            wide = torch.int64 if fits else torch.float64
             known[node] = torch.full(
-                (), number if fits else number * 1.0, dtype=dtype, device=device
+                (), number if fits else number * 1.0, dtype=wide, device=device
             )
 
     results = []
@@ -152,7 +152,7 @@ def _over(reduce: Callable[..., Tensor], of_none: Callable[[Tensor], Tensor]) ->
     return lambda shape, axes, x: reduce(x, axes, keepdim=True) if axes else of_none(x)
 
 
-def _variance(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
+def _variance(x: Tensor, axes: tuple[int, ...], keepdim: bool) -> Tensor:
     return (x - x.mean(axes, keepdim=True)).square().mean(axes, keepdim=keepdim)
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from normc.api.function import Function
 from normc.errors import BadValue
+from normc.ir.dtypes import FLOAT8_E8M0
 from normc.ir.program import Program
 from normc.torch import fakes, writes
 from normc.torch.copies import to_tensor
@@ -32,13 +33,22 @@ _MOST_OUTPUTS = 8  # beside writes in place
 def call(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """As `function.run`, but through the dispatcher. The arguments are tensors and floats."""
     program, exporting = function.program, torch.compiler.is_exporting()
-    *given, written = operands(function, arguments)
+    text, inputs, scalars, written = operands(function, arguments)
     if not written:
-        return tuple((EXPORTED if exporting else LAUNCH)(*given))
+        return tuple((EXPORTED if exporting else LAUNCH)(text, inputs, scalars))
     if exporting or len(program.outputs) > _MOST_OUTPUTS:
         return writes.copying(call, function, arguments, keep_old=False)
-    results = _WRITERS[len(program.outputs)](*given, written)
-    return (results,) if isinstance(results, Tensor) else tuple(results or ())
+    results = _WRITERS[len(program.outputs)](text, _as_bytes(inputs), scalars, _as_bytes(written))
+    results = (results,) if isinstance(results, Tensor) else results or ()
+    return tuple(
+        x.view(torch.float8_e8m0fnu) if output.node.dtype is FLOAT8_E8M0 else x
+        for x, output in zip(results, program.outputs, strict=True)
+    )
+
+
+def _as_bytes(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Inductor cannot lower an operator that writes if it takes or gives a float8_e8m0fnu."""
+    return [x.view(torch.uint8) if x.dtype is torch.float8_e8m0fnu else x for x in tensors]
 
 
 def operands(function: Function, arguments: Sequence[Any]) -> tuple[str, Any, Any, Any]:
@@ -87,6 +97,7 @@ def packed(operator: Any, results: Sequence[Tensor]) -> Any:
     """The results in the form that the operator's schema has."""
     if operator not in _WRITERS:
         return list(results)
+    results = _as_bytes(results)
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
@@ -113,8 +124,7 @@ def _run(*given: Any) -> tuple[Tensor, ...]:
 
 
 def _run_writing(*given: Any) -> Any:
-    results = _run(*given)
-    return results[0] if len(results) == 1 else results or None
+    return packed(_WRITERS[0], _run(*given))
 
 
 # `dispatch` gives these two their kernels, which call the others.

@@ -17,7 +17,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.utils import parametrize
 
-from normc.errors import BadType, BadValue
+from normc.errors import BadShape, BadType, BadValue
 from normc.torch import compatibility, functional, scripting, synchronized
 from normc.torch.functional import Activation
 from normc.torch.modes import PLAIN
@@ -336,7 +336,7 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
     def _check_input_dim(self, input: Tensor) -> None:
         sized = self.affine or self.track_running_stats
         if input.ndim < 2 or (sized and input.shape[1] != self.num_features):
-            raise BadValue(
+            raise BadShape(
                 f"input: got the shape {tuple(input.shape)}, expected a batch and then "
                 f"{self.num_features} channels"
             )

@@ -10,12 +10,14 @@ from torch.fx import Node
 
 from normc.api.function import Function
 from normc.errors import BadValue
+from normc.torch import small
 
 _HEADINGS = {
     "convert": "convert took {} of {} norms",
     "call": "some calls of converted norms ran their own forward",
     "backend": "normc took {} of {} norms",
 }
+_SMALL = "  Small calls with no activation run torch's own op, which takes less host time."
 _OTHERS = {"convert": "PyTorch", "call": "PyTorch", "backend": "Inductor"}
 
 
@@ -68,6 +70,7 @@ class Report(tuple[Norm, ...]):
             ):
                 taken = sum(norm.reason is None for norm in norms)
                 lines += [heading.format(taken, len(norms)), *(f"  {norm}" for norm in norms)]
+                lines += [_SMALL] * bool(by == "convert" and taken and small.ENABLED)
         return "\n".join(lines)
 
 

@@ -91,7 +91,7 @@ def plan(program: Program, arguments: Sequence[Any]) -> Plan:
     outputs: list[Placements] = [()] * len(program.outputs)
     largest_first = sorted(tensors.items(), key=lambda pair: -fakes.hint(pair[1].numel()))
     is_even = True  # after uneven shards, ranks could come to different choices
-    for dim, rank in enumerate(mesh.get_coordinate()):
+    for dim, rank in enumerate(mesh.get_coordinate() or ()):
         placed = ((i, x.placements[dim]) for i, x in largest_first)
         axes = {i: p.dim for i, p in placed if type(p) is Shard and is_even}
         found = _localized(program, axes, rank, mesh.size(dim), values)

@@ -37,6 +37,7 @@ def call(function: Jit, args: Any, kwargs: Any, out: Any) -> tuple[Any, tracing.
         )
     args, kwargs = private.pytree.tree_map(specialize, (args, kwargs))
     traced, arguments, *_ = trace(function, args, kwargs)
+    traced.check_views(arguments, lambda x: (x.shape, x.stride()))
     on_gpu = any(getattr(x, "is_cuda", False) for x in arguments)
     options = function.options
     options = replace(options, target=options.target or ("cuda" if on_gpu else "cpu"))

@@ -78,7 +78,7 @@ class Transformed(torch.autograd.Function):
         return tuple(found[i] if i in found else zeros() for i, zeros in enumerate(ctx.zeros))
 
     @staticmethod
-    def vmap(info: Any, axes: Sequence[int | None], function: Function, *arguments: Any) -> Any:
+    def vmap(info: Any, axes: tuple[int | None, ...], function: Function, *arguments: Any) -> Any:
         axes = axes[1:]
         if not (found := _derived(function, batched, _present(axes))):
             run = torch.vmap(lambda *given: tuple(aten.run(function.program, given)), axes)

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -120,6 +121,17 @@ def test_a_saved_program_loads_in_a_new_process(fresh, tmp_path):
     torch.export.save(program.run_decompositions(), tmp_path / "plain.pt2")
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, "-c", LOAD, tmp_path], check=True, cwd=root)
+
+
+def test_onnx_and_aotinductor_take_an_exported_program(fresh, tmp_path):
+    model, x = network().float().eval(), randn(3, 2, 4, 3)
+    expected, program = model(x), export(nt.convert(model), (x,))
+    package = torch._inductor.aoti_compile_and_package(program, package_path=f"{tmp_path}/a.pt2")
+    with zipfile.ZipFile(package) as files:
+        sources = [files.read(name) for name in files.namelist() if name.endswith(".cpp")]
+    assert sources and not any(b"normc::" in source for source in sources)
+    assert_close(torch._inductor.aoti_load_package(package)(x), expected)
+    assert_close(torch.onnx.export(program, verbose=False)(x)[0], expected)
 
 
 def test_a_program_of_version_1_loads():

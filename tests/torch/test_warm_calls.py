@@ -111,8 +111,10 @@ def test_what_a_guard_cannot_see_is_still_refused(make):
     with pytest.raises(nc.NormcError, match="scale: missing"):
         fn(x, weight)
     forward_ad = torch.autograd.forward_ad
-    with forward_ad.dual_level(), pytest.raises(nc.NormcError, match="forward-mode"):
-        fn(forward_ad.make_dual(x, x), weight, 2.0)
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(fn(forward_ad.make_dual(x, x), weight, 2.0))[1] is not None
+        with pytest.raises(nc.NormcError, match="have tangents"):
+            fn(forward_ad.make_dual(x, x), weight, 2.0, out=make(8, 8))
     x.untyped_storage().resize_(0)
     with pytest.raises(nc.NormcError, match="no memory"):
         fn(x, weight, 2.0)

@@ -27,6 +27,7 @@ class Structural:
     is_differentiable = True
     converts = False  # it changes the dtype, and so can take a Python number as it is
     reduces = False
+    maps = False  # `carried_axis` and `batched` are right for it, so that it shards and batches
     joins = False  # its operands have the result's rank, and do not broadcast
     companion = ""  # a reduction of the same operand, which `gradient` takes as its last argument
     of_empty = math.nan  # each element of the result, where the operands have none
@@ -65,11 +66,11 @@ class Structural:
 
     def carried_axis(self, node: Node, operand: int, axis: int) -> int | None:
         """The result's axis whose element i needs only element i of an operand's `axis`, if any."""
-        return axis
+        return axis if self.maps else None
 
     def takes_batch(self, operands: Sequence[bool]) -> bool:
         """Whether it can carry a new first axis that these of its operands have."""
-        return True
+        return self.maps
 
     def batched(self, attr: Any) -> Any:
         """Its `attr` once there is such an axis."""
@@ -93,6 +94,8 @@ class Structural:
 class OverAxes(Structural):
     """Each element of the result depends on all those along the axes `attr`."""
 
+    maps = True
+
     def carried_axis(self, node: Node, operand: int, axis: int) -> int | None:
         return None if axis in node.attr else axis
 
@@ -108,7 +111,7 @@ def after_batch(order: object) -> tuple[int, ...] | None:
 class Cast(Structural, name="cast"):
     """Rounds to the node's dtype. With an `attr`, even an infinity is first held within ±attr."""
 
-    converts = True
+    converts = maps = True
 
     def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
         (x,), limit = arrays, node.attr
@@ -128,7 +131,7 @@ class Cast(Structural, name="cast"):
 class Retype(Structural, name="retype"):
     """Takes the node's dtype without rounding."""
 
-    converts = True
+    converts = maps = True
 
     def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         if node.args[0].dtype.held is node.dtype.held:
@@ -139,7 +142,7 @@ class Retype(Structural, name="retype"):
 class Bitcast(Structural, name="bitcast"):
     """Rounds to the operand's own dtype, and takes the bits for the node's."""
 
-    is_view = True
+    is_view = maps = True
     is_differentiable = False
 
     def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
@@ -192,6 +195,8 @@ class ViewOp(Structural):
 
 
 class Same(ViewOp):
+    maps = True
+
     def destinations(self, b: TaskBuilder, node: Node, memory: Memory) -> list[Memory] | None:
         return [memory]
 
@@ -214,6 +219,8 @@ class Detach(Same, name="detach"):
 class Broadcast(ViewOp, name="broadcast"):
     """Repeats dimensions of size 1 to the node's shape, which has the same rank."""
 
+    maps = True
+
     def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
         return np.broadcast_to(arrays[0], shape)
 
@@ -224,7 +231,7 @@ class Broadcast(ViewOp, name="broadcast"):
 class Reshape(ViewOp, name="reshape"):
     """The same elements in the same order, in the node's shape."""
 
-    is_invertible = True
+    is_invertible = maps = True  # `passes.sharding` follows an axis through it
 
     def is_well_shaped(self, node: Node) -> bool:
         return sizes.product(node.args[0].shape) == sizes.product(node.shape)
@@ -256,7 +263,7 @@ class Reshape(ViewOp, name="reshape"):
 class Permute(ViewOp, name="permute"):
     """The operand's dimensions in the order `attr`."""
 
-    is_invertible = True
+    is_invertible = maps = True
 
     def is_well_shaped(self, node: Node) -> bool:
         return node.shape == tuple(node.args[0].shape[i] for i in node.attr)

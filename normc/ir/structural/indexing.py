@@ -19,6 +19,8 @@ _Rules = Sequence[Callable[..., Traced] | None]
 class Slice(ViewOp, name="slice"):
     """`attr` holds a (start, step) for each axis, and the node's shape holds the counts."""
 
+    maps = True
+
     def is_well_shaped(self, node: Node) -> bool:
         return len(node.args[0].shape) == len(node.shape) == len(node.attr)
 
@@ -77,7 +79,7 @@ class Crop(Slice, name="crop"):
 class Concatenate(Structural, name="concatenate"):
     """The operands end to end along the axis `attr`."""
 
-    copies = joins = True
+    copies = joins = maps = True
 
     def is_well_shaped(self, node: Node) -> bool:
         axis = node.attr
@@ -177,12 +179,6 @@ class Scatter(Structural, name="scatter"):
     def strides(self, node: Node, strides: Ints, old: Ints, new: Ints) -> Ints:
         return strides if len(old) == len(new) else [0] * len(new)
 
-    def carried_axis(self, node: Node, operand: int, axis: int) -> int | None:
-        return None
-
-    def takes_batch(self, operands: Sequence[bool]) -> bool:
-        return False
-
     def destinations(self, b: TaskBuilder, node: Node, memory: Memory) -> list[Memory] | None:
         return [memory]
 
@@ -206,9 +202,6 @@ class Generated(Structural):
     """An array of the node's shape that is made from each element's row-major position."""
 
     is_differentiable = False
-
-    def takes_batch(self, operands: Sequence[bool]) -> bool:
-        return False
 
     def strides(self, node: Node, strides: Ints, old: Ints, new: Ints) -> Ints:
         return [0] * len(new)

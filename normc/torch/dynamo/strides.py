@@ -65,9 +65,12 @@ def restore_where_seen(graph: Graph, reordered: set[Node]) -> dict[Node, tuple[i
 
 
 def preferred_order(output: Node) -> tuple[int, ...] | None:
-    """Channels-last for what only 3D convolutions read. cuDNN would otherwise transpose it and the
-    result, and Inductor sees to that only for 2D ones."""
+    """The order that its reader asks for by `contiguous`, or channels-last for what only 3D
+    convolutions read. cuDNN would otherwise transpose it and the result, and Inductor sees to that
+    only for 2D ones."""
     value = example(output)
+    if any(map(_sets_strides, output.users)):
+        return _eager_order(next(iter(output.users)))
     reads = [op_of(user) == "conv3d" and operand(user) is output for user in output.users]
     fast = value.device.type in CUDNN_DEVICES and all(
         example(n).itemsize == 2 for n in output.users if nodes.is_plain(n)
@@ -96,6 +99,16 @@ def is_eager_order(node: Node, order: Sequence[int]) -> bool:
     return [d for d in order if wide[d]] == [d for d in _eager_order(node) if wide[d]]
 
 
+def _sets_strides(node: Node) -> bool:
+    """Whether it is a `contiguous`, and nothing else could tell if it gives a view or a copy."""
+    if op_of(node) != "contiguous" or not nodes.is_plain(node):
+        return False
+    x = operand(node)
+    bases = nodes.storages([source for source in x.all_input_nodes if source.target is not pending])
+    overwrites_saved = example(node).requires_grad and nodes.is_ever_written(node)
+    return len(x.users) == 1 and not nodes.storages(x) & bases and not overwrites_saved
+
+
 def _forgets_strides(node: Node) -> bool:
     """Whether its result has the same strides whatever strides its inputs have."""
     name = op_of(node)
@@ -105,8 +118,10 @@ def _forgets_strides(node: Node) -> bool:
         tensors = (example(node), example(nodes.argument(node, 1, "weight")))
         return all(suggest_memory_format(t) is not torch.contiguous_format for t in tensors)
     reduces = name in ("mean", "sum") or name.endswith("_loss")
-    return name in (*MATMULS, *_QUERIES) or (
-        reduces and nodes.is_plain(node) and example(node).ndim <= 1
+    return (
+        name in (*MATMULS, *_QUERIES)
+        or _sets_strides(node)
+        or (reduces and nodes.is_plain(node) and example(node).ndim <= 1)
     )
 
 

@@ -81,6 +81,8 @@ class Translation:
                 self.values[node] = self._typed(node, self._translate(node))
             except NormcError as error:
                 raise Unsupported(str(error)) from None
+        if len({example(node).device for node in self.inputs}) > 1:
+            raise Unsupported("it takes a tensor that a literal makes on the CPU")
 
     @property
     def updated(self) -> list[Node]:

@@ -15,9 +15,9 @@ from torch.nn import functional as F
 
 from normc.torch import private
 from normc.torch.dynamo.nodes import example
+from normc.torch.modes import PLAIN
 from normc.torch.recognition import recipes
 from normc.torch.recognition.standins import Reads, Refused, real, refuse, refusing
-from normc.torch.tensors import PLAIN
 
 # A trace serves only calls for which these are the same.
 _KINDS = ("dtype", "device", "ndim", "dim", "is_cuda", "is_cpu", "is_floating_point")

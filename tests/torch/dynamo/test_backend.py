@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import normc as nc
 import normc.torch
 from normc.api.function import Function
-from tests.torch.twins import assert_twins, compiled, randomized
+from normc.torch.dynamo import inductor
+from tests.torch.twins import OPTIONS, assert_twins, compiled, randomized
 
 pytestmark = pytest.mark.usefixtures("graphs")
 
@@ -293,12 +294,21 @@ def test_a_jit_function_needs_no_graph_break(leaf, backend, dynamic):
 
 
 @pytest.mark.gpu
-def test_inductors_cuda_graphs_replay_regions(leaf, device, monkeypatch):
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"mode": "reduce-overhead", "options": None},
+        {"options": {"triton.cudagraphs": True, **OPTIONS}},
+    ],
+)
+def test_inductors_cuda_graphs_replay_regions(how, leaf, device, monkeypatch):
     monkeypatch.undo()  # the real Inductor
     model = block(nn.BatchNorm2d(8), device)
-    twin = compiled(copy.deepcopy(model), mode="reduce-overhead")
+    twin = compiled(copy.deepcopy(model), **how)
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     for _ in range(4):
         assert_twins(twin, model, leaf(2, 4, 6, 6))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
 
 
 def test_counters_of_batches_take_one_op_unless_they_are_read(leaf, device, graphs):
@@ -386,3 +396,12 @@ def test_a_direct_call_refuses_a_tensor_whose_memory_was_freed(device, monkeypat
     flat.untyped_storage().resize_(0)
     with pytest.raises((nc.NormcError, RuntimeError), match=r"memory|storage"):
         function(x)
+
+
+def test_inductors_options_are_passed_on(leaf, monkeypatch):
+    seen = []
+    monkeypatch.setattr(inductor, "compile_rest", lambda m, _, given: seen.append(given) or m)
+    compiled(norm, options={"triton.cudagraphs": True, "max-autotune": True, **OPTIONS})(leaf(2, 4))
+    assert seen == [{"triton.cudagraphs": True, "max_autotune": True}]
+    with pytest.raises(Exception, match="max_autotune: got 'yes'"):
+        compiled(norm, options={"max_autotune": "yes"})(leaf(2, 4))

@@ -8,6 +8,7 @@ from torchao.prototype.mx_formats.mx_tensor import to_mx
 from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
 from torchao.prototype.mx_formats.utils import to_blocked
 
+import normc as nc
 import normc.torch
 from benchmarks import quantized
 from tests.cases.test_quantization import assert_same
@@ -150,3 +151,17 @@ def test_a_view_in_another_dtype_still_shares_memory(device):
     y, bits = compiled(function)(randn(2, 8, device=device))
     bits.zero_()
     assert not y.any()
+
+
+def test_a_jit_function_writes_and_gives_mx_scales_under_inductor(fresh, device):
+    @nc.jit(target="cuda" if device.type == "cuda" else "numpy")
+    def add_norm(x, residual):
+        residual += x
+        return nc.quantize(nc.rms_norm(residual), "mxfp8")
+
+    x, residual = torch.randn(2, 4, 64, device=device)
+    ours, theirs = residual.clone(), residual.clone()
+    found = torch.compile(lambda *given: add_norm(*given), fullgraph=True)(x, ours)
+    for got, wanted in zip((*found, ours), (*add_norm(x, theirs), theirs), strict=True):
+        assert got.dtype is wanted.dtype
+        assert torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
