@@ -11,6 +11,8 @@ from torch import Tensor
 
 from normc.api.calls import Scan
 from normc.api.function import Function
+from normc.ir.dtypes import FLOAT32
+from normc.ir.program import Node
 from normc.torch import aten, autograd, library, private, transforms, writes
 from normc.torch.modes import is_direct, is_distributed, is_dual, is_observed, takes_operators
 from normc.torch.tensors import TORCH
@@ -74,9 +76,16 @@ def _autograd_kernel(operator: Any, *given: Any) -> Any:
 def _exported_kernel(*given: Any) -> Any:
     """A tracer that looks inside the exported operator finds torch's own ops."""
     function, arguments = library.bound(*given)
+    arguments = [*map(_without_autocast, function.program.inputs, arguments)]
     if torch.compiler.is_exporting() or any(map(private.is_fake, arguments)):
         return aten.run(function.program, arguments)
     return list(_routed(function, arguments))
+
+
+def _without_autocast(node: Node, x: Any) -> Any:
+    """A program that was exported in float32 gets 16 bits from a matmul that runs under autocast."""
+    narrow = node.dtype is FLOAT32 and getattr(x, "dtype", None) in (torch.float16, torch.bfloat16)
+    return x.float() if narrow and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu") else x
 
 
 def _register() -> None:

@@ -257,12 +257,15 @@ def test_tracers_and_transforms_get_the_original(twins, x, graphs):
     expected = theirs(x)
     assert_close(compiled(ours)(x), expected)
     assert nt.report()[-1].by == "backend" and nt.report()[-1].reason is None
+    shapes = ({0: torch.export.Dim("batch")},)
     for strict in (False, True):
-        assert_close(torch.export.export(ours, (x,), strict=strict).module()(x), expected)
+        program = torch.export.export(ours, (x,), dynamic_shapes=shapes, strict=strict)
+        assert_close(program.module()(x[1:]), expected[1:])
     assert_close(torch.vmap(ours)(x), expected)
     doubled = torch.func.functional_call(ours, {"weight": 2 * ours.weight}, (x,))
     assert_close(doubled, 2 * expected)
     assert ours.to("meta")(x.to("meta")).shape == x.shape
+    assert not any(norm.by == "call" for norm in nt.report())
 
 
 def test_a_model_that_is_converted_on_the_meta_device_is_taken(x, launches):

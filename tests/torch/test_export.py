@@ -67,6 +67,13 @@ def test_a_converted_model_exports(training, strict, fresh, device):
         assert_close(*map(torch.autograd.grad, (y.sin().sum() for y in results), weights))
 
 
+def test_an_exported_program_runs_under_autocast(fresh, device):
+    model, x = network()[:3].float().eval().to(device), randn(3, 2, 4, 3, device=device)
+    module = export(nt.convert(copy.deepcopy(model)), (x,)).module()
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_close(module(x), model[1:](model[0](x).float()))
+
+
 @either_way
 def test_a_write_is_exported(strict, fresh, device):
     @nc.jit(target=TARGET)

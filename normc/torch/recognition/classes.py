@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from normc.api.calls import keep
-from normc.torch import reporting, small
+from normc.torch import private, reporting, small
 from normc.torch.fallback import REFUSALS, normc_takes
+from normc.torch.modes import PLAIN
 
 if TYPE_CHECKING:
     from normc.torch.recognition.recording import Trace
@@ -57,6 +58,8 @@ class _Calls:
         tensors = [x for x in given if isinstance(x, Tensor)]
         if is_dynamo_compiling() or not tensors or not normc_takes(*tensors):
             return None
+        if any(x.is_meta or (type(x) not in PLAIN and private.is_fake(x)) for x in tensors):
+            return None  # there is no kernel to run, and the sizes may be symbols
         try:
             layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
         except RuntimeError:  # a sparse tensor has no strides
