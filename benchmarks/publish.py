@@ -56,16 +56,18 @@ def pages(root: Path, results: Sequence[Path], whole_models: Sequence[Path]) -> 
     page, readme = root / "docs" / "performance.md", root / "README.md"
     text, kept = page.read_text(encoding="utf-8"), [name for name in SETS if not sets[name]]
     summary, losses = (_section(page, text, name)[1].strip() for name in ("summary", "losses"))
+    earlier = _earlier(summary, tuple(f"| {name.title()}, " for name in kept))
     picture = [f"![{chart.caption(card)}]({CHART})"] if targeted else re.findall("^!.*", summary)
     sections = {
-        "summary": "\n\n".join([*picture, _summary(documents, sets), *_earlier(summary, kept)]),
+        "summary": "\n\n".join([*picture, _summary(documents, sets), *earlier]),
         "losses": _losses(timed, losses, kept),
         **{name: _times(chosen) for name, chosen in sets.items()},
         "memory": _memory(targeted),
         "jobs": _jobs(),
     }
     if whole_models:
-        sections["models"] = _models(_read(whole_models, "torch", "python -m benchmarks.models"))
+        timings = _read(whole_models, "torch", "python -m benchmarks.models")
+        sections["models"] = _models(timings, _section(page, text, "models")[1].strip())
     files = {page: _filled(page, sections)}
     if targeted:
         files[root / "docs" / CHART] = chart.draw(card, [row for row in targeted if _counts(row)])
@@ -200,10 +202,9 @@ def _summary(documents: Sequence[Document], sets: Mapping[str, Sequence[Row]]) -
     return f"{documents[0]['card']}; {', '.join(versions)}.\n\n{table}"
 
 
-def _earlier(summary: str, kept: Sequence[str]) -> Iterator[str]:
-    """An old summary's means of the sets in `kept`, under the card and columns that they had."""
-    starts = tuple(f"| {name.title()}, " for name in kept)
-    for machine, table in itertools.pairwise(summary.split("\n\n")):
+def _earlier(old: str, starts: tuple[str, ...]) -> Iterator[str]:
+    """The rows of `old` tables that begin so, under the card and columns that they had."""
+    for machine, table in itertools.pairwise(old.split("\n\n")):
         lines = table.splitlines()
         if means := [line for line in lines if line.startswith(starts)]:
             yield EARLIER + machine.removeprefix(EARLIER)
@@ -270,12 +271,13 @@ def _jobs() -> str:
     return "\n".join(["| Name | Job | Input |", "|---|---|---|", *lines])
 
 
-def _models(documents: Sequence[Document]) -> str:
+def _models(documents: Sequence[Document], old: str) -> str:
     rows = [models.Row(**record) for document in documents for record in document["rows"]]
     latest = {(row.model, row.layout, row.contender): row for row in rows}
     failed = [f"`{'/'.join(key)}`" for key, row in latest.items() if row.ms is None]
     machine = f"{documents[0]['card']}; torch {documents[-1]['torch']}."
-    text = f"{machine}\n\n{models.summary(list(latest.values()))}"
+    kept = tuple(f"| {name} |" for name in models.MODELS if all(r.model != name for r in rows))
+    text = "\n\n".join([machine, models.summary(list(latest.values())), *_earlier(old, kept)])
     return f"{text}\n\nFailed or ran out of time: {', '.join(failed)}." if failed else text
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import operator
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +25,7 @@ from normc.torch.modes import is_distributed
 MAX_MEMBERS = 128
 MAX_NORMS = 2
 EXCLUDED = "normc_excluded"  # in the `meta` of a norm that the user wants left
+_EFFECTS: weakref.WeakKeyDictionary[Node, bool] = weakref.WeakKeyDictionary()
 
 
 class Region:
@@ -76,7 +78,9 @@ class Region:
             raise Unsupported("it reads the running statistics that it updates")
         node = self.members[0]
         while (node := node.next) < self.members[-1]:
-            if node not in self.inner and (
+            if node in self.inner or not (written or _has_effects(node)):
+                continue
+            if (
                 nodes.is_opaque(node)
                 or nodes.writes(node) & read
                 or nodes.storages(node.all_input_nodes) & written
@@ -106,6 +110,13 @@ class Region:
             return Region([*self.members, *more])
         except Unsupported:
             return None
+
+
+def _has_effects(node: Node) -> bool:
+    """Each region that is tried asks this of every node between its members."""
+    if (known := _EFFECTS.get(node)) is None:
+        known = _EFFECTS[node] = nodes.is_opaque(node) or bool(nodes.writes(node))
+    return known
 
 
 @nodes.marker
