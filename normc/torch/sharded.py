@@ -90,35 +90,50 @@ def plan(program: Program, arguments: Sequence[Any]) -> Plan:
     inputs: list[Placements] = [()] * len(arguments)
     outputs: list[Placements] = [()] * len(program.outputs)
     largest_first = sorted(tensors.items(), key=lambda pair: -fakes.hint(pair[1].numel()))
-    is_even = True  # after uneven shards, ranks could come to different choices
+    programs = [program]  # this rank's, and then one for each other length that shards have
     for dim, rank in enumerate(mesh.get_coordinate() or ()):
         placed = ((i, x.placements[dim]) for i, x in largest_first)
-        axes = {i: p.dim for i, p in placed if type(p) is Shard and is_even}
-        found = _localized(program, axes, rank, mesh.size(dim), values)
+        axes = {i: p.dim for i, p in placed if type(p) is Shard}
+        found = _agreed(programs, axes, rank, mesh.size(dim), values)
         if not found:  # if the inputs disagree, the largest has its way
             axes = dict([*axes.items()][:1])
-            found = _localized(program, axes, rank, mesh.size(dim), values)
-        if found:
-            is_even = not _sharded_sizes(program, axes, values)[0] % mesh.size(dim)
-            program = found.program
+            found = _agreed(programs, axes, rank, mesh.size(dim), values)
+        programs = [local.program for local in found] or programs
         for i in range(len(inputs)):
             inputs[i] += (Shard(axes[i]) if found and i in axes else Replicate(),)
         for i in range(len(outputs)):
-            outputs[i] += (Shard(found.axes[i]) if found else Replicate(),)
-    return Plan(program, inputs, outputs)
+            outputs[i] += (Shard(found[0].axes[i]) if found else Replicate(),)
+    return Plan(programs[0], inputs, outputs)
+
+
+def _agreed(
+    programs: list[Program], axes: dict[int, int], rank: int, ranks: int, values: dict[str, int]
+) -> list[Local]:
+    """A part for each length of shard, with this rank's first. Empty unless all are cut alike."""
+    found = []
+    for program in programs if axes else ():
+        size = _sharded_sizes(program, axes, values)[0]
+        by_length = {_chunk(size, r, ranks).length: r for r in (rank, *range(ranks), rank)}
+        found += [_localized(program, axes, r, ranks, values) for r in by_length.values()]
+    parts = [local for local in found if local]
+    return parts if len(parts) == len(found) and len({p.axes for p in parts}) == 1 else []
+
+
+def _chunk(size: int, rank: int, ranks: int) -> Share:
+    """As torch.chunk cuts it."""
+    length = ceil_div(size, ranks)
+    start = min(rank * length, size)
+    return Share(start, min(length, size - start), size)
 
 
 def _localized(
     program: Program, axes: dict[int, int], rank: int, ranks: int, values: dict[str, int]
 ) -> Local | None:
-    if not axes:
-        return None
     size, *others = _sharded_sizes(program, axes, values)
     if not size % ranks:
         return localized(program, axes, Share(rank, 1, ranks), values)
-    chunk = ceil_div(size, ranks)  # as torch.chunk cuts it
-    start, program = min(rank * chunk, size), specialized(program, values)
-    found = localized(program, axes, Share(start, min(chunk, size - start), size), {})
+    program = specialized(program, values)
+    found = localized(program, axes, _chunk(size, rank, ranks), {})
     pairs = zip(program.outputs, found.axes if found else (), strict=False)
     # The chunks of a longer axis would begin elsewhere.
     return found if {size} >= {*others, *(out.node.shape[axis] for out, axis in pairs)} else None

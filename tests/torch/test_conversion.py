@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import gc
 import inspect
 import pickle
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -223,6 +225,39 @@ def test_new_sizes_need_a_trace_only_if_forward_reads_them(twins, leaf, monkeypa
                 assert_alike(*models, leaf(rows, 4, dtype=torch.float32))
         assert len(traces) == expected
         traces.clear()
+
+
+def test_a_reshape_compiles_nothing_new_for_each_size(twins, leaf, monkeypatch):
+    class Flattens(CastsBack):
+        def forward(self, x):
+            pairs = x.view(-1, 2, 2)
+            return F.rms_norm(pairs, (2,)).view(x.shape) * self.weight
+
+    models, seen, function_for = twins(Flattens), set(), recipes.function_for
+    monkeypatch.setattr(recipes, "function_for", lambda r: seen.add(r) or function_for(r))
+    for rows in (5, 6, 7):
+        assert_alike(*models, leaf(3, rows, 4, dtype=torch.float32))
+    assert len(seen) == 1
+
+
+def test_a_mean_over_no_axes_is_over_all(twins, x, launches):
+    class Whole(Scaled):
+        def forward(self, x):
+            return self.weight * x * torch.rsqrt(x.square().mean((), keepdim=True) + self.eps)
+
+    assert_alike(*twins(Whole), x)
+    assert launches
+
+
+def test_a_trace_keeps_no_argument(twins, x):
+    ours, kept = twins(CastsBack)[0], weakref.ref(given := x.detach() + 1)
+    gc.disable()
+    try:
+        ours(given)
+        del given
+        assert kept() is None
+    finally:
+        gc.enable()
 
 
 def test_state_that_keeps_changing_stops_the_tracing(twins, x, monkeypatch, launches):

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import itertools
 
 import pytest
 import torch
@@ -68,6 +69,18 @@ def sizes_that_change(line):
         assert_close(y.full_tensor(), function(x, seed))
 
 
+def uneven_in_two_dimensions(square):
+    function = nc.jit(lambda x, w: nc.rms_norm(x, w), target="numpy")
+    for shape, axis in itertools.product([(5, 3, 8), (1, 4, 8), (3, 1, 8)], (0, 1)):
+        x, weight, placements = randn(*shape), randn(8, seed=1), (Shard(0), Shard(axis))
+        shared = distribute_tensor(weight.requires_grad_(), square, [R, R])
+        y = function(distribute_tensor(x, square, placements), shared)
+        assert y.placements == placements
+        assert_close(y.full_tensor(), expected := function(x, weight))
+        (gradient,) = torch.autograd.grad(loss(y), shared)
+        assert_close(gradient.full_tensor(), *torch.autograd.grad(loss(expected), weight))
+
+
 def statistics_and_refusals(line):
     @nc.jit(target="numpy")
     def norm(x, mean, var):
@@ -117,6 +130,7 @@ def process(rank, folder):
     line, square = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
     functions(line, square)
     sizes_that_change(line)
+    uneven_in_two_dimensions(square)
     statistics_and_refusals(line)
     sequence_parallel(line)
     distributed.destroy_process_group()

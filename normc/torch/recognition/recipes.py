@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -16,6 +16,7 @@ from normc.api.jit import jit
 from normc.errors import BadValue
 from normc.ir.dtypes import ARITHMETIC, DType
 from normc.ir.graph import Value
+from normc.torch import private
 from normc.torch.dynamo import canonical, nodes, rules, views
 from normc.torch.dynamo.nodes import example, is_call, is_cast, op_of, operand
 from normc.torch.dynamo.signatures import bind
@@ -27,8 +28,10 @@ _NORMS = {name: rules.NORMS[name] for name in rules.NORMS.keys() - {"batch_norm"
 _NATIVE = {"layer_norm": "layer", "rms_norm": "rms", "group_norm": "group"}  # as `small` has them
 # For a norm that is spelled in a way that no pattern knows.
 _STATISTICS: dict[str, Callable[..., Value]] = {
-    "mean": lambda input, dim, keepdim: input.mean(dim, keepdim=keepdim),
-    "var": lambda input, dim, unbiased, keepdim: input.var(dim, unbiased=unbiased, keepdim=keepdim),
+    "mean": lambda input, dim, keepdim: input.mean(_axes(dim), keepdim=keepdim),
+    "var": lambda input, dim, unbiased, keepdim: input.var(
+        _axes(dim), unbiased=unbiased, keepdim=keepdim
+    ),
 }
 _RULES: dict[str, Callable[..., Value]] = {
     **_NORMS,
@@ -122,7 +125,7 @@ def _step(node: fx.Node, results: dict[fx.Node, _Result]) -> _Step:
     elif (name in views.RESHAPES and not views.is_bitcast(node)) or (
         is_call(node, "getitem") and views.is_whole(node)
     ):
-        rule, given = _reshape, {"input": operand(node), **_new_axes(node)}
+        rule, given = _reshaping(node, results)
     elif name in _RULES:
         rule = _RULES[name]
         given = bind(node, *inspect.signature(rule).parameters)
@@ -139,19 +142,39 @@ def _frozen(value: Any, results: dict[fx.Node, _Result]) -> Any:
     return results[value] if isinstance(value, fx.Node) else value
 
 
+def _axes(dim: Any) -> Any:
+    """Given no axes, torch reduces them all."""
+    return None if dim == () else dim
+
+
+def _reshaping(node: fx.Node, earlier: Iterable[fx.Node]) -> tuple[Any, dict[str, Any]]:
+    """A rule and arguments that name few sizes, since each new recipe compiles its own kernels."""
+    for other in earlier:
+        if other < node and example(other).shape == example(node).shape:
+            return _reshape_as, {"input": operand(node), "other": other}
+    return _reshape, {"input": operand(node), **_new_axes(node)}
+
+
 def _new_axes(node: fx.Node) -> dict[str, Any]:
-    """A reshape by the axes that it keeps at each end, so that their sizes may vary."""
+    """A reshape by the axes that it keeps at each end, and with one size left to follow."""
     old, new = (list(example(x).shape) for x in (operand(node), node))
     kept = [0, 0]
     for end in (0, -1):
         while old and new and old[end] == new[end]:
             del old[end], new[end]
             kept[end] += 1
+    if new and example(node).numel():
+        asked = private.pytree.tree_leaves(node.args[1:])[kept[0] :][: len(new)]
+        new[asked.index(-1) if is_call(node, "view", "reshape") and -1 in asked else 0] = -1
     return {"before": kept[0], "sizes": new, "after": kept[1]}
 
 
 def _reshape(input: Value, before: int, sizes: tuple[int, ...], after: int) -> Value:
     return input.reshape(*input.shape[:before], *sizes, *input.shape[input.ndim - after :])
+
+
+def _reshape_as(input: Value, other: Value) -> Value:
+    return input.reshape(other.shape)
 
 
 def _cast(input: Value, dtype: DType) -> Value:

@@ -68,6 +68,8 @@ def trace(
     except Exception as error:  # the original `forward` will raise it too, or do what we cannot
         reason = f"tracing it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
         return Trace(recorder.test(()), None, reason, sized=True, failed=True)
+    finally:  # the recorder is in a cycle, and would keep the arguments until a collection
+        recorder.inputs.clear()
     test = recorder.test([recorder.sources[i] for i in recipe.inputs])
     function = recipes.function_for(recipe)
     return Trace(
@@ -81,7 +83,7 @@ class _Recorder(Reads):
         self.trial, self.sized = trial, False
         self.graph, self.mode = fx.Graph(), private.FakeTensorMode()
         self.sources: list[str] = []  # of the placeholders
-        self._inputs: list[tuple[Tensor, _Tensor]] = []
+        self.inputs: list[tuple[Tensor, _Tensor]] = []
 
     def argument(self, source: str, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -93,7 +95,7 @@ class _Recorder(Reads):
         self.require(f"(type({source}) in {plain}) is {type(value) in PLAIN}")
         if type(value) not in PLAIN and not self.trial:
             refuse(f"{label} is a {type(value).__name__}")
-        for other, (tensor, standin) in zip(self.sources, self._inputs, strict=True):
+        for other, (tensor, standin) in zip(self.sources, self.inputs, strict=True):
             self.require(f"({source} is {other}) is {value is tensor}")
             if value is tensor:
                 return standin
@@ -108,8 +110,8 @@ class _Recorder(Reads):
                 value.shape, value.stride(), dtype=value.dtype, device=device
             )
         self.sources.append(source)
-        self._inputs.append((value, _Tensor(self, node, varies)))
-        return self._inputs[-1][1]
+        self.inputs.append((value, _Tensor(self, node, varies)))
+        return self.inputs[-1][1]
 
     def op(self, function: Any) -> Callable[..., Any] | None:
         known = id(function) in _functions()
