@@ -16,7 +16,7 @@ from normc.ir import sizes
 from normc.ir.program import Node, Program
 from normc.schedules.device import Device
 from normc.schedules.layouts import Layout
-from normc.schedules.schedule import Schedule, Schedules
+from normc.schedules.schedule import Schedules, general
 from normc.schedules.shape_env import Guard
 
 Values = Mapping[str, int]
@@ -83,9 +83,7 @@ class Coverage:
     def _empty(self) -> Iterator[Variant]:
         """A sum over nothing must still be stored, so not every empty call is free of kernels."""
         program, rest = self.program, []
-        # A list goes with the regions of a call that is not empty.
-        schedule = self.options.schedule
-        schedule = schedule if isinstance(schedule, Schedule) else Schedule()
+        schedule = general(self.options.schedule)  # the rest is for a call that is not empty
         written = [*(o.node for o in program.outputs), *(state for state, _ in program.updates)]
         for name in program.symbols:
             if all(0 in sizes.zeroed(node.shape, [name]) for node in written):

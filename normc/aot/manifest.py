@@ -21,7 +21,7 @@ from normc.schedules.schedule import Schedule
 from normc.schedules.shape_env import Guard
 
 NAME = "manifest.json"
-FORMAT, FORMAT_VERSION = "normc export", 3
+FORMAT, FORMAT_VERSION = "normc export", 4
 _FILE = re.compile(r"(\w+/)?\w+\.\w+", re.ASCII)  # none leads out of the folder
 _STEP_NUMBERS = ("blocks", "threads", "shared", "cluster", "gang", "region", "bytes_moved")
 _Json = dict[str, Any]
@@ -70,9 +70,13 @@ def _lowest_version(bundle: Bundle, targets: list[_Json]) -> int:
     """So that an older release loads what it can, and asks for an upgrade otherwise.
 
     Version 2 adds schedules of version 2. Version 3 adds row strides, padded outputs, sums and
-    ceilings of sizes, more dtypes, and chips with a suffix.
+    ceilings of sizes, more dtypes, and chips with a suffix. Version 4 adds schedules of version 3.
     """
     program = bundle.signature
+    steps = (step for t in targets for variant in t["variants"] for step in variant["steps"])
+    newest: int = max((step["schedule"]["version"] for step in steps), default=1)
+    if newest == 3:
+        return 4
     if (
         bundle.strided
         or any(output.rows is not None for output in program.outputs)
@@ -81,8 +85,7 @@ def _lowest_version(bundle: Bundle, targets: list[_Json]) -> int:
         or any(build.chip[-1].isalpha() for build in bundle.builds)
     ):
         return 3
-    steps = (step for t in targets for variant in t["variants"] for step in variant["steps"])
-    return 1 if all(step["schedule"]["version"] == 1 for step in steps) else 2
+    return newest
 
 
 def _write_build(build: Build, files: dict[str, bytes]) -> _Json:

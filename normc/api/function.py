@@ -35,7 +35,7 @@ from normc.runtime.arrays import HOST
 from normc.runtime.device_array import first_rows
 from normc.runtime.launch import Code
 from normc.schedules.layouts import VECTOR_BYTES
-from normc.schedules.schedule import Schedule
+from normc.schedules.schedule import Schedule, for_backward, general
 
 
 def compile(
@@ -223,8 +223,9 @@ class Function:
         """A function with the same options, for autograd's forward or backward program."""
         options = self.options
         forward = [n.name for n in program.inputs] == [n.name for n in self.program.inputs]
-        if isinstance(options.schedule, tuple) and not forward:  # it lists the forward regions
-            options = replace(options, schedule=Schedule())
+        if not forward:
+            part = for_backward if program.name == f"{self.program.name}_backward" else general
+            options = replace(options, schedule=part(options.schedule))
         return Function(program, options, limits=self._limits if forward else {})
 
     def check_writes(self, arguments: Sequence[Any]) -> None:

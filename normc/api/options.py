@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from normc.api.binding import check_determined
 from normc.compiler.targets import check_target
-from normc.errors import BadType, BadValue
+from normc.errors import BadValue
 from normc.ir.program import Program
 from normc.ir.symbolic import as_bool
 from normc.schedules.layouts import dense
-from normc.schedules.schedule import Schedule, Schedules
+from normc.schedules.schedule import Schedule, Schedules, as_schedules
 from normc.schedules.shape_env import ShapeEnv
 
 
@@ -32,11 +32,8 @@ def check_options(
     tune, batch_invariant = as_bool(tune, "tune"), as_bool(batch_invariant, "batch_invariant")
     if tune and target == "emulator":
         raise BadValue("tune: got the target 'emulator', whose times say nothing; expected a GPU")
-    if isinstance(schedule, list | tuple) and all(isinstance(s, Schedule) for s in schedule):
-        return Options(target, tuple(schedule), tune, batch_invariant)
-    if schedule is None or isinstance(schedule, Schedule):
-        return Options(target, schedule or Schedule(), tune, batch_invariant)
-    raise BadType(f"schedule: got {schedule!r}, expected a normc.Schedule or a list of them")
+    checked = Schedule() if schedule is None else as_schedules(schedule, "schedule")
+    return Options(target, checked, tune, batch_invariant)
 
 
 def check_program(program: Program, options: Options) -> Options:

@@ -41,6 +41,8 @@ class Body:
         self._operands = {term: addresses.operand(term) for term in work.streamed}
         self.operands = list(self._operands.values())
         self.full = [operand for operand in self.operands if operand.full]
+        self.in_registers = [operand for operand in self.full if operand.place == "registers"]
+        self.in_shared = [operand for operand in self.full if operand.place == "shared"]
         self.preloaded = [operand for operand in self.operands if operand.preloaded]
         stored = (store.access for store in work.passes[-1].stores)
         moved = [*(term.attr for term in work.streamed), *stored]

@@ -23,6 +23,7 @@ class Operand:
     load: str  # of the vector at `at`
     element: str  # of `data`, in the element loop
     full: bool  # it is full-size
+    place: str  # where it then waits, as in `Schedule.hold`
     preloaded: bool  # it is a weight that is loaded with the data
     edge: str  # the variable of a ragged row's odd element
     load_edge: str
@@ -171,6 +172,7 @@ class Addresses:
             load=_masked(condition, load, access, width),
             element=data + "[i]" * ((full or preloaded) and kind != "transposed") + index,
             full=full,
+            place=self._kernel.places.get(term, ""),
             preloaded=preloaded,
             edge=names.new(f"{name}_edge"),
             load_edge=_masked(self._condition(access, at="edge"), edge, access, "1"),

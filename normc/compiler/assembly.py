@@ -16,6 +16,7 @@ from normc.ir.program import LEAVES, Node, Program
 from normc.ir.sizes import Expr, add, maximum, mul, round_up
 from normc.ir.views import read_values, underlying
 from normc.passes.access import Access, Buffer, distinct, extent
+from normc.passes.cuts import Cuts
 from normc.passes.fusion import fuse
 from normc.passes.lower import lower
 from normc.passes.simplify import hoist
@@ -32,23 +33,32 @@ NARROW_OFFSETS = 1 << 30  # leaves room for the indices that run past the end of
 
 
 def regions(
-    program: Program, layouts: Sequence[Layout], env: ShapeEnv, reorder: bool
+    program: Program,
+    layouts: Sequence[Layout],
+    env: ShapeEnv,
+    reorder: bool,
+    cuts: Sequence[str] = (),
 ) -> tuple[list[Buffer], list[Task]]:
     """The call's buffers, and the fused regions. `reorder` lets products be regrouped."""
-    buffers, task = lowered(program, layouts, env)
-    return buffers, fuse(hoist(task) if reorder else task, lead_order)
+    buffers, task = lowered(program, layouts, env, cuts)
+    outputs = buffers[len(program.arrays) :]
+    return buffers, fuse(hoist(task) if reorder else task, lead_order, outputs)
 
 
 def lowered(
-    program: Program, layouts: Sequence[Layout], env: ShapeEnv
+    program: Program, layouts: Sequence[Layout], env: ShapeEnv, cuts: Sequence[str] = ()
 ) -> tuple[list[Buffer], Task]:
     names = [*(node.name for node in program.arrays), *_output_names(program)]
     buffers: list[Buffer] = []
     for slot, (name, node, layout) in enumerate(zip(names, program.buffers, layouts, strict=True)):
         alias = None if layout.alias is None else buffers[layout.alias]
         buffers.append(Buffer(name, node.dtype, slot, layout.aligned, alias))
-    zeros = [name for name in program.symbols if env.at_most(sizes.symbol(name), 0)]
-    return buffers, lower(program, buffers, [layout.strides for layout in layouts], zeros)
+    strides, zeros = [layout.strides for layout in layouts], zero_symbols(program, env)
+    return buffers, lower(program, buffers, strides, zeros, Cuts(program, cuts, lead_order))
+
+
+def zero_symbols(program: Program, env: ShapeEnv) -> list[str]:
+    return [name for name in program.symbols if env.at_most(sizes.symbol(name), 0)]
 
 
 def _output_names(program: Program) -> Iterator[str]:
@@ -217,7 +227,11 @@ class Assembly:
         return Variant(tuple(layouts), guards, tuple(steps), workspace, source, self._notes())
 
     def _notes(self) -> tuple[str, ...]:
-        notes = [buffer.reason for buffer in self._last_use if buffer.reason]
+        reasons = {buffer: buffer.reason for buffer in self._last_use if buffer.reason}
+        for work in self._works[:1]:
+            replaced = work.task.stores[0].term.pool.replaced
+            reasons |= {output: buffer.reason for output, buffer in replaced.items()}
+        notes = list(reasons.values())
         for number, (position, kernel) in enumerate(self._plan):
             work = kernel.work
             if work.mapping.split:
@@ -231,7 +245,9 @@ class Assembly:
             elif number in self._joined:
                 continue
             elif (
-                number and position.index == 0 and not any(a.buffer.reason for a in work.task.loads)
+                number
+                and position.index == 0
+                and not any(a.buffer in reasons for a in work.task.loads)
             ):
                 why = "it shares no reduction or full-size value with the kernels before it"
             else:

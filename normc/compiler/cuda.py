@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
 
 from normc.codegen.cuda import Setting, launch_source, with_helpers
-from normc.compiler.assembly import NARROW_OFFSETS, Assembly, Values, regions
+from normc.compiler.assembly import NARROW_OFFSETS, Assembly, Values, regions, zero_symbols
 from normc.compiler.variant import Variant
 from normc.errors import BadValue
 from normc.ir.program import Program
-from normc.ir.sizes import maximum
+from normc.ir.sizes import maximum, zeroed
 from normc.passes.access import Buffer
 from normc.passes.contraction import may_contract
 from normc.passes.task import Task
 from normc.runtime import nvrtc
 from normc.runtime.launch import Code, build_all
-from normc.schedules import launches, planner
+from normc.schedules import launches, planner, scopes
 from normc.schedules.choice import Chooser
 from normc.schedules.dependent_launch import early_starters, wait_point
 from normc.schedules.device import Device
 from normc.schedules.geometry import Geometry
 from normc.schedules.kernel import Kernel
 from normc.schedules.layouts import Layout
-from normc.schedules.schedule import Schedule, Schedules
+from normc.schedules.schedule import Schedule, Schedules, choices, cuts, general, scheduled
 from normc.schedules.shape_env import ShapeEnv
 from normc.schedules.templates.base import SPARE_REGISTERS
 
@@ -46,21 +45,26 @@ def make_variant(
 
     def draft() -> tuple[Variant, list[list[tuple[planner.Position, Geometry]]]]:
         env = ShapeEnv(values)
-        buffers, tasks = regions(program, layouts, env, reorder=not batch_invariant)
-        chooser, schedules = Chooser(env, device, batch_invariant), _each(schedule, tasks)
+        buffers, tasks, schedules = _scheduled(program, layouts, env, schedule, batch_invariant)
+        chooser = Chooser(env, device, batch_invariant)
 
         planned: list[tuple[planner.Position, Kernel]] = []
 
         def choose(task: Task, position: planner.Position) -> Kernel:
             wary = replace(chooser, spilled=frozenset(g for when, g in spilled if when == position))
-            own, binding = schedules[position.region], position.index == 0
-            if planned and (wanted := launches.suiting(planned[-1][1], task, own)):
-                with suppress(BadValue):
-                    return wary.choose(task, wanted, binding)
-            return wary.choose(task, own, binding)
+            own = scopes.request(schedules[position.region], position.index, task)
+            joining = launches.suiting(planned[-1][1], task, own) if planned else None
+            try:
+                return wary.choose(task, joining or own)
+            except BadValue as error:
+                if len(tasks) == 1 and not position.index:
+                    raise
+                where = f"kernel {position.index} of region {position.region}"
+                raise BadValue(f"{error} (in {where})") from None
 
         for each in planner.plan(tasks, buffers[: len(program.arrays)], choose):
             planned.append(each)  # one at a time, since `choose` reads the list
+        scopes.check_reached(schedules, planned)
         groups = launches.grouped([kernel for _, kernel in planned])
         variant = _generate(program, layouts, buffers, planned, groups, chooser)
         keys = [(position, kernel.geometry) for position, kernel in planned]
@@ -110,7 +114,7 @@ def _generate(
             waits_before=waits_before,
             pending=pending,
             releases=starts_early[launch + 1],
-            backwards=position.index > 0 and assembly.role(i) == "map",
+            backwards=position.index > 0 and not position.copies and assembly.role(i) == "map",
         )
 
     steps, texts = [], []
@@ -155,23 +159,28 @@ def alternatives(
 ) -> list[list[Schedule]]:
     """For each region, up to `count` schedules to try within `schedule`, the default first."""
     env = ShapeEnv(values)
-    _, tasks = regions(program, layouts, env, reorder=not batch_invariant)
+    _, tasks, schedules = _scheduled(program, layouts, env, schedule, batch_invariant)
     chooser = Chooser(env, device, batch_invariant)
 
     def listed(task: Task, own: Schedule) -> list[Schedule]:
-        default = chooser.choose(task, own, binding=True).schedule
-        others = chooser.alternatives(task, own, count)
-        return [own, *(other for other in others if other != default)][:count]
+        request = scopes.request(own, 0, task)
+        default = chooser.choose(task, request).schedule
+        found = chooser.alternatives(task, request.binding, count)
+        return [own, *(scheduled(own, **choices(s)) for s in found if s != default)][:count]
 
-    return [listed(*pair) for pair in zip(tasks, _each(schedule, tasks), strict=True)]
+    return [listed(*pair) for pair in zip(tasks, schedules, strict=True)]
 
 
-def _each(schedule: Schedules, tasks: Sequence[Task]) -> Sequence[Schedule]:
-    if isinstance(schedule, Schedule):
-        return [schedule] * len(tasks)
-    if tasks and len(schedule) != len(tasks):
-        raise BadValue(
-            f"schedule: got a list of {len(schedule)}, expected one for each of the graph's "
-            f"{len(tasks)} fused region(s)"
-        )
-    return schedule
+def _scheduled(
+    program: Program,
+    layouts: Sequence[Layout],
+    env: ShapeEnv,
+    schedule: Schedules,
+    batch_invariant: bool,
+) -> tuple[list[Buffer], list[Task], Sequence[Schedule]]:
+    """The call's buffers, its regions, and the schedule of each."""
+    buffers, tasks = regions(program, layouts, env, not batch_invariant, cuts(schedule))
+    zeros = zero_symbols(program, env)
+    if any(0 in zeroed(node.shape, zeros) for node in program.nodes if node.op == "input"):
+        schedule = general(schedule)  # an empty call has other regions and kernels
+    return buffers, tasks, scopes.by_region(schedule, len(tasks))

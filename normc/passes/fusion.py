@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
 
 from normc.passes.access import Axis, Buffer, temporary
@@ -19,10 +19,13 @@ MAX_WORK = 3  # how often the regions together may work out the average term
 _REPEATED_TERMS = (MAX_TERMS, 64, 16, 4, 2)
 
 
-def fuse(task: Task, order: Callable[[Term], Sequence[Axis]]) -> list[Task]:
+def fuse(
+    task: Task, order: Callable[[Term], Sequence[Axis]], outputs: Collection[Buffer] = ()
+) -> list[Task]:
     """The regions, in an order they can run in. `order` lays out a value that must be stored.
 
     A region reads only what earlier generations wrote, so regions cannot form a cycle.
+    That is in temporaries, or in `outputs`.
 
     A value that several regions need is worked out in each. The backward pass of a long chain would
     do little else, so where that takes over, those values go through memory at shorter intervals.
@@ -30,7 +33,7 @@ def fuse(task: Task, order: Callable[[Term], Sequence[Axis]]) -> list[Task]:
     repeated: set[Term] = set()
     for limit in _REPEATED_TERMS:
         stores, new = _cut(task, order, dict.fromkeys(repeated, limit))
-        grouped = _grouped(stores)
+        grouped = _grouped(stores, outputs)
         regions = _share_reductions(grouped, order)
         if sum(_operations(r) for r in regions) <= MAX_WORK * _operations(task) + MAX_TERMS:
             break
@@ -43,7 +46,7 @@ def _operations(task: Task) -> int:
     return sum(bool(term.args) for term in task.terms)
 
 
-def _grouped(stores: Sequence[Store]) -> list[Task]:
+def _grouped(stores: Sequence[Store], outputs: Collection[Buffer]) -> list[Task]:
     if len(stores) == 1:
         return [Task(tuple(stores))]
     needs = [toposort([store.term]) for store in stores]
@@ -54,7 +57,8 @@ def _grouped(stores: Sequence[Store]) -> list[Task]:
         waits.add(i, *(writers.get(store.access.buffer, ()) if store.access.lookup else ()))
         writers.setdefault(store.access.buffer, []).append(i)
     for i, store in enumerate(stores):
-        read = (access.buffer for access in Task((store,)).loads if access.buffer.slot is None)
+        loaded = (access.buffer for access in Task((store,)).loads)
+        read = (buffer for buffer in loaded if buffer.slot is None or buffer in outputs)
         waits.add(i, *(j for buffer in read for j in writers[buffer]))
 
     regions: list[list[int]] = []

@@ -19,6 +19,7 @@ from normc.ir.views import is_exact, read_values, underlying
 from normc.passes import picks
 from normc.passes.access import Access, Affine, Axis, Bound, Buffer, Lookup, extent
 from normc.passes.axes import Dims, Place, Solver, Var, flat, fresh, resolved, size_of
+from normc.passes.cuts import Cuts
 from normc.passes.results import Results, needed_stores
 from normc.passes.substitution import Substitution
 from normc.passes.task import Array, Pool, Store, Task, Term, apply
@@ -39,9 +40,10 @@ def lower(
     buffers: Sequence[Buffer],
     strides: Sequence[Sequence[Dim]],
     zeros: Collection[str] = (),
+    cuts: Cuts | None = None,
 ) -> Task:
     """`buffers` and `strides` go with `program.buffers`; `zeros` are the symbols that are 0."""
-    return _Lowering(program, buffers, strides, zeros).run()
+    return _Lowering(program, buffers, strides, zeros, cuts).run()
 
 
 class _Lowering:
@@ -58,8 +60,10 @@ class _Lowering:
         buffers: Sequence[Buffer],
         strides: Sequence[Sequence[Dim]],
         zeros: Collection[str],
+        cuts: Cuts | None,
     ) -> None:
-        self.program, self.zeros = program, set(zeros)
+        self.program, self.zeros, self.cuts = program, set(zeros), cuts
+        self.uncut: dict[Node, _Value] = {}  # what those were before they went through memory
         self.buffers = list(zip(buffers, strides, strict=True))
         self.slots = {
             node: i for nodes in (program.arrays, program.floats) for i, node in enumerate(nodes)
@@ -83,6 +87,7 @@ class _Lowering:
             if not self.is_empty(node):
                 key = self.identity(node)
                 self.values[node] = seen[key] = seen.get(key) or self.lower(node)
+                self.cut(node)
         results = [(len(program.arrays) + i, o.node) for i, o in enumerate(program.outputs)]
         results += [(self.slots[state], new) for state, new in program.updates]
         storing = Results(self, program)
@@ -93,7 +98,10 @@ class _Lowering:
             self.terms.append(thunk())
         self.annotate()
         stores = (Store(self.access(place), self.terms[step]) for place, step in self.stores)
-        task = needed_stores([*map(picks.kept_if_packing, stores)])
+        cuts = self.cuts.stores if self.cuts else []
+        task = needed_stores([*cuts, *map(picks.kept_if_packing, stores)])
+        if self.cuts:
+            task = self.cuts.into_outputs(task, [b for b, _ in self.buffers[len(program.arrays) :]])
         self.pool.arrays = [self.array(node) for node in program.arrays if node in self.values]
         return task
 
@@ -124,10 +132,22 @@ class _Lowering:
 
         return self.elementwise(node, rule)
 
+    def cut(self, node: Node) -> None:
+        """Send the node's value through memory if the schedule says so, unless it is there."""
+        value, cuts = self.values[node], self.cuts
+        if not cuts or node not in cuts or value.place:
+            return
+
+        def thunk() -> Term:
+            runs = [self.axes([var]) for dim in value.dims for var in dim]
+            return cuts.through_memory(node, self.resolved(value), runs)
+
+        self.uncut[node], self.values[node] = value, self.value(value.dims, thunk)
+
     def annotate(self) -> None:
         """Tell the pool each term's given name, and the node that it works out."""
         read = read_values(self.program)
-        for node, value in self.values.items():
+        for node, value in (self.values | self.uncut).items():
             term = self.terms[value.step]
             if node.given_name and underlying(node) in read:  # else it names only an output
                 self.pool.given_names[term] = node.given_name

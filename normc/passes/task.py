@@ -38,7 +38,7 @@ from normc.ir.dtypes import BOOL, FLOAT32, DType
 from normc.ir.ops import OPS
 from normc.ir.program import Node, printed
 from normc.ir.sizes import Dim
-from normc.passes.access import Access, Axis
+from normc.passes.access import Access, Axis, Buffer
 
 REDUCTIONS = ("sum", "max", "moments", "merge")
 FIELDS = ("count", "mean", "m2")
@@ -81,6 +81,11 @@ class Term:
         return self.given_name or self.hint
 
     @property
+    def operand(self) -> str:
+        """What a schedule calls the array that a load reads."""
+        return self.pool.replaced.get(self.attr.buffer, self.attr.buffer).name
+
+    @property
     def exact(self) -> DType:
         """The narrowest dtype known to hold the term without rounding."""
         dtype: DType = self.attr if self.op == "cast" else self.type
@@ -107,6 +112,7 @@ class Pool:
         self._axes = 0
         self.origins: dict[Term, Node] = {}  # what a term works out, for `explain`
         self.given_names: dict[Term, str] = {}
+        self.replaced: dict[Buffer, Buffer] = {}  # by an output, the temporary that it stands for
         self.arrays: list[Array] = []  # the inputs that are read, for `batch_invariant`
 
     def axis(self, size: Dim, partial: bool = False) -> Axis:

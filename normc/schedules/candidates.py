@@ -13,6 +13,7 @@ from normc.ir.sizes import ceil_div
 from normc.passes.access import extent
 from normc.schedules.geometry import WARP, Geometry, Wanted
 from normc.schedules.occupancy import fitted
+from normc.schedules.schedule import OPERAND
 from normc.schedules.templates.base import Template
 
 _MOST_WASTE = 1.3  # the tiles' rows over those that there are
@@ -47,7 +48,7 @@ def candidates(template: Template, wanted: Wanted, first: bool) -> Iterator[Geom
 def _blocks(template: Template, wanted: Wanted) -> Iterator[_Block | str]:
     vectors, limit, width = template.vectors, template.device.max_threads, template.thread_rows
     unit = math.lcm(int(extent(template.work.mapping.unit)), width)  # type: ignore[arg-type]
-    threads, asked = wanted.get("threads"), wanted.get("rows")
+    threads, asked, exact = wanted.get("threads"), wanted.get("rows"), wanted.get("lanes")
     fewest = 2 * vectors.width - 2 if vectors.ragged else width
     if asked and asked % unit:
         yield f"a block must take its rows in multiples of {unit}"
@@ -55,17 +56,25 @@ def _blocks(template: Template, wanted: Wanted) -> Iterator[_Block | str]:
     if threads and threads > limit:
         yield f"a block has at most {limit} threads"
         return
+    if exact and exact < fewest:
+        yield f"a row needs at least {fewest} lanes"
+        return
+    if exact and exact not in template.LANES and exact != template.lanes_within(exact):
+        yield "a row's lanes must be a power of two, or whole warps"
+        return
     for rows in [asked] if asked else [unit * count for count in template.TILE_UNITS]:
         waste = ceil_div(template.rows, rows) * rows / template.rows
         if not asked and rows > unit and waste > _MOST_WASTE:
             continue
         across = rows // width
-        choices = [n for n in template.LANES if fewest <= n and n * across <= (threads or limit)]
+        usual = [exact] if exact else template.LANES
+        choices = [n for n in usual if fewest <= n and n * across <= (threads or limit)]
         if not choices:
-            yield f"{rows} rows need {across * fewest} threads, and a block has {threads or limit}"
-        elif threads:
+            needed = across * (exact or fewest)
+            yield f"{rows} rows need {needed} threads, and a block has {threads or limit}"
+        elif threads and not exact:
             choices = [template.lanes_within(threads // across) or choices[-1]]
-        no_choice = threads or asked or len(choices) == 1
+        no_choice = threads or asked or (len(choices) == 1 and not exact)
         for lanes in choices:
             total = threads or ceil_div(lanes * across, WARP) * WARP
             idle = lanes > choices[0] and lanes >= 2 * template.positions
@@ -92,7 +101,7 @@ def _geometries(template: Template, wanted: Wanted, block: _Block) -> Iterator[G
             for place in [hold] if hold else usual:
                 g = _shaped(template, wanted, block, place, sharing)
                 yield from template.variations(g, wanted)
-    elif hold not in (None, "memory"):
+    elif not set(_placed(template, wanted, hold or "memory")) <= {"memory"}:
         if ways == ["split"]:
             yield 'a split plan reads its data again, which is hold("memory")'
     elif ways in ([], ["split"]) and split != 1:
@@ -127,10 +136,17 @@ def _shaped(
 ) -> Geometry:
     """`usual` is the unroll to take unless another is called for."""
     merge_via, parts, fixed = sharing
+    places = (
+        _placed(template, wanted, hold)
+        if any(template.aggregates) or template.work.column_sums
+        else (hold,)
+    )
+    hold = next(place for place in ("shared", "registers", "memory") if place in places)
+    g = Geometry(*block, 1, 1, hold, *sharing, places=places if len(set(places)) > 1 else ())
     vectors = ceil_div(ceil_div(template.positions, block.lanes), parts)
     if template.vectors.transposes:
         unroll = template.vectors.width
-    elif template.unrolls_fully(hold):
+    elif template.unrolls_fully(g):
         unroll = max(vectors, wanted.get("unroll", 1))
     elif given := wanted.get("unroll", usual):
         unroll = given
@@ -141,4 +157,10 @@ def _shaped(
     # A shorter row takes fewer blocks, so that one kernel serves many lengths with none idle.
     if merge_via == "cluster" and hold != "memory" and not template.static:
         fixed = "cluster" in wanted
-    return Geometry(*block, unroll, chunks, hold, merge_via, parts, fixed)
+    return g._replace(unroll=unroll, chunks=chunks, fixed=fixed)
+
+
+def _placed(template: Template, wanted: Wanted, hold: str) -> tuple[str, ...]:
+    """Where each full-size operand waits, if `hold` is for those with no place of their own."""
+    names = (OPERAND + load.operand for load in template.vectors.full)
+    return tuple(wanted.get(name, hold) for name in names) or (hold,)

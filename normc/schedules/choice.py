@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import compress, product
 from typing import NamedTuple
 
 from normc.errors import BadValue
@@ -22,7 +22,8 @@ from normc.schedules.invariance import order_of, power_above
 from normc.schedules.kernel import Kernel, planned_kernel
 from normc.schedules.machine import duration
 from normc.schedules.mapping import AxisMapping, mappings, with_segments
-from normc.schedules.schedule import Schedule, allows, choices, scheduled, show
+from normc.schedules.schedule import OPERAND, Schedule, allows, choices, operands, scheduled, show
+from normc.schedules.scopes import Request
 from normc.schedules.shape_env import HUGE, ShapeEnv
 from normc.schedules.templates import TEMPLATES
 from normc.schedules.vectors import vectorize, widths
@@ -30,8 +31,8 @@ from normc.schedules.work import assign_work
 
 _SHARING_COST, _SHARING_DELAY = 1.02, 0.1  # a factor, and microseconds
 _TINY, _TINY_DELAY = 1 << 19, 0.25  # so few elements take about as long with any kernel
-_OF_REDUCTIONS = ("template", "hold", "cluster", "gang", "split")  # other regions ignore these
-_KEPT_LATER = (("threads", "vectorize"), ("threads",), ("vectorize",), ())  # the first legal one
+_SUSPECTS = ("cluster", "resident", "hold")  # a refusal blames these first
+_OF_REDUCTIONS = ("template", "hold", "cluster", "gang", "split", "combine")  # maps ignore these
 
 
 class Option(NamedTuple):
@@ -44,6 +45,7 @@ class Option(NamedTuple):
     def directives(self) -> Wanted:
         """The value that every directive has in this option's kernel."""
         template, g = self.estimate.template, self.geometry
+        mapping, places = template.work.mapping, template.places(g)
         return {
             "template": template.NAME,
             "threads": g.threads,
@@ -54,6 +56,9 @@ class Option(NamedTuple):
             "unroll": g.unroll,
             "resident": g.resident,
             "persistent": g.persistent,
+            "lanes": g.lanes,
+            "combine": mapping.sums_rows or (mapping.split and not mapping.merges_inline),
+            **{OPERAND + load.operand: place for load, place in places.items()},
         }
 
     @property
@@ -68,7 +73,16 @@ class Option(NamedTuple):
             names.append(g.merge_via)
         elif g.merge_via == "none" and any(template.aggregates):
             names += ["cluster", "split"]
+        names += [OPERAND + name for name, place in operands(own).items() if place != g.hold]
         return scheduled(Schedule(), **{name: own[name] for name in names})
+
+    @property
+    def exact(self) -> Schedule:
+        """`schedule`, and what tells this option from the others that follow it."""
+        g, own = self.geometry, self.directives
+        spare_lanes = g.threads * self.estimate.template.thread_rows > g.rows * g.lanes
+        names = ["lanes"] * spare_lanes + ["combine"] * (g.merge_via == "split")
+        return scheduled(self.schedule, **{name: own[name] for name in names})
 
 
 def _time(option: Option) -> float:
@@ -85,8 +99,14 @@ def _rated(model: Estimate, g: Geometry) -> float:
 
 def _legal(option: Option, wanted: Wanted) -> Option | str:
     """`option`, or how it contradicts a directive."""
+    directives = option.directives if wanted else {}
     for name, value in wanted.items():
-        own = option.directives[name]
+        if name not in directives:
+            return f"only its full-size operands {sorted(operands(directives))} are held"
+        own = directives[name]
+        if name == "hold" and operands(wanted):  # it is for the other operands
+            others = (at for k, at in operands(directives).items() if OPERAND + k not in wanted)
+            own = next(others, value)
         binds = option.estimate.template.answers_to(value) if name == "template" else own == value
         if not binds and (option.task.reduces or name not in _OF_REDUCTIONS):
             return f"the kernel needs {show(name, own)}"
@@ -191,32 +211,29 @@ class Chooser:
         ]
         return sorted(found, key=_time)
 
-    def alternatives(self, task: Task, schedule: Schedule, count: int) -> list[Schedule]:
+    def alternatives(self, task: Task, wanted: Wanted, count: int) -> list[Schedule]:
         """The likeliest, taking turns among the kinds of plan, in case the model misjudges one."""
         seen: Counter[object] = Counter()
         scores: dict[Schedule, float] = {}
-        for option in self.ranked(task, choices(schedule), margin=2):
+        for option in self.ranked(task, wanted, margin=2):
             g, template = option.geometry, option.estimate.template
             own = choices(option.schedule)
             if self._pins(task):  # the others would reach later kernels, and change their order
                 own = {name: own[name] for name in ("hold", "persistent") if name in own}
-            if (narrowed := scheduled(schedule, **own)) not in scores:
+            if (narrowed := scheduled(Schedule(), **{**wanted, **own})) not in scores:
                 kind = (template.NAME, g.hold, g.merge_via, g.persistent)
                 scores[narrowed] = option.time * (1 + 0.04 * seen[kind])
                 seen[kind] += 1
         return sorted(scores, key=scores.__getitem__)[:count]
 
-    def choose(self, task: Task, schedule: Schedule, binding: bool) -> Kernel:
-        """Unless it is `binding`, only a schedule's threads and vector width are kept, if legal."""
-        given = dict(choices(schedule))
-        if not task.loads:  # the sums of an empty batch, for which there is nothing to fetch ahead
-            given.pop("persistent", None)
-        for names in [tuple(given)] if binding else _KEPT_LATER:
-            wanted = {name: given[name] for name in names if name in given}
+    def choose(self, task: Task, request: Request) -> Kernel:
+        """It follows as many of the preferred directives as it can, the earlier ones first."""
+        for kept in product((True, False), repeat=len(request.preferred)):
+            wanted = {**dict(compress(request.preferred.items(), kept)), **request.binding}
             if found := self.ranked(task, wanted):
                 best = self._shared(found, wanted)
                 template, g = best.estimate.template, best.geometry
-                return planned_kernel(best.task, template, g, best.schedule, self.env)
+                return planned_kernel(best.task, template, g, best.schedule, best.exact, self.env)
         raise self._refusal(task, wanted)
 
     def _shared(self, found: list[Option], wanted: Wanted) -> Option:
@@ -255,11 +272,11 @@ class Chooser:
             limit = limits[-1] if limits else "no template can follow it"
             return BadValue(f"schedule: {given} cannot work here: {limit}; {works} would")
 
-        for name in sorted(wanted, key=lambda k: k not in ("cluster", "resident", "hold")):
+        for name in sorted(wanted, key=lambda k: k.partition(":")[0] not in _SUSPECTS):
             others = {k: v for k, v in wanted.items() if k != name}
             fastest: dict[object, Option] = {}
             for option in self.ranked(task, others):
-                fastest.setdefault(option.directives[name], option)
+                fastest.setdefault(option.directives.get(name), option)
             for value, option in fastest.items():
                 if allows(name, value) and self.ranked(task, {**others, name: value}):
                     return refusal(show(name, wanted[name]), show(name, value), option)

@@ -270,7 +270,7 @@ class Estimate:
             warps=math.ceil(resident * g.threads / WARP / 4) * 4 / resident,
             resident_warps=resident * g.threads / WARP,
             bytes=elements * self.element_bytes,
-            reread=elements * held * (fetches - 1),
+            reread=elements * (template.bytes_in(g, "memory") / width) * (passes - 1),
             cached=cached,
             side=2 * once + 2 * by_each * partials,
             tile_bytes=share * (self.element_bytes + held * (fetches - 1)),

@@ -36,6 +36,8 @@ class Geometry(NamedTuple):
     resident: int = 1  # blocks on one SM
     persistent: bool = False  # the grid is one resident wave, whose blocks take tile after tile
     reuses_held: bool = False  # the block's all-reduce takes the shared memory of the held data
+    # Where each full-size operand waits, if they differ. `hold` is then "shared" if any does there.
+    places: tuple[str, ...] = ()
 
 
 class Grid(NamedTuple):

@@ -26,6 +26,7 @@ class Kernel:
     template: Template
     geometry: Geometry
     schedule: Schedule
+    exact: Schedule  # as `Option.exact`
     parts: Dim
     workers: Dim
     sets: Expr  # of `parts` blocks each
@@ -59,9 +60,15 @@ class Kernel:
         once = self.chunks == 1 and len(self.work.passes) == 1
         return "registers" if self.geometry.hold == "memory" and once else self.geometry.hold
 
+    @cached_property
+    def places(self) -> dict[Term, str]:
+        """Where each full-size operand waits."""
+        return self.template.places(self.geometry._replace(hold=self.hold))
+
     def reads_ahead(self, load: Term) -> bool:
-        arrives = self.hold == "registers" or (self.hold == "shared" and len(self.work.passes) > 1)
-        return arrives and self.parts == 1 and load in self.vectors.full
+        place = self.places.get(load)
+        arrives = place == "registers" or (place == "shared" and len(self.work.passes) > 1)
+        return arrives and self.parts == 1
 
     @property
     def overwrites_others_data(self) -> bool:
@@ -86,7 +93,10 @@ class Kernel:
     @property
     def rereads(self) -> list[Access]:
         """The full-size loads that a later pass makes again."""
-        full, passes = self.vectors.full * (self.geometry.hold == "memory"), self.work.passes
+        full, passes = (
+            [t for t, place in self.places.items() if place == "memory"],
+            self.work.passes,
+        )
         return [t.attr for t in full for _ in range(sum(t in each.terms for each in passes) - 1)]
 
     @property
@@ -141,7 +151,7 @@ class Kernel:
 
 
 def planned_kernel(
-    task: Task, template: Template, g: Geometry, schedule: Schedule, env: ShapeEnv
+    task: Task, template: Template, g: Geometry, schedule: Schedule, exact: Schedule, env: ShapeEnv
 ) -> Kernel:
     """Fill in the numbers that follow the sizes."""
     mapping, span = template.work.mapping, template.span(g)
@@ -159,7 +169,7 @@ def planned_kernel(
         chunks = env.define("chunk count", ceil_div(positions, mul(parts, g.lanes * g.unroll)))
     even = g.hold == "shared" and template.elements >= _LARGE and env.multiple_of(length, span)
     gang = _gang_buffers(template, g, grid.sets, parts, env) if g.merge_via == "gang" else ()
-    return Kernel(template, g, schedule, parts, workers, grid.sets, chunks, even, gang)
+    return Kernel(template, g, schedule, exact, parts, workers, grid.sets, chunks, even, gang)
 
 
 def gang_words(template: Template) -> int:

@@ -11,7 +11,7 @@ from normc.ir.sizes import Expr, add, ceil_div, mul
 from normc.passes.access import Access, Buffer, disjoint
 from normc.passes.task import Task
 from normc.schedules.kernel import Kernel
-from normc.schedules.schedule import Schedule, choices
+from normc.schedules.scopes import Request
 
 _MOST_KERNELS = 16
 
@@ -34,13 +34,14 @@ def blocks(kernels: Sequence[Kernel]) -> Expr:
     return mul(ceil_div(total, first.parts), first.parts) if fills else total
 
 
-def suiting(previous: Kernel, task: Task, schedule: Schedule) -> Schedule | None:
-    """`schedule` with the block size that would let the task's kernel join `previous`, if any."""
-    free = "threads" not in choices(schedule) and not previous.gang
+def suiting(previous: Kernel, task: Task, request: Request) -> Request | None:
+    """`request` with the block size that would let the task's kernel join `previous`, if any."""
+    free = "threads" not in {**request.binding, **request.preferred} and not previous.gang
     joins = (
         free and _writes_beside(previous.work.task, task) and _independent(previous.work.task, task)
     )
-    return schedule.threads(previous.geometry.threads) if joins else None
+    preferred = {"threads": previous.geometry.threads, **request.preferred}
+    return request._replace(preferred=preferred) if joins else None
 
 
 def _can_join(group: Sequence[Kernel], kernel: Kernel) -> bool:

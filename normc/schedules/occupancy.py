@@ -50,7 +50,7 @@ def _sized(template: Template, wanted: Wanted, g: Geometry) -> Geometry | str:
         return g._replace(resident=wanted.get("resident", most))
 
     g = settled(g)
-    if template.weight_words and template.unrolls_fully(g.hold):
+    if template.weight_words and template.unrolls_fully(g):
         preloading = settled(g._replace(preloads=True))
         g = preloading if _worth_preloading(template, preloading) else g
     launched = template.launched(g)

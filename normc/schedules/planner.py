@@ -25,7 +25,6 @@ class Planned(Protocol):
 
 
 K = TypeVar("K", bound=Planned)
-COPYING = -1  # the index of kernels that follow all the regions
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Position:
 
     region: int
     index: int
+    copies: bool = False  # it follows all the regions, and counts among the last one's kernels
 
 
 def plan(
@@ -48,6 +48,7 @@ def plan(
         for access in task.loads:
             reads.setdefault(access.buffer, []).append((number, access))
     copies: list[Store] = []
+    counts = [0] * len(regions)
 
     def must_wait(kernel: K, store: Store, region: int) -> bool:
         access, target = store.access, store.access.buffer.alias or store.access.buffer
@@ -59,9 +60,9 @@ def plan(
         return any(not disjoint(load, access) for load in later) or _races(kernel, store, target)
 
     def kernels(task: Task, region: int, guarded: bool) -> Iterator[tuple[Position, K]]:
-        position = 0
         while task.stores:
-            kernel = choose(task, Position(region, position))
+            position = Position(region, counts[region], copies=not guarded)
+            kernel = choose(task, position)
             made = kernel.work.task.stores if guarded else ()
             if early := {store.access.buffer for store in made if must_wait(kernel, store, region)}:
                 stores = (
@@ -69,15 +70,15 @@ def plan(
                 )
                 task = Task(tuple(stores))
                 continue
-            yield Position(region, position), kernel
-            task, position = kernel.work.rest, position + 1
+            yield position, kernel
+            task = kernel.work.rest
+            counts[region] += 1
 
     for region, task in enumerate(regions):
         yield from kernels(task, region, guarded=True)
     plain = Task(tuple(copy for copy in copies if not copy.access.lookup))
     for task in (plain, *(Task((copy,)) for copy in copies if copy.access.lookup)):
-        for position, kernel in kernels(task, len(regions) - 1, guarded=False):
-            yield replace(position, index=COPYING), kernel
+        yield from kernels(task, len(regions) - 1, guarded=False)
 
 
 def _races(kernel: Planned, store: Store, target: Buffer) -> bool:

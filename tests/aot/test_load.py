@@ -133,8 +133,8 @@ def test_line_endings_and_spacing_do_not_matter(folder):
         ("manifest.json", lambda data: data.replace(b"128", b"129"), "match its checksum"),
         (
             "manifest.json",
-            lambda data: data.replace(b'n": 1', b'n": 4'),
-            "version 4.*upgrade normc",
+            lambda data: data.replace(b'n": 1', b'n": 5'),
+            "version 5.*upgrade normc",
         ),
         ("sm_90/0_first.cubin", None, "is damaged: sm_90/0_first.cubin: No such file"),
         ("sm_90/0_first.cubin", lambda data: data[:-1], "0_first.cubin does not match"),

@@ -31,6 +31,9 @@ VALUES = {
     "unroll": [1, 2, 3, 8, 16],
     "resident": [1, 2, 6],
     "persistent": [False, True],
+    "lanes": [1, 8, 24, 64],
+    "combine": [False, True],
+    "hold:x": ["registers", "shared", "memory"],
 }
 
 
@@ -67,7 +70,7 @@ def planner(name, symbolic=False, backward=False, batch_invariant=False):
     return plan, problem.values
 
 
-def observed(step, values):
+def observed(step, values, later=()):
     """Each directive's value, read from the launch and the code. Comments play no part."""
     body = re.sub(
         r"//.*", "", step.code.source.partition('extern "C"')[2].partition("// Helpers")[0]
@@ -90,15 +93,25 @@ def observed(step, values):
         "gang": gang,
         "split": 1 if cluster * gang > 1 else int(parts) if parts.isdecimal() else None,
         "persistent": "++iteration" in body,
+        "lanes": constants["LANES"],
+        "combine": any(other.role == "combine" for other in later[:1]),
         "hold": "shared" if "struct Held" in body else None,
         "rereads": loads > 1 and passes > 1 and "struct Held" not in body,
     }
 
 
-def assert_binds(schedule, step, values):
-    seen, wanted = observed(step, values), dict(choices(schedule))
+def assert_binds(schedule, steps, values):
+    """To the first of `steps`."""
+    step, *later = steps
+    seen, wanted = observed(step, values, later), dict(choices(schedule))
+    if (place := wanted.pop("hold:x", None)) and step.role != "map":
+        assert ("x_data[THREADS][VECTOR]" in step.code.source) == (place == "shared")
+        wanted.pop("hold", None)
+    if not wanted.get("combine"):  # one may follow to finish sums that are not partial
+        seen["combine"] &= "workers" in step.code.source or seen["split"] != 1
     if step.role == "map":
         wanted = {k: wanted[k] for k in wanted.keys() - {"hold", "cluster", "split", "gang"}}
+        wanted.pop("combine", None)
         wanted.pop("template", None)
     if wanted.get("template") == "persistent":
         assert "workers" in step.code.source
@@ -119,27 +132,43 @@ def test_a_random_schedule_binds_or_is_offered_a_value_that_does(seed):
     try:
         steps = plan(schedule)
     except BadValue as error:
-        refusal = re.fullmatch(r"schedule: (.+) cannot work here: .+; (.+) would", str(error))
+        if "can hold are []" in str(error):  # a map holds nothing
+            return
+        refusal = re.match(r"schedule: (.+) cannot work here: .+; (.+) would", str(error))
         given, offer = refusal.groups()
         assert given in repr(schedule)
         schedule = eval(offer if "Schedule" in offer else f"{schedule}.{offer}", vars(nc))
         steps = plan(schedule)
-    assert_binds(schedule, steps[0], values)
+    assert_binds(schedule, steps, values)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_random_schedule_for_a_later_kernel_binds_or_is_refused(seed):
+    rng = random.Random(seed)
+    plan, values = planner(rng.choice(["long", "columns"]), symbolic=rng.random() < 0.3)
+    names = rng.sample(["threads", "rows", "vectorize", "unroll", "resident", "lanes"], 2)
+    own, index = scheduled(S, **{n: rng.choice(VALUES[n]) for n in names}), rng.randint(1, 2)
+    try:
+        steps = plan(S.split(3).combine(True).kernel(index, own))
+    except BadValue as error:
+        assert re.search(rf"cannot work here: .+ would \(in kernel {index} of region 0", str(error))
+    else:
+        assert_binds(own, steps[index:], values)
 
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("name", ["rows", "ragged", "long", "columns", "turned", "map"])
 def test_a_printed_schedule_gives_its_kernel_again(name, backward):
     plan, values = planner(name, backward=backward)
-    lead = plan(S)[0]
-    assert_binds(lead.schedule, lead, values)
+    lead, *later = plan(S)
+    assert_binds(lead.schedule, [lead, *later], values)
     assert plan(lead.schedule)[0].code == lead.code
 
 
 def test_an_unroll_that_is_too_short_for_registers_holds_the_row_elsewhere():
     plan, values = planner("rows")
     schedule = S.threads(128).rows(1).unroll(2)
-    assert_binds(schedule, plan(schedule)[0], values)
+    assert_binds(schedule, plan(schedule), values)
     with pytest.raises(BadValue, match=r"cannot work here: the kernel needs unroll\(\d+\)"):
         plan(schedule.hold("registers").cluster(1))
 

@@ -103,9 +103,27 @@ class Template(ABC):
         on_chip = ["registers", "shared"] if self.held_bytes else ["registers"]
         return ["memory"] if self.streams else [*on_chip, "memory"]
 
-    def unrolls_fully(self, hold: str) -> bool:
+    def places(self, g: Geometry) -> dict[Term, str]:
+        """Where each full-size operand waits."""
+        full = self.vectors.full
+        return dict(zip(full, g.places or [g.hold] * len(full), strict=True))
+
+    def bytes_in(self, g: Geometry, place: str) -> int:
+        """Of one vector of each operand that waits there."""
+        if not g.places:
+            return self.held_bytes * (g.hold == place)
+        return self.vectors.bytes_of([t for t, at in self.places(g).items() if at == place])
+
+    def words_in(self, g: Geometry, place: str) -> int:
+        """The registers that those vectors take."""
+        if not g.places:
+            return self.held_words * (g.hold == place)
+        loads = (term for term, at in self.places(g).items() if at == place)
+        return sum(max(self.vectors.bytes_of([term]) // 4, 1) for term in loads)
+
+    def unrolls_fully(self, g: Geometry) -> bool:
         """Whether registers keep something for each of a thread's vectors."""
-        return hold == "registers"
+        return g.hold == "registers" or "registers" in g.places
 
     def variations(self, g: Geometry, wanted: Wanted) -> list[Geometry | str]:
         """`g` with blocks that take one tile each, or tile after tile. A str is a broken limit."""
@@ -128,7 +146,7 @@ class Template(ABC):
             return f"{device.chip} has clusters of at most {device.max_cluster} block(s)"
         if g.lanes * self.step < (size := max(self.vectors.segment_sizes.values(), default=0)):
             return f"a maximum over {size} elements needs {size // self.step} lanes along a row"
-        if not self.unrolls_fully(g.hold):
+        if not self.unrolls_fully(g):
             return None
         words = g.unroll * g.chunks * self.kept_words(g)
         if words > device.held_words or g.chunks > 1 or g.unroll > _MAX_UNROLL:
@@ -224,7 +242,7 @@ class Template(ABC):
 
     def kept_words(self, g: Geometry) -> int:
         """The registers that each vector takes for the whole of a row."""
-        return self.held_words * (g.hold == "registers")
+        return self.words_in(g, "registers")
 
     @cached_property
     def _working_words(self) -> int:
@@ -245,8 +263,8 @@ class Template(ABC):
 
     def registers(self, g: Geometry) -> int:
         """An estimate, which decides how many blocks the compiler is told to leave room for."""
-        in_flight = 1 if g.hold == "shared" and not self.vectors.transposes else g.unroll
-        words = self._working_words + in_flight * self.held_words
+        singly = 0 if self.vectors.transposes else self.words_in(g, "shared")
+        words = self._working_words + singly + g.unroll * (self.held_words - singly)
         words += g.unroll * (g.preloads * self.weight_words + (self.vectors.width == 1))
         words += 8 * (g.persistent or g.merge_via == "gang")  # for the loop over tiles or tickets
         return words + 4 * (not self.static) + SPARE_REGISTERS[len(self.spilled)]
@@ -289,7 +307,7 @@ class Template(ABC):
 
     def held_memory(self, g: Geometry, chunks: Expr) -> Expr:
         """The bytes that follow the tables."""
-        return mul(self.held_bytes * g.unroll * g.threads * (g.hold == "shared"), chunks)
+        return mul(self.bytes_in(g, "shared") * g.unroll * g.threads, chunks)
 
     def shared_bytes(self, g: Geometry, chunks: Expr | None = None) -> tuple[int, Expr]:
         """Of the tables, and of what follows them."""

@@ -63,7 +63,7 @@ class Column(Template):
         reduces_once = len(self.aggregates) == 2 and not self.aggregates[1]
         held = super().held_memory(g, g.chunks)
         assert isinstance(held, int)
-        fits = reduces_once and held >= self._exchange_bytes(g)
+        fits = reduces_once and not g.places and held >= self._exchange_bytes(g)
         return g._replace(reuses_held=True) if fits else None
 
     def held_memory(self, g: Geometry, chunks: Expr) -> Expr:

@@ -29,7 +29,7 @@ class Persistent(Row):
     def holds(self) -> list[str]:
         return [place for place in super().holds() if place != "memory"]
 
-    def unrolls_fully(self, hold: str) -> bool:
+    def unrolls_fully(self, g: Geometry) -> bool:
         return True
 
     def variations(self, g: Geometry, wanted: Wanted) -> list[Geometry | str]:
