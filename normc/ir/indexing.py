@@ -149,6 +149,20 @@ def scatter(cache: Value, slots: Value, values: Operand) -> None:
     aliasing.write(cache, pieces.scattered(cache, rows.astype(cache._node.dtype), slots), "scatter")
 
 
+def put(table: Value, index: Value, values: Value, axis: int) -> None:
+    """As `scatter` along any axis, but as in torch, a negative index counts from the end."""
+    rank, shape = index.ndim, table._node.shape
+    rows = table.permute(axis, *(i for i in range(table.ndim) if i != axis))
+    index = rows._index(index, "index")
+    values = operators.stored(
+        values, (*shape[:axis], *index._node.shape, *shape[axis + 1 :]), table, "x[index] = y"
+    )
+    values = values.permute(
+        *range(axis, axis + rank), *range(axis), *range(axis + rank, values.ndim)
+    )
+    aliasing.write(rows, pieces.scattered(rows, values, index, pieces.WRAPS), "x[index] = y")
+
+
 @checks_keywords
 def rope(x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
     """Rotary position embedding of the first `2 * cos.shape[-1]` features, in x's dtype.

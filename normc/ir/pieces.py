@@ -14,6 +14,8 @@ from normc.ir.ops import Traced
 from normc.ir.program import Node
 from normc.ir.sizes import Dim, Shape, always_at_most, minus, plus
 
+WRAPS = True  # the `attr` of a scatter whose negative indices count from the end
+
 
 class Cut(NamedTuple):
     axis: int
@@ -142,9 +144,9 @@ def placed(base: Traced, taken: Sequence[Cut], new: Traced, replaced: list[Trace
     return base
 
 
-def scattered(table: Traced, values: Traced, index: Traced) -> Traced:
+def scattered(table: Traced, values: Traced, index: Traced, attr: object = None) -> Traced:
     args = (table._node, values._node, index._node)
-    return table._graph._add(Node("scatter", args, args[0].shape, args[0].dtype))
+    return table._graph._add(Node("scatter", args, args[0].shape, args[0].dtype, attr))
 
 
 def gathered(table: Traced, index: Traced) -> Traced:

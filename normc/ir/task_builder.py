@@ -87,8 +87,13 @@ class TaskBuilder(Protocol):
     def load(self, memory: Memory) -> Lowered:
         """The array in `memory`, with axes of its own."""
 
-    def store(self, value: Lowered, memory: Memory, index: Node | None = None) -> None:
-        """Write to strided memory; with an `index`, to those places along its first dimension."""
+    def store(
+        self, value: Lowered, memory: Memory, index: Node | None = None, skips: bool = True
+    ) -> None:
+        """Write to strided memory; with an `index`, to those places along its first dimension.
+
+        A negative index is left out if it `skips`, and otherwise counts from the end.
+        """
 
     def window(
         self, value: Lowered, axis: int, start: Dim, step: int, count: Dim

@@ -416,13 +416,15 @@ class _Lowering:
         dims = tuple(tuple(var for var, _ in dim) for dim in steps)
         return self.value(dims, lambda: self.pool.load(self.access(place)), place=place)
 
-    def store(self, value: _Value, memory: Memory, index: Node | None = None) -> None:
+    def store(
+        self, value: _Value, memory: Memory, index: Node | None = None, skips: bool = True
+    ) -> None:
         if index is None:
             place = Place.over(value.dims, memory)
         else:
             rank = len(index.shape)
             place = Place.over(value.dims[rank:], memory._replace(runs=memory.runs[1:]))
-            place = replace(place, lookup=self.lookup(index, value.dims[:rank], memory, skips=True))
+            place = replace(place, lookup=self.lookup(index, value.dims[:rank], memory, skips))
         self.store_at(value, place)
 
     def follow_reduction(self, value: _Value) -> None:

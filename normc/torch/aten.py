@@ -164,8 +164,10 @@ def _sliced(shape: Any, cuts: Sequence[tuple[int, Any, int, Any]], x: Tensor) ->
     return x
 
 
-def _scattered(shape: Any, attr: None, table: Tensor, values: Tensor, index: Tensor) -> Tensor:
+def _scattered(shape: Any, wraps: Any, table: Tensor, values: Tensor, index: Tensor) -> Tensor:
     """What is skipped goes to a spare row, and an index that is too large still raises."""
+    if wraps:
+        return table.index_put((index,), values)
     rows = table.shape[0]
     index = torch.where(index < 0, rows, index + (index >= rows))
     return torch.cat([table, table[:1]]).index_put((index,), values)[:rows]

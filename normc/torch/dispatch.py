@@ -83,7 +83,7 @@ def _exported_kernel(*given: Any) -> Any:
 
 
 def _without_autocast(node: Node, x: Any) -> Any:
-    """A program that was exported in float32 gets 16 bits from a matmul that runs under autocast."""
+    """A program that was exported in float32 gets 16 bits from a matmul under autocast."""
     narrow = node.dtype is FLOAT32 and getattr(x, "dtype", None) in (torch.float16, torch.bfloat16)
     return x.float() if narrow and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu") else x
 

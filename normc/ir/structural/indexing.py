@@ -148,7 +148,10 @@ class Gather(Structural, name="gather"):
 
 
 class Scatter(Structural, name="scatter"):
-    """Of (table, values, index): the table with these rows replaced. It skips negative ones."""
+    """Of (table, values, index): the table with these rows replaced.
+
+    It skips a negative index, unless its `attr` is `pieces.WRAPS`.
+    """
 
     copies = True
 
@@ -162,15 +165,19 @@ class Scatter(Structural, name="scatter"):
     def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
         table, values, index = arrays
         _check(index[index >= len(table)], len(table))
-        table = table.copy()
-        table[index[index >= 0]] = values[index >= 0]
+        table, kept = table.copy(), (index >= 0) | bool(node.attr)
+        _check(index[kept & (index < -len(table))], len(table))
+        table[index[kept]] = values[kept]
         return table
 
     def gradients(self, node: Node) -> _Rules:
         def of_table(g: Traced, y: Traced, table: Traced, values: Traced, index: Traced) -> Traced:
-            return pieces.scattered(g, g._graph._zeros(values._node.shape, g._node.dtype), index)
+            zeros = g._graph._zeros(values._node.shape, g._node.dtype)
+            return pieces.scattered(g, zeros, index, node.attr)
 
         def of_values(g: Traced, y: Traced, table: Traced, values: Traced, index: Traced) -> Traced:
+            if node.attr:
+                return g[index]
             kept = (index >= 0)._reshape((*index._node.shape, *[1] * (g.ndim - 1)))
             return kept._apply("where", g[index._apply("at_least", 0)], 0)
 
@@ -184,7 +191,7 @@ class Scatter(Structural, name="scatter"):
 
     def overlay(self, b: TaskBuilder, node: Node, memory: Memory) -> None:
         if values := b.lowered(node.args[1]):
-            b.store(values, memory, node.args[2])
+            b.store(values, memory, node.args[2], skips=not node.attr)
 
     def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         memory = b.temporary(node, "an array is read after a scatter into it")

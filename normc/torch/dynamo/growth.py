@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from normc.torch import fakes
 from normc.torch.dynamo import nodes, views
+from normc.torch.dynamo.assignments import assignment
 from normc.torch.dynamo.nodes import elements, example, is_cast, op_of, operand, size_in_bytes
 from normc.torch.dynamo.regions import Region
 from normc.torch.dynamo.rules import ARITHMETIC_RULES, BY_CHANNEL, GATHERS, JOINS, RULES
@@ -37,10 +38,11 @@ def _grown(norm: Node) -> Region:
         # An op that spreads its operand over more elements would make a second kernel.
         spreads = elements(user) > max(map(elements, results)) and op_of(user) not in JOINS
         known = nodes.is_plain(user) or views.is_split(user)
-        if not known or spreads or not (larger := region.extended(user)):
+        writes = assignment(user) is not None
+        if not (writes or (known and not spreads)) or not (larger := region.extended(user)):
             continue
-        region = _with_operands(larger, user, spill=bool(kind_of_norm(user)))
-        results.add(user)
+        region = larger if writes else _with_operands(larger, user, spill=bool(kind_of_norm(user)))
+        results |= set() if writes else {user}
         if region.has_place and (cost := _cost(region, results)) <= least:
             best, least = region, cost
     return best

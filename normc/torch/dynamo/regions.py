@@ -17,6 +17,7 @@ from torch.fx import Node
 
 from normc.ir.graph import finish
 from normc.torch.dynamo import nodes
+from normc.torch.dynamo.assignments import assignment
 from normc.torch.dynamo.nodes import elements, example, op_of
 from normc.torch.dynamo.translation import Translation, Unsupported, kind_of_norm
 from normc.torch.dynamo.views import is_bitcast, is_view, operands
@@ -39,10 +40,12 @@ class Region:
         for node in reversed(self.members):
             if not is_view(node) or self.inner.issuperset(node.users):
                 self.inner.add(node)
-        computed = [node for node in self.members if not is_view(node)]
+        self.writes = [node for node in self.members if assignment(node)]
+        computed = [n for n in self.members if not is_view(n) and n not in self.writes]
         self.outputs = [n for n in computed if not (n.users and self.inner.issuperset(n.users))]
         self.translation = Translation(self.members)
-        readers = [user for node in self.outputs for user in node.users if user not in self.inner]
+        users = (user for node in (*self.outputs, *self.writes) for user in node.users)
+        readers = [user for user in users if user not in self.inner]
         self.before = min([*readers, self.members[-1].next])
         self._check()
         if any(is_distributed(example(node)) for node in self.translation.inputs):
@@ -73,12 +76,14 @@ class Region:
         read = nodes.storages(inputs, self.members)
         updated = self.translation.updated
         written = nodes.storages(updated)
-        readers = [n for n in self.members if nodes.storages(n.all_input_nodes) & written]
-        if len(readers) > 1 or nodes.storages([n for n in inputs if n not in updated]) & written:
-            raise Unsupported("it reads the running statistics that it updates")
+        statistics = written - nodes.storages([*map(nodes.operand, self.writes)])
+        readers = [n for n in self.members if nodes.storages(n.all_input_nodes) & statistics]
+        others = nodes.storages([n for n in inputs if n not in updated])
+        if len(readers) > 1 or others & written or len(written) < len(updated) * bool(self.writes):
+            raise Unsupported("it reads the running statistics or other memory that it updates")
         node = self.members[0]
         while (node := node.next) < self.members[-1]:
-            if node in self.inner or not (written or _has_effects(node)):
+            if node in self.inner or not (written or _has_effects(node)) or is_view(node):
                 continue
             if (
                 nodes.is_opaque(node)
@@ -93,7 +98,7 @@ class Region:
 
         translation, tensors = self.translation, [*map(example, self.translation.inputs)]
         if translation.seed_place is not None or translation.updated:
-            raise Unsupported("it has dropout or running statistics on DTensors")
+            raise Unsupported("it has dropout, writes or running statistics on DTensors")
         if not all(is_distributed(x) and x.device_mesh == tensors[0].device_mesh for x in tensors):
             raise Unsupported("it takes DTensors of one mesh beside other tensors")
         graph = copy.copy(translation.graph)
@@ -147,6 +152,8 @@ def collapse(region: Region) -> Node:
             result = graph.call_function(operator.getitem, (call, i))
             result.meta = nodes.result_meta(output)
             output.replace_all_uses_with(result, lambda user: user not in region.inner)
+    for write in region.writes:
+        write.replace_all_uses_with(nodes.operand(write))
     for node in sorted(region.inner, reverse=True):
         graph.erase_node(node)
     return call

@@ -27,6 +27,7 @@ from normc.ir.dtypes import (
 from normc.ir.graph import Graph, Value
 from normc.torch import fakes, functional, private
 from normc.torch.dynamo import nodes, traced, views
+from normc.torch.dynamo.assignments import Assignment, assignment
 from normc.torch.dynamo.nodes import example, is_call, is_cast, op_of, operand
 from normc.torch.dynamo.rules import (
     ARITHMETIC_RULES,
@@ -78,7 +79,10 @@ class Translation:
             self._equate_sizes(node)
         for node in members:
             try:
-                self.values[node] = self._typed(node, self._translate(node))
+                if write := assignment(node):
+                    self.values[node] = self._assign(node, write)
+                else:
+                    self.values[node] = self._typed(node, self._translate(node))
             except NormcError as error:
                 raise Unsupported(str(error)) from None
         if len({example(node).device for node in self.inputs}) > 1:
@@ -89,7 +93,8 @@ class Translation:
         return [n for n in self.inputs if self.graph._state(self.values[n]) in self.graph._updates]
 
     def _check(self, node: Node) -> None:
-        tensors = [n for n in (node, *operands(node)) if not views.is_split(n)]
+        write = assignment(node)
+        tensors = [n for n in (node, *operands(node))[bool(write) :] if not views.is_split(n)]
         for tensor in tensors:
             value = example(tensor)
             if "normc_reshaped" in tensor.meta:
@@ -104,8 +109,20 @@ class Translation:
                 or value.device != example(tensors[0]).device
             ):
                 raise Unsupported(f"it takes a tensor on {value.device}")
-        if nodes.is_in_place(node) and "normc_pure" not in node.meta:
+        if nodes.is_in_place(node) and "normc_pure" not in node.meta and not write:
             raise Unsupported("it writes to memory that others read")
+
+    def _assign(self, node: Node, write: Assignment) -> Value:
+        target = self._value(operand(node), "x")
+        if operand(node) not in self.inputs:
+            raise Unsupported("it writes to memory that others read")
+        new = self._value(write.source, "x") if write.source else self._translate(node)
+        new = _cast(new, target._node.dtype)
+        if (axis := write.axis) is None:
+            target[tuple(map(_fixed, write.index))] = new
+        else:
+            indexing.put(target, self._value(write.index[axis], "index"), new, axis)
+        return target
 
     def _typed(self, node: Node, result: Any) -> Any:
         """`result` in the node's dtype. Its sizes come to stand for those of Dynamo's."""
@@ -114,6 +131,7 @@ class Translation:
         for size, found in zip(example(node).shape, result.shape, strict=True):
             self._size(size, found)
         dtype, own = as_dtype(example(node).dtype), result._node
+        result = result if is_view(node) else Value(self.graph, own)  # a later write is not seen
         if dtype in ARITHMETIC:
             return result._retype(dtype)
         if own.dtype is not dtype and not own.weak:
