@@ -13,15 +13,15 @@ from normc.torch.dynamo.signatures import bind
 
 
 class Assignment(NamedTuple):
-    """`operand(node)[index] = source`. Without a source, the node is arithmetic in place."""
+    """`operand(node)[key] = source`. Without a source, the node is arithmetic in place."""
 
-    index: tuple[Any, ...]
+    key: tuple[Any, ...]
     source: Any
 
     @property
     def axis(self) -> int | None:
-        """The place in `index` of a tensor of positions. Whole slices stand round it."""
-        return next((i for i, item in enumerate(self.index) if nodes.is_plain(item)), None)
+        """The place in `key` of a tensor of positions. Whole slices stand round it."""
+        return next((i for i, item in enumerate(self.key) if nodes.is_plain(item)), None)
 
 
 def assignment(node: Node) -> Assignment | None:
@@ -51,6 +51,6 @@ def assignment(node: Node) -> Assignment | None:
     if found.axis is None:
         return found
     # Of two writes to one place, torch promises the last only in its deterministic mode.
-    others = [item for i, item in enumerate(found.index) if i != found.axis]
+    others = [item for i, item in enumerate(found.key) if i != found.axis]
     only_slices = all(isinstance(item, slice) and item == whole for item in others)
     return found if only_slices and not torch.are_deterministic_algorithms_enabled() else None

@@ -119,9 +119,9 @@ class Translation:
         new = self._value(write.source, "x") if write.source else self._translate(node)
         new = _cast(new, target._node.dtype)
         if (axis := write.axis) is None:
-            target[tuple(map(_fixed, write.index))] = new
+            target[tuple(map(_fixed, write.key))] = new
         else:
-            indexing.put(target, self._value(write.index[axis], "index"), new, axis)
+            indexing.put(target, self._value(write.key[axis], "index"), new, axis)
         return target
 
     def _typed(self, node: Node, result: Any) -> Any:
