@@ -34,8 +34,10 @@ class Coverage:
     options: Options
     make_variant: Callable[..., Variant]
 
-    def variants(self, given: Sequence[Values], spread: int) -> list[Variant]:
-        """In the order in which a call tries them.
+    def variants(
+        self, given: Sequence[Values], spread: int, best: Callable[[Values], Schedules]
+    ) -> list[Variant]:
+        """In the order in which a call tries them. `best` has the schedule for each of `given`.
 
         The guards of a class are the answers that planned it, so any size that passes them gets
         the very kernels that `compile` would give it. A plan relies only on the answers that were
@@ -47,14 +49,17 @@ class Coverage:
         # A sample must get the same kernels in any batch, so then a class takes every batch.
         unknown = _batch_symbols(program) if self.options.batch_invariant else set()
 
-        def cover(values: Values) -> None:
+        def cover(values: Values, tuned: bool = False) -> None:
             if all(values.values()) and not any(known.accepts(values) for known in classes):
                 told = {name: n for name, n in values.items() if name not in unknown}
                 variant = self._plan(program, self.layouts, told, schedule)
+                if tuned and (winner := best(values)) != schedule:  # it keeps to its own class
+                    won = self._plan(program, self.layouts, told, winner)
+                    variant = replace(won, guards=(*won.guards, *variant.guards))
                 classes[_guarded(variant, program, ())] = _largest(program, values)
 
         for values in given:
-            cover(values)
+            cover(values, tuned=bool(self.options.tune))
         wanted = len(classes) + spread
         for values in itertools.takewhile(lambda _: len(classes) < wanted, _probes(program)):
             with suppress(BadValue):  # the schedule cannot work at these sizes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from normc.aot import manifest
@@ -12,7 +13,8 @@ from normc.aot.bundle import Build, Bundle, row_stride, signature
 from normc.aot.coverage import Coverage
 from normc.aot.folder import as_folder, check_replaceable, publish
 from normc.api import binding
-from normc.api.options import check_options, check_program
+from normc.api.options import Options, Tune, check_options, check_program, tuner
+from normc.compiler.builder import Builder
 from normc.compiler.problem import from_hints, shape_of
 from normc.compiler.targets import TARGETS, Toolchain
 from normc.errors import BadType, BadValue
@@ -22,7 +24,7 @@ from normc.ir.program import Program
 from normc.ir.symbolic import as_int
 from normc.runtime.launch import build_all
 from normc.schedules.device import Device
-from normc.schedules.schedule import Schedule
+from normc.schedules.schedule import Schedule, Schedules
 
 DEFAULT_TARGETS = ("sm_80", "sm_90")
 DEFAULT_SPREAD = 32
@@ -36,6 +38,7 @@ def export(
     sizes: Mapping[str, int] | Sequence[Mapping[str, int]] = (),
     spread: int = DEFAULT_SPREAD,
     schedule: Schedule | Sequence[Schedule] | None = None,
+    tune: Tune = False,
     batch_invariant: bool = False,
     row_strides: Sequence[str] = (),
 ) -> Path:
@@ -45,15 +48,18 @@ def export(
     stay symbolic. Each of `sizes`, and up to `spread` more classes of common sizes, get the kernels
     that `compile` would give them; all other sizes share general ones, which keep to
     `schedule` too. The inputs in `row_strides` may have gaps between the rows of their first axis.
+    `tune` times schedules for each of `sizes`, which needs the target's own chip.
     """
     from normc.aot import launcher  # brings in jinja2, which is slow
 
     program, folder = finish(graph), as_folder(path)
-    options = check_program(program, check_options(None, schedule, False, batch_invariant))
+    options = check_program(program, check_options(None, schedule, tune, batch_invariant))
     listed = sizes if isinstance(sizes, list | tuple) else [sizes]
     given = [binding.example_sizes(program, values) for values in listed]
     if (spread := as_int(spread, "spread")) < 0:
         raise BadValue(f"spread: got {spread}, expected 0 or more")
+    if options.tune and program.symbols and not given:
+        raise BadValue("tune: got no `sizes`, expected those to time the schedules at")
     toolchains = _toolchains(targets)
     strided = _strided_slots(program, row_strides)
     check_replaceable(folder)
@@ -70,7 +76,8 @@ def export(
     builds = []
     for device, toolchain in toolchains.items():
         coverage = Coverage(program, tuple(layouts), device, options, toolchain.make_variant)
-        variants = coverage.variants(given if program.symbols else [{}], spread)
+        best = partial(_best, Builder(program, toolchain, options.batch_invariant), options)
+        variants = coverage.variants(given if program.symbols else [{}], spread, best)
         codes = list(dict.fromkeys(code for variant in variants for code in variant.codes))
         built = build_all(toolchain.backend(device, None).build, codes)
         binaries = dict(zip(codes, built, strict=True))
@@ -80,6 +87,11 @@ def export(
     bundle = Bundle(name, str(program), signature(program, orders), tuple(builds), strided)
     publish(folder, manifest.write(bundle, launcher.render(bundle)))
     return folder
+
+
+def _best(builder: Builder, options: Options, values: Mapping[str, int]) -> Schedules:
+    tune, problem = tuner(options), from_hints(builder.program, values)
+    return tune(builder, problem, options.schedule) if tune else options.schedule
 
 
 def _strided_slots(program: Program, names: object) -> tuple[int, ...]:

@@ -45,6 +45,9 @@ class Loaded(Function):
     def dot(self) -> NoReturn:
         raise BadValue(f"the export {self._folder} holds no graph to draw: compile the graph")
 
+    def candidates(self) -> NoReturn:
+        raise BadValue(f"the export {self._folder} holds no graph to plan: compile the graph")
+
     def record(self, arguments: Sequence[Any], scan: object = None) -> NoReturn:
         self.derive(self.program)
 

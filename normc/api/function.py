@@ -21,7 +21,15 @@ from normc.api.calls import (
     prepare,
 )
 from normc.api.operands import Operand
-from normc.api.options import Options, check_options, check_program
+from normc.api.options import (
+    Candidate,
+    Options,
+    Tune,
+    check_options,
+    check_program,
+    narrowed,
+    tuner,
+)
 from normc.compiler.builder import Builder, Built
 from normc.compiler.problem import Problem, from_hints
 from normc.compiler.targets import TARGETS, available, default_target
@@ -44,15 +52,16 @@ def compile(
     target: str | None = None,
     schedule: Schedule | Sequence[Schedule] | None = None,
     sizes: Mapping[str, int] | None = None,
-    tune: bool = False,
+    tune: Tune = False,
     batch_invariant: bool = False,
 ) -> Function:
     """Turn `graph` into a function of its inputs.
 
     `target` is by default the GPU if there is one, and otherwise "cpu". `schedule` is one for all
     fused regions, or a list with one for each. `sizes` gives the symbols' values for the variant
-    that is built first and that `source` shows. With `batch_invariant`, a sample's bits do not
-    depend on the rest of the batch.
+    that is built first and that `source` shows. `tune` times schedules on the GPU: the planner's
+    best, or those of a list. With `batch_invariant`, a sample's bits do not depend on the rest of
+    the batch.
     """
     program = finish(graph)
     options = check_options(target, schedule, tune, batch_invariant)
@@ -202,6 +211,21 @@ class Function:
         text = explain(self.program, built.variant, built.binaries, problem.values)
         return f"{text}\n{measured(self.program, built, problem)}" if measure else text
 
+    def candidates(self) -> list[Candidate]:
+        """The schedules that add to this function's own and would work, the likely fastest first.
+
+        They are for the sizes that `explain` describes. Each decides one region's first kernel.
+        """
+        from normc.compiler.cuda import candidates
+
+        if not self._builder or self.target == "cpu":
+            return []
+        problem = self._problem()
+        device = self._builder.toolchain.limits(problem.ordinal)
+        posed = (self._builder.program, problem.layouts, problem.values, device)
+        found = candidates(*posed, self.options.schedule, self.options.batch_invariant)
+        return [Candidate(*each) for each in found]
+
     def dot(self) -> str:
         """The graph as Graphviz source, with each fused region in a box."""
         from normc.api.explain import dot
@@ -225,7 +249,7 @@ class Function:
         forward = [n.name for n in program.inputs] == [n.name for n in self.program.inputs]
         if not forward:
             part = for_backward if program.name == f"{self.program.name}_backward" else general
-            options = replace(options, schedule=part(options.schedule))
+            options = narrowed(options, part)
         return Function(program, options, limits=self._limits if forward else {})
 
     def check_writes(self, arguments: Sequence[Any]) -> None:
@@ -298,13 +322,15 @@ class Function:
     def _variant(self, problem: Problem) -> Built:
         """The one place where a function gets its kernels."""
         assert self._builder
-        if not self.options.tune or self.target == "cpu":  # it has no schedules to try
-            return self._builder.find(problem, self.options.schedule)
-        return self._builder.find(problem, self.options.schedule, hooks.tuner())
+        tune = None if self.target == "cpu" else tuner(self.options)  # it has no schedules to try
+        return self._builder.find(problem, self.options.schedule, tune)
+
+    def _problem(self) -> Problem:
+        return self._example or from_hints(self.program, self._sizes)
 
     def _shown(self) -> tuple[Built, Problem]:
         """The variant that `source`, `kernels` and `explain` describe."""
-        problem = self._example or from_hints(self.program, self._sizes)
+        problem = self._problem()
         return self._variant(problem), problem
 
     def showing(self, program: Program, arguments: Sequence[Any]) -> Function:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from normc.compiler.builder import Tuner
+from normc.schedules.schedule import Schedules
 
 tensors: Callable[[], Any]
 """A module with `TORCH`, the `Kind` of torch's tensors; `is_observed`; `are_symbolic`; and `scan`,
@@ -25,7 +25,8 @@ symbolic: Callable[[], Callable[..., tuple[Any, Any]]]
 """Takes a jit function, its arguments and `out`, in which a tracer has made sizes symbolic.
 Gives the result first."""
 
-tuner: Callable[[], Tuner]
+tuner: Callable[[], Callable[..., Schedules]]
+"""A `Tuner`. Its keyword `among` lists the schedules to try."""
 
 timer: Callable[[], Callable[..., list[float]]]
 """Takes a program, a `Built`, a `Problem` and a number of bytes. Gives the microseconds of a call

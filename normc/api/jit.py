@@ -16,7 +16,7 @@ from normc.api import hooks, operands, tracing, watching
 from normc.api.binding import bind_sizes
 from normc.api.calls import Scan, Scanner, keep, limited_inputs, own_floats
 from normc.api.function import Function
-from normc.api.options import Options, check_options
+from normc.api.options import Options, Tune, check_options
 from normc.api.tracing import (
     Array,
     Form,
@@ -70,7 +70,7 @@ def jit(  # type: ignore[misc]
     target: str | None = None,
     schedule: Schedule | Sequence[Schedule] | None = None,
     sizes: Mapping[str, int] | None = None,
-    tune: bool = False,
+    tune: Tune = False,
     batch_invariant: bool = False,
 ) -> Any:
     """Compile `function` for the arguments that it is called with. Takes `compile`'s keywords.

@@ -41,17 +41,17 @@ class Builder:
             built = self.build(problem, best)
             if best != schedule:
                 # A winner serves only the class that it won in, whatever order sizes come in.
-                guards = (*built.variant.guards, *self._plan(problem, schedule).guards)
+                guards = (*built.variant.guards, *self.plan(problem, schedule).guards)
                 built = built._replace(variant=replace(built.variant, guards=guards))
             known.append(built)
             return built
 
     def build(self, problem: Problem, schedule: Schedules) -> Built:
-        variant, device = self._plan(problem, schedule), self.toolchain.limits(problem.ordinal)
+        variant, device = self.plan(problem, schedule), self.toolchain.limits(problem.ordinal)
         backend = self.toolchain.backend(device, problem.ordinal)
         return Built(variant, build_all(backend.build, variant.codes), device)
 
-    def _plan(self, problem: Problem, schedule: Schedules) -> Variant:
+    def plan(self, problem: Problem, schedule: Schedules) -> Variant:
         device = self.toolchain.limits(problem.ordinal)
         return self.toolchain.make_variant(
             self.program, problem.layouts, problem.values, device, schedule, self.batch_invariant

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -24,7 +25,17 @@ from normc.schedules.device import Device
 from normc.schedules.geometry import Geometry
 from normc.schedules.kernel import Kernel
 from normc.schedules.layouts import Layout
-from normc.schedules.schedule import Schedule, Schedules, choices, cuts, general, scheduled
+from normc.schedules.schedule import (
+    Schedule,
+    Schedules,
+    choices,
+    cuts,
+    for_backward,
+    general,
+    numbered,
+    scheduled,
+    with_backward,
+)
 from normc.schedules.shape_env import ShapeEnv
 from normc.schedules.templates.base import SPARE_REGISTERS
 
@@ -169,6 +180,40 @@ def alternatives(
         return [own, *(scheduled(own, **choices(s)) for s in found if s != default)][:count]
 
     return [listed(*pair) for pair in zip(tasks, schedules, strict=True)]
+
+
+def candidates(
+    program: Program,
+    layouts: Sequence[Layout],
+    values: Values,
+    device: Device,
+    schedule: Schedules,
+    batch_invariant: bool,
+) -> list[tuple[Schedules, float]]:
+    """Each way to decide one region's first kernel within `schedule`, and a call's microseconds."""
+    env = ShapeEnv(values)
+    _, tasks, schedules = _scheduled(program, layouts, env, schedule, batch_invariant)
+    chooser = Chooser(env, device, batch_invariant)
+
+    def rated(task: Task, own: Schedule) -> dict[Schedule, float]:
+        request = scopes.request(own, 0, task)
+        mapping, times = chooser.choose(task, request).work.mapping, dict[Schedule, float]()
+        for option in chooser.ranked(task, request.binding, margin=math.inf):
+            # Another mapping would leave other later kernels than those that the schedule names.
+            if not any(numbered(own)) or option.estimate.template.work.mapping == mapping:
+                times.setdefault(own.kernel(0, option.exact), float(option.time))
+        return times
+
+    each = [rated(*pair) for pair in zip(tasks, schedules, strict=True)]
+    best = [next(iter(times)) for times in each]
+    least = sum(min(times.values()) for times in each)
+    found: dict[Schedules, float] = {}
+    for region, times in enumerate(each):
+        for own, time in times.items():
+            whole = (*best[:region], own, *best[region + 1 :]) if tasks[1:] else own
+            total = least + (time - times[best[region]])
+            found.setdefault(with_backward(whole, for_backward(schedule)), total)
+    return sorted(found.items(), key=lambda pair: pair[1])
 
 
 def _scheduled(

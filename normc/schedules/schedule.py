@@ -181,7 +181,8 @@ def cuts(schedule: Schedules) -> list[str]:
     return sorted({name for each in listed(schedule) for name in each._cuts})
 
 
-def kernels(schedule: Schedule) -> Mapping[int, Schedule]:
+def numbered(schedule: Schedule) -> Mapping[int, Schedule]:
+    """What it has for single kernels, by their numbers."""
     return dict(schedule._kernels)
 
 
@@ -194,6 +195,32 @@ def general(schedule: Schedules) -> Schedule:
 def for_backward(schedule: Schedules) -> Schedules:
     given = (each._backward for each in listed(schedule) if each._backward is not None)
     return next(given, general(schedule))
+
+
+def with_backward(schedule: Schedules, backward: Schedules) -> Schedules:
+    """`schedule`, with `backward` in place of whatever it gave the backward pass."""
+    plain = tuple(_with(each, _backward=None) for each in listed(schedule))
+    if isinstance(schedule, Schedule):
+        return plain[0] if backward == general(schedule) else plain[0].backward(backward)
+    return plain if backward == Schedule() else (*plain[:-1], plain[-1].backward(backward))
+
+
+def overlaid(base: Schedules, other: Schedules) -> Schedules:
+    """The directives of both. Where they differ, `other` wins."""
+    if isinstance(base, tuple) or isinstance(other, tuple):
+        count = len(base if isinstance(base, tuple) else listed(other))
+        lists = [each if isinstance(each, tuple) else (each,) * count for each in (base, other)]
+        if len(lists[1]) != count:
+            raise BadValue(f"tune: got a list of {len(lists[1])}, and `schedule` has {count}")
+        return tuple(map(_overlaid, *lists))
+    return _overlaid(base, other)
+
+
+def _overlaid(base: Schedule, other: Schedule) -> Schedule:
+    result = _with(scheduled(base, **choices(other)), _cuts=tuple(cuts((base, other))))
+    for index, own in other._kernels:
+        result = result.kernel(index, own)
+    return result if other._backward is None else result.backward(other._backward)
 
 
 def _with(base: Schedule, **fields: Any) -> Schedule:

@@ -10,7 +10,7 @@ from normc.passes.task import Task
 from normc.schedules.geometry import Wanted
 from normc.schedules.kernel import Kernel
 from normc.schedules.planner import Position
-from normc.schedules.schedule import OPERAND, Schedule, Schedules, choices, kernels, operands, show
+from normc.schedules.schedule import OPERAND, Schedule, Schedules, choices, numbered, operands, show
 
 _INHERITED = ("threads", "vectorize")  # by a region's later kernels
 
@@ -45,22 +45,22 @@ def request(schedule: Schedule, index: int, task: Task) -> Request:
 
 
 def _binding(schedule: Schedule, index: int) -> Wanted:
-    own = choices(kernels(schedule).get(index, Schedule()))
+    own = choices(numbered(schedule).get(index, Schedule()))
     return own if index else {**choices(schedule), **own}
 
 
 def check_reached(schedules: Sequence[Schedule], plan: Sequence[tuple[Position, Kernel]]) -> None:
     """Refuse a kernel's number or an operand's name that none of the regions with it has."""
     for schedule in schedules:
-        for index, own in kernels(schedule).items():
-            regions = [i for i, other in enumerate(schedules) if kernels(other).get(index) == own]
+        for index, own in numbered(schedule).items():
+            regions = [i for i, other in enumerate(schedules) if numbered(other).get(index) == own]
             most = max(place.index for place, _ in plan if place.region in regions)
             if index > most:
                 raise BadValue(
                     f"schedule: kernel({index}, ...) cannot work here: its region has "
                     f"{most + 1} kernel(s), which count from 0"
                 )
-        for index in {0, *kernels(schedule)}:
+        for index in {0, *numbered(schedule)}:
             for name, where in operands(_binding(schedule, index)).items():
                 held = {
                     load.operand

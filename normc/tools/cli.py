@@ -56,9 +56,9 @@ def _parser() -> argparse.ArgumentParser:
         repeated("--schedule", metavar="JSON_FILE", help="once, or once for each region")
         add("--backward", action="store_true", help="take normc.vjp of the graph")
         add("--batch-invariant", action="store_true", help="keep each sample's bits fixed")
+        add("--tune", action="store_true", help="time schedules on the GPU, and take the fastest")
     for add in (emit, explain):
         add("--target", help="by default the GPU if there is one, and otherwise sm_90")
-        add("--tune", action="store_true", help="time schedules on the GPU, and take the fastest")
     emit("--ptx", action="store_true", help="print the PTX instead")
     explain("--measure", action="store_true", help="also time it on the GPU")
     explain("--dot", action="store_true", help="print the graph as Graphviz source instead")
@@ -123,7 +123,7 @@ def _keywords(options: Any) -> dict[str, Any]:
         except (OSError, NormcError) as error:
             raise BadValue(f"{file}: {getattr(error, 'strerror', error)}") from None
     schedule = schedules[0] if len(schedules) == 1 else schedules or None
-    return {"schedule": schedule, "batch_invariant": options.batch_invariant}
+    return {"schedule": schedule, "tune": options.tune, "batch_invariant": options.batch_invariant}
 
 
 def _compiled(options: Any) -> Function:
@@ -134,7 +134,7 @@ def _compiled(options: Any) -> Function:
     sizes = {name: n for given in options.sizes for name, n in given.items()}
     if len(sizes) < sum(map(len, options.sizes)):
         raise BadValue("--sizes: got a name twice, expected each once; only export takes several")
-    keywords = {"target": target, "sizes": sizes, "tune": options.tune, **_keywords(options)}
+    keywords = {"target": target, "sizes": sizes, **_keywords(options)}
     return compile(_graph(options), **keywords)
 
 

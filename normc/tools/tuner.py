@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import sys
 import time
@@ -15,9 +16,9 @@ import numpy
 
 from normc.compiler.builder import Builder, Built
 from normc.compiler.problem import Problem
-from normc.errors import BackendError, NormcError
+from normc.errors import BackendError, BadValue, NormcError
 from normc.runtime import cache, driver, nvrtc
-from normc.schedules.schedule import Schedule, Schedules
+from normc.schedules.schedule import Schedule, Schedules, code, listed, overlaid
 from normc.tools import timing
 
 CANDIDATES = 24  # for all regions together
@@ -32,30 +33,61 @@ _Plan = tuple[Schedule, ...]  # one for each region
 
 class _Trial(NamedTuple):
     time: float
-    plan: _Plan
+    plan: Schedules
     timer: timing.Timer
 
 
-def best_schedule(builder: Builder, problem: Problem, schedule: Schedules) -> Schedules:
-    """The fastest that keeps to the directives of `schedule`, which is itself the default."""
+def best_schedule(
+    builder: Builder, problem: Problem, schedule: Schedules, among: Sequence[Schedules] = ()
+) -> Schedules:
+    """The fastest that keeps to the directives of `schedule`, which is itself the default.
+
+    With `among`, it is the fastest of those, each laid over `schedule`.
+    """
     try:
         ordinal = driver.current_device() if problem.ordinal is None else problem.ordinal
         builder.toolchain.limits(ordinal)
     except BackendError as error:
         raise type(error)(f"tune: schedules are timed on the target's own chip: {error}") from None
     problem = problem._replace(ordinal=ordinal)  # the compiling threads have no current GPU
+    tries = list(dict.fromkeys(overlaid(schedule, each) for each in among))
+    if len(tries) == 1:
+        return tries[0]
     default = builder.build(problem, schedule)
     if not default.variant.launches(default.binaries, problem.values):
         return schedule
     # The variant stands for the graph, its layouts, the size class and this release's kernels.
-    asked = (default.device, default.variant, schedule, builder.batch_invariant)
+    asked = (default.device, default.variant, schedule, builder.batch_invariant, *tries)
     key = ["tuned", driver.gpu(ordinal).name, nvrtc.release(), *map(repr, asked)]
     if (record := cache.recall(key)) is None:
-        winner = _search(builder, problem, schedule, default)
+        winner: object = (
+            tries.index(_fastest(builder, problem, tries, default))
+            if tries
+            else [each.to_json() for each in _search(builder, problem, schedule, default)]
+        )
         # If another process has finished first, its choice stands, so that both get the same bits.
-        record = cache.recall(key) or json.dumps([s.to_json() for s in winner]).encode()
+        record = cache.recall(key) or json.dumps(winner).encode()
         cache.remember(key, record)
+    if tries:
+        return tries[int(record)]
     return tuple(map(Schedule.from_json, json.loads(record))) or schedule
+
+
+def _fastest(
+    builder: Builder, problem: Problem, tries: Sequence[Schedules], default: Built
+) -> Schedules:
+    """The user has listed these, so all are timed, however long that takes."""
+    _report(f"tuning {builder.program.name}: {len(tries)} schedules")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        futures = {each: pool.submit(builder.build, problem, each) for each in tries}
+    with timing.bench(builder.program, problem, default.device) as bench:
+        finalists = _trials(bench, futures, bench.results(default), math.inf)[:3]
+        if not finalists:
+            raise BadValue(f"tune: none of the {len(tries)} schedules works here; see the warnings")
+        times = timing.in_turn([trial.timer for trial in finalists])
+    winner = finalists[times.index(min(times))].plan
+    _report(f"{min(times):.1f} us: {code(winner)}")
+    return winner
 
 
 def _search(builder: Builder, problem: Problem, schedule: Schedules, default: Built) -> _Plan:
@@ -67,11 +99,11 @@ def _search(builder: Builder, problem: Problem, schedule: Schedules, default: Bu
     posed = (program, problem.layouts, problem.values, default.device)
     choices = alternatives(*posed, schedule, builder.batch_invariant, count)
     base = schedule if isinstance(schedule, tuple) else (schedule,) * len(choices)
-    plans = {
-        (*base[:region], listed[rank], *base[region + 1 :]): region
+    plans: dict[Schedules, int] = {
+        (*base[:region], own[rank], *base[region + 1 :]): region
         for rank in range(count)
-        for region, listed in enumerate(choices)
-        if rank < len(listed)
+        for region, own in enumerate(choices)
+        if rank < len(own)
     }
     _report(f"tuning {program.name}: {len(plans)} schedules")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -89,7 +121,7 @@ def _search(builder: Builder, problem: Problem, schedule: Schedules, default: Bu
             if finalists := [trial for trial in trials if plans[trial.plan] == region][:3]:
                 before, *times = timing.in_turn([usual, *(trial.timer for trial in finalists)])
                 if (after := min(times)) < before * CLEARLY_FASTER:
-                    winner[region] = finalists[times.index(after)].plan[region]
+                    winner[region] = listed(finalists[times.index(after)].plan)[region]
                     _report(f"{before:.1f} -> {after:.1f} us, region {region}: {winner[region]}")
     changed = tuple(winner) != base
     kept = "" if changed else "; the default stays"
@@ -99,7 +131,7 @@ def _search(builder: Builder, problem: Problem, schedule: Schedules, default: Bu
 
 def _trials(
     bench: timing.Bench,
-    futures: Mapping[_Plan, Future[Built]],
+    futures: Mapping[Schedules, Future[Built]],
     expected: Sequence[Any],
     deadline: float,
 ) -> list[_Trial]:
@@ -116,7 +148,7 @@ def _trials(
             problem = "its result is not the default's; please report this with the graph"
         except NormcError as error:
             problem = str(error)
-        warnings.warn(f"the tuner left out {list(plan)}: {problem}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"the tuner left out {code(plan)}: {problem}", RuntimeWarning, stacklevel=2)
     return sorted(trials, key=lambda trial: trial.time)
 
 

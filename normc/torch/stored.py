@@ -19,7 +19,7 @@ from normc.api.options import check_options
 from normc.errors import BadValue, NormcError
 from normc.ir.serialization import from_plain, to_plain
 from normc.runtime import hostcc
-from normc.schedules.schedule import Schedule
+from normc.schedules.schedule import Schedule, Schedules
 
 VERSION = 1
 _MOST_BYTES = 2**26  # of JSON, which is many times what the largest graph takes
@@ -29,20 +29,27 @@ _FUNCTIONS: dict[tuple[str, bool], Function] = {}  # by text, and whether the te
 def text_of(function: Function) -> str:
     if "text" not in function.derived:
         options, name = function.options, re.sub(r"\W", "_", function.program.name, flags=re.ASCII)
-        schedule = options.schedule
+        tune = options.tune
         fields = {
             "program": to_plain(function.program),
             "target": None if _is_usual(function.target) else function.target,
-            "schedule": schedule.to_json()
-            if isinstance(schedule, Schedule)
-            else [each.to_json() for each in schedule],
-            "tune": options.tune,
+            "schedule": _written(options.schedule),
+            "tune": [*map(_written, tune)] if isinstance(tune, tuple) else tune,
             "batch_invariant": options.batch_invariant,
         }
         data = base64.b64encode(zlib.compress(json.dumps(fields).encode())).decode()
         function.derived["text"] = f"{name}:{VERSION}:{data}"
     text: str = function.derived["text"]
     return text
+
+
+def _written(schedule: Schedules) -> str | list[str]:
+    return schedule.to_json() if isinstance(schedule, Schedule) else [s.to_json() for s in schedule]
+
+
+def _schedules(given: Any) -> Schedules:
+    one = isinstance(given, str)
+    return Schedule.from_json(given) if one else tuple(map(Schedule.from_json, given))
 
 
 def _is_usual(target: str) -> bool:
@@ -66,11 +73,10 @@ def _read(text: str, on_gpu: bool) -> Function:
         fields: dict[str, Any] = json.loads(
             zlib.decompressobj().decompress(base64.b64decode(data), _MOST_BYTES)
         )
-        program, given = from_plain(fields["program"]), fields["schedule"]
-        one = isinstance(given, str)
-        schedule = Schedule.from_json(given) if one else [*map(Schedule.from_json, given)]
+        program, tune = from_plain(fields["program"]), fields["tune"]
+        tune = [*map(_schedules, tune)] if isinstance(tune, list) else tune
         options = check_options(
-            fields["target"], schedule, fields["tune"], fields["batch_invariant"]
+            fields["target"], _schedules(fields["schedule"]), tune, fields["batch_invariant"]
         )
     except (NormcError, ValueError, LookupError, TypeError, ArithmeticError, zlib.error) as error:
         raise BadValue(f"normc::call: got a damaged program: {error}") from None

@@ -153,6 +153,20 @@ def test_backward_takes_its_own_schedule_or_the_directives_that_name_nothing():
     assert threads(backward_of([S.backward(own)])) == [64, 32]
 
 
+@pytest.mark.parametrize("own", [S, S.threads(64), S.cut("h"), S.split(2).kernel(1, S.threads(64))])
+def test_candidates_are_legal_and_the_best_is_the_planners_choice(own):
+    fn = nc.compile(added(), target="emulator", schedule=own)
+    found = fn.candidates()
+    times = [each.estimated_us for each in found]
+    assert len({each.schedule for each in found}) == len(found) > 3
+    assert times == sorted(times) and times[0] > 0
+    problem = fn._problem()
+    first, *others = (fn._builder.plan(problem, c.schedule) for c in found[:: len(found) // 4])
+    assert first.source == fn.source and len({fn.source, *(v.source for v in others)}) > 3
+    assert nc.jit(abs, tune=found[:2]).options.tune == (found[0].schedule, found[1].schedule)
+    assert nc.compile(added(), target="numpy").candidates() == []
+
+
 def test_it_is_stored_wherever_a_schedule_is(tmp_path):
     schedule = S.hold("shared").hold("registers", "r").backward([S.cut("h")])
     fn = nc.compile(added(), target="emulator", schedule=schedule)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import normc as nc
+from normc.aot import manifest
 from normc.compiler import cuda as compiler
 from normc.compiler import targets
 from normc.compiler.problem import from_hints
@@ -23,6 +24,7 @@ from normc.runtime.launch import Binary, Code
 from normc.schedules.schedule import choices
 from normc.schedules.shape_env import ShapeEnv
 from normc.tools import timing, tuner
+from normc.torch import stored
 from tests import support
 from tests.runtime.fake_driver import FakeDriver, fake  # noqa: F401
 from tests.support import randn
@@ -124,6 +126,51 @@ def test_the_fastest_wins_and_progress_is_shown(toy, capsys):
     assert threads_for(toy, copying()) == 96
     progress = capsys.readouterr()
     assert "4 schedules" in progress.err and "10.0 -> 8.0 us" in progress.err and not progress.out
+
+
+def test_a_list_is_all_that_is_tried_and_its_winner_is_kept(toy):
+    tries = [nc.Schedule().threads(threads) for threads in (64, 128)]
+    assert threads_for(toy, copying(tune=tries)) == 128
+    assert threads_for(toy, copying(tune=tries[:1])) == 64
+    toy.times[64] = 1.0
+    assert threads_for(toy, copying(tune=tries)) == 128
+    toy.wrong = (64, 128)
+    with pytest.warns(RuntimeWarning), pytest.raises(BadValue, match="none of the 2 schedules"):
+        threads_for(toy, copying(tune=tries[::-1]))
+
+
+def test_a_list_reaches_backward_and_stored_programs_as_a_schedule_does():
+    empty = nc.Schedule()
+    tries = [empty.threads(64).cut("h"), [empty.rows(2)], empty.backward(empty.rows(4))]
+    fn = copying(target="numpy", tune=tries)
+    backward = fn.derive(finish(nc.vjp(batch_norm(4, 4))))
+    assert backward.options.tune == (empty.threads(64), empty, empty.rows(4))
+    assert stored.function_of(stored.text_of(fn), False).options == fn.options
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tune": []}, "an empty list"),
+        ({"tune": nc.Schedule()}, "a list of schedules"),
+        ({"tune": [64]}, "tune: got 64"),
+        ({"tune": [nc.Schedule()], "batch_invariant": True}, "a list with batch_invariant"),
+    ],
+)
+def test_a_bad_list_is_named(options, message):
+    with pytest.raises(nc.NormcError, match=message):
+        copying(target="numpy", **options)
+
+
+def test_an_export_is_tuned_at_its_sizes(toy, tmp_path):
+    g = nc.Graph()
+    g.output(g.input("x", ("n",), "float32") * 1)
+    with pytest.raises(BadValue, match="tune: got no `sizes`"):
+        nc.export(g, tmp_path / "copy", targets=["sm_90"], tune=True)
+    tries = [nc.Schedule().threads(threads) for threads in (64, 128)]
+    nc.export(g, tmp_path / "copy", targets=["sm_90"], sizes={"n": 500}, spread=0, tune=tries)
+    (build,) = manifest.read(tmp_path / "copy").builds
+    assert [build.choose({"n": n}, 132).steps[0].threads for n in (500, 600)] == [128, DEFAULT]
 
 
 def test_a_chips_name_tunes_on_that_chip(toy):
@@ -265,6 +312,15 @@ def test_on_a_gpu_a_chips_name_tunes_and_batch_invariant_bits_stay(monkeypatch, 
     assert "timed" in capsys.readouterr().err
     alone = nc.jit(lambda x: nc.layer_norm(x), batch_invariant=True)(x[:1])
     support.assert_same_bits(alone, tuned[:1])
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_on_a_gpu_the_winner_is_one_of_the_listed_candidates():
+    graph = batch_norm(8192, 256)
+    tries = nc.compile(graph, target="cuda").candidates()[:3]
+    sources = {nc.compile(graph, target="cuda", schedule=each.schedule).source for each in tries}
+    assert nc.compile(graph, target="cuda", tune=tries).source in sources
 
 
 def test_the_copy_kernel_compiles():
