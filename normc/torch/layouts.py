@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from torch import Tensor
+from torch.compiler import is_compiling
+
+from normc.torch import private
 
 _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 
 
 def layout_for(x: Tensor) -> str | None:
     """None lets the output follow `x`, which leaves Inductor free to change both."""
+    if is_compiling() and private.guard_or_true(x.numel() == 0):
+        return "contiguous"  # if a size depends on data, torch cannot say how `x` is laid out
     if x.is_contiguous():
         return None
     if x.ndim in _CHANNELS_LAST:

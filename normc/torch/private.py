@@ -41,6 +41,7 @@ PATHS = {
     "guards": "torch._C:_dynamo.guards",
     "suggest_memory_format": "torch._prims_common:suggest_memory_format",
     "is_dense": "torch._prims_common:is_non_overlapping_and_dense_or_false",
+    "guard_or_true": "torch.fx.experimental.symbolic_shapes:guard_or_true",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",

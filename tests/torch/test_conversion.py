@@ -249,6 +249,12 @@ def test_a_mean_over_no_axes_is_over_all(twins, x, launches):
     assert launches
 
 
+def test_an_input_from_inference_mode_trains_the_weight(twins, x):
+    with torch.inference_mode():
+        frozen = x.bfloat16()
+    assert_close(*(torch.autograd.grad(m(frozen).sum(), m.weight) for m in twins(CastsBack)))
+
+
 def test_a_trace_keeps_no_argument(twins, x):
     ours, kept = twins(CastsBack)[0], weakref.ref(given := x.detach() + 1)
     gc.disable()

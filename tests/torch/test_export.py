@@ -67,6 +67,17 @@ def test_a_converted_model_exports(training, strict, fresh, device):
         assert_close(*map(torch.autograd.grad, (y.sin().sum() for y in results), weights))
 
 
+@either_way
+def test_a_size_may_depend_on_data(strict, fresh, device):
+    def chosen(x, norm=nt.layer_norm):
+        return norm(x[x[:, 0, 0] > 0].mT, (4,))
+
+    x = randn(9, 4, 3, device=device)
+    program = export(Module(chosen), (x,), strict=strict)
+    assert ours(program)
+    assert_close(program.module()(-x), chosen(-x, torch.layer_norm), check_stride=True)
+
+
 def test_an_exported_program_runs_under_autocast(fresh, device):
     model, x = network()[:3].float().eval().to(device), randn(3, 2, 4, 3, device=device)
     module = export(nt.convert(copy.deepcopy(model)), (x,)).module()

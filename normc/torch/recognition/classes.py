@@ -76,6 +76,8 @@ class _Calls:
             trace, inputs = found, found.test(module, args, kwargs)
         if trace.function is None or inputs is None:
             return None
+        if torch.is_grad_enabled() and any(map(Tensor.is_inference, inputs)):
+            return None  # autograd cannot save them, and the original may save only copies
         x = tensors[0]
         if trace.native and x.numel() <= small.limit_for(trace.native, x, None, None):
             return None
