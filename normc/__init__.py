@@ -8,6 +8,7 @@ from typing import Any
 from normc.aot.exporting import export
 from normc.aot.loading import load
 from normc.api import hooks
+from normc.api.extending import custom_gradient, define_op
 from normc.api.function import compile
 from normc.api.jit import jit
 from normc.api.operands import to_device
@@ -35,7 +36,8 @@ __version__ = VERSION
 
 __all__ = [
     "Graph", "NormcError", "Schedule", "abs", "batch_norm", "cache_info", "ceil", "clip", "compile",
-    "concatenate", "cos", "dequantize", "dropout", "elu", "erf", "exp", "exp2", "export", "floor",
+    "concatenate", "cos", "custom_gradient", "define_op", "dequantize", "dropout", "elu", "erf",
+    "exp", "exp2", "export", "floor",
     "gelu", "group_norm", "hardswish", "instance_norm", "jit", "l2_norm", "layer_norm",
     "leaky_relu", "load", "log", "log1p", "log2", "max", "maximum", "mean", "min", "minimum",
     "mish", "normalize", "pad", "prelu", "quantize", "relu", "relu6", "repeat", "rms_norm", "rope",

@@ -25,6 +25,10 @@ class NeedsStaticSize(BadValue):
         self.symbols = symbols
 
 
+class MissingOp(BadValue):
+    """A saved program uses an op that this process has not defined."""
+
+
 class BackendError(NormcError, RuntimeError):
     """A driver, compiler or device is missing or has failed."""
 

@@ -8,7 +8,7 @@ from functools import reduce
 from itertools import zip_longest
 from pathlib import Path
 
-from normc.codegen import helpers
+from normc.codegen import helpers, user_ops
 from normc.codegen.body import Body
 from normc.codegen.names import Names
 from normc.codegen.render import fragment, render
@@ -20,6 +20,7 @@ from normc.schedules import launches
 from normc.schedules.kernel import Kernel, gang_words
 
 _FOLDER = Path(__file__).parent
+_DIALECT = user_ops.Dialect("__device__ __forceinline__", "T({})", "{}({})".format)
 _HEADERS = [
     _FOLDER / "include" / f"{name}.cuh"
     for name in ("ptx", "math", "formats", "memory", "indices", "reduce", "gang")
@@ -138,7 +139,7 @@ def _how_to_launch(kernels: Sequence[Kernel]) -> str:
 
 def with_helpers(kernels: Sequence[str]) -> str:
     """A file that compiles alone: declarations, the kernels, and then the helpers."""
-    source = "\n".join(kernels)
+    source = "\n".join([*user_ops.definitions(kernels, _DIALECT), *kernels])
     declarations, definitions = helpers.declared_ahead(source, helpers.needed(source, _HEADERS))
     ptx = "\n\n".join(helper.text for helper in definitions if helper.header == _HEADERS[0])
     rest = [helper.text for helper in definitions if helper.header != _HEADERS[0]]

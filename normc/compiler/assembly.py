@@ -268,7 +268,7 @@ class Assembly:
                 where.setdefault(node, set()).add(number)
         placed = set(where)
         for node in reversed(program.nodes):
-            for arg in set(node.args) - placed:
+            for arg in set(node.operands) - placed:
                 where.setdefault(arg, set()).update(where.get(node, ()))
         covers: list[list[int]] = [[] for _ in self._works]
         for i, node in enumerate(program.nodes):

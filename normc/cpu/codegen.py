@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from normc.codegen import helpers, indices, rows
+from normc.codegen import helpers, indices, rows, user_ops
 from normc.codegen.expressions import _ATOM, Scope, unrounded
 from normc.codegen.names import Names
 from normc.codegen.render import render
@@ -326,9 +326,17 @@ def kernel_source(
     return render(source, {**context, "parameters": list(declarations)}), "".join(codes), arguments
 
 
+def _library_call(name: str, args: str) -> str:
+    """A C function of vectors. One that has no vector version goes lane by lane."""
+    if any(helper.name == name for helper in helpers.defined(_HEADERS[1])):
+        return f"{name}({args})"
+    return f"each_lane([](auto... a) {{ return __builtin_{name}(a...); }}, {args})"
+
+
 def with_helpers(kernels: Sequence[str], width: int) -> str:
     """A file that compiles alone: declarations, the kernels, and then the helpers."""
-    source = "\n".join(kernels)
+    dialect = user_ops.Dialect("INLINE inline", "splat(Lane<T>({}))", _library_call)
+    source = "\n".join([*user_ops.definitions(kernels, dialect), *kernels])
     declarations, definitions = helpers.declared_ahead(source, helpers.needed(source, _HEADERS))
     macros = [f"#define WIDTH {width}", "#define INLINE __attribute__((always_inline))"]
     return helpers.arranged([*macros, *declarations], source, [h.text for h in definitions])

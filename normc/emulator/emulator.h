@@ -123,6 +123,11 @@ NORMC_UNARY(sqrt) NORMC_UNARY(tanh) NORMC_UNARY(erf) NORMC_UNARY(erfc) NORMC_UNA
 NORMC_UNARY(sin) NORMC_UNARY(cos) NORMC_UNARY(exp2) NORMC_UNARY(log2) NORMC_UNARY(ceil)
 NORMC_UNARY(trunc) NORMC_UNARY(floor) NORMC_BINARY(pow) NORMC_BINARY(fmin) NORMC_BINARY(fmax)
 NORMC_BINARY(copysign) NORMC_BINARY(fmod) NORMC_MATH(fma, NORMC_XYZ, x, y, z)
+// Only users' ops call these.
+NORMC_UNARY(acos) NORMC_UNARY(acosh) NORMC_UNARY(asin) NORMC_UNARY(asinh) NORMC_UNARY(atan)
+NORMC_UNARY(atanh) NORMC_UNARY(cbrt) NORMC_UNARY(cosh) NORMC_UNARY(lgamma) NORMC_UNARY(log10)
+NORMC_UNARY(round) NORMC_UNARY(sinh) NORMC_UNARY(tan) NORMC_UNARY(tgamma) NORMC_BINARY(atan2)
+NORMC_BINARY(hypot)
 static inline double rsqrt(double x) { return 1 / __builtin_sqrt(x); }
 static inline float rsqrt(float x) { return 1 / __builtin_sqrt(x); }
 template <class T> bool isnan(T x) { return x != x; }

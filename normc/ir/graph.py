@@ -55,6 +55,7 @@ class Graph:
         self._merged: set[tuple[Node, int]] = set()  # see `aliasing._rely_on`
         self._names: dict[Node, str] = {}
         self._checks: list[Check] = []
+        self._rules: list[object] = []  # the gradient rules that are being traced
         self._limit: float = MAX_NODES
         self._batch_invariant = False
 
@@ -128,8 +129,10 @@ class Graph:
         if isinstance(value, Symbolic | Size):
             op, number = "constant", as_dim(value, what)
         elif isinstance(value, numbers.Real):
-            op = "constant" if isinstance(value, Exact | numbers.Integral) else "float"
             real = as_float(value, what)
+            # A rule is linear only if its zeros are known to be zeros.
+            fixed = isinstance(value, Exact | numbers.Integral) or (self._rules and real == 0)
+            op = "constant" if fixed else "float"
             number = int(value) if isinstance(value, numbers.Integral) else real
         else:
             raise BadType(

@@ -19,19 +19,20 @@ def interpret(
 ) -> tuple[list[Any], list[Any]]:
     """The outputs and the updated inputs, as new arrays. `values` binds the symbolic sizes."""
     results = [o.node for o in program.outputs] + [new for _, new in program.updates]
-    last_use: dict[Node, Node | None] = {arg: node for node in program.nodes for arg in node.args}
+    nodes = program.computed
+    last_use: dict[Node, Node | None] = {arg: node for node in nodes for arg in node.operands}
     last_use.update(dict.fromkeys(results))
     with np.errstate(all="ignore"):
         known = {
             node: np.asarray(given).astype(node.dtype.held.numpy)
             for node, given in zip(program.inputs, arguments, strict=True)
         }
-        for node in program.nodes:
+        for node in nodes:
             if node not in known:
-                result = evaluate(node, [known[a] for a in node.args], values)
+                result = evaluate(node, [known[a] for a in node.operands], values)
                 fits = node.op == "constant" and node.is_whole and abs(result) < 2**63
                 known[node] = np.asarray(result, dtype=np.int64 if fits else node.dtype.held.numpy)
-            for arg in set(node.args):
+            for arg in set(node.operands):
                 if last_use[arg] is node:
                     del known[arg]
         arrays = [known[node].astype(node.dtype.numpy) for node in results]

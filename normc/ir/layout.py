@@ -43,12 +43,12 @@ def output_strides(
         for i, (node, given) in enumerate(zip(program.arrays, strides, strict=True))
     }
     named = {node.name: lead for node, lead in leads.items()}
-    for node in program.nodes:
+    for node in program.computed:
         if not node.args:
             leads.setdefault(node, _Lead((0, 0), ()))
             continue
         # Of two paths from one input, the one that was not reduced knows more.
-        arg = max(node.args, key=lambda a: (leads[a].rank, math.prod(shape_of(a))))
+        arg = max(node.operands, key=lambda a: (leads[a].rank, math.prod(shape_of(a))))
         steps = leads[arg].strides
         if op := STRUCTURAL.get(node.op):
             steps = tuple(op.strides(node, steps, shape_of(arg), shape_of(node)))

@@ -7,11 +7,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+from normc.ir.c_expressions import Expression
+
 Traced: TypeAlias = Any  # a `graph.Value`, which is built on this table
 
 
 class Exact(float):
     """A number that is written into the source. A plain float is a kernel argument."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What is known of an op from `normc.define_op` alone. Programs hold its gradient."""
+
+    name: str
+    module: str  # that defines it
+    operands: tuple[str, ...]
+    expression: Expression
+    torch: Callable[..., Any] | None
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,7 @@ class Op:
     conditions: int = 0  # this many leading operands are bools
     whole: str = ""  # the C spelling for integers, if the op keeps them integers
     encodes: bool = False  # the result is a byte that stands for its float32 operands
+    definition: Definition | None = None  # if a user has defined it
 
 
 OPS: dict[str, Op] = {}

@@ -22,6 +22,7 @@ from normc.ir.ops import OPS
 from normc.ir.sizes import Dim, Shape, Size
 
 STATISTIC = "statistic"  # the `attr` of the detach that a running statistic is updated with
+CUSTOM_GRADIENT = "custom_gradient"  # see `structural.rules`
 LEAVES = ("input", "scalar", "float", "constant")
 
 
@@ -51,11 +52,16 @@ class Node:
             return isinstance(self.attr, int | Size)
         return not self.dtype.is_float
 
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        """Those of `args` that its value is computed from: all but a gradient rule."""
+        return self.args[:1] if self.op == CUSTOM_GRADIENT else self.args
+
     def operand_types(self) -> tuple[DType, ...]:
         """The types that the operands are converted to before the op is applied."""
         common = self.dtype.held
         if self.op not in OPS:  # an index or a seed stays whole, and a cast does its own converting
-            return tuple(INT64 if arg.dtype in INDICES else common for arg in self.args)
+            return tuple(INT64 if arg.dtype in INDICES else common for arg in self.operands)
         op = OPS[self.op]
         common = FLOAT32 if op.encodes else common
         if op.boolean:
@@ -101,6 +107,20 @@ class Program:
     checks: tuple[Check, ...] = ()
     name: str = "graph"
     batch_invariant: bool = False  # a jit function that was traced into it asks for that
+
+    @cached_property
+    def computed(self) -> tuple[Node, ...]:
+        """The nodes that a call works out: all but those that only a gradient rule needs."""
+        if all(node.op != CUSTOM_GRADIENT for node in self.nodes):
+            return self.nodes
+        roots = (*(output.node for output in self.outputs), *(new for _, new in self.updates))
+        return live(self.nodes, roots, rules=False)
+
+    @cached_property
+    def is_extended(self) -> bool:
+        """Whether it has an op or a gradient that a user has defined."""
+        ops = {node.op for node in self.nodes}
+        return CUSTOM_GRADIENT in ops or any(op in OPS and OPS[op].definition for op in ops)
 
     @cached_property
     def arrays(self) -> tuple[Node, ...]:
@@ -169,11 +189,14 @@ def printed(name: str) -> str:
 
 
 def live(
-    nodes: Sequence[Node], roots: Iterable[Node], stops: Container[Node] = ()
+    nodes: Sequence[Node], roots: Iterable[Node], stops: Container[Node] = (), *, rules: bool = True
 ) -> tuple[Node, ...]:
-    """Those of `nodes` that `roots` depend on, in the same order, looking behind no `stops`."""
+    """Those of `nodes` that `roots` depend on, in the same order, looking behind no `stops`.
+
+    Without `rules`, a custom gradient depends on its value alone.
+    """
     needed = set(roots)
     for node in reversed(nodes):
         if node in needed and node not in stops:
-            needed.update(node.args)
+            needed.update(node.args if rules else node.operands)
     return tuple(node for node in nodes if node in needed)

@@ -10,9 +10,10 @@ from normc.ir.dtypes import ARITHMETIC, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT64, INTEG
 from normc.ir.functions import where
 from normc.ir.graph import Graph, Value, finish, reopen
 from normc.ir.ops import OPS, Exact
-from normc.ir.program import Node, Program
+from normc.ir.program import CUSTOM_GRADIENT, Node, Program
 from normc.ir.sizes import Shape
 from normc.ir.structural import REDUCTIONS, STRUCTURAL
+from normc.passes.rules import applied
 
 # The largest float32 that rounds to a finite value of each dtype whose casts saturate.
 _LAST_FINITE = {FLOAT8_E4M3: 464, FLOAT8_E5M2: 61440 - 2**-8}
@@ -108,7 +109,17 @@ def pullback(
         given = graph._declare(Node("input", (), node.shape, node.dtype, name=name))
         add(node, given._retype(node.dtype.held))
     for node in reversed(program.nodes):
-        if node.args and node in gradients and node in wanted:
+        if node.op == CUSTOM_GRADIENT and node in gradients and node in wanted:
+            if node.args[0] in wanted:
+                raise BadValue(
+                    f"{node.name}: it reads a value that needs a gradient, which its rule does not "
+                    "give. Pass that value by position, or through stop_gradient. A rule that "
+                    "calls its own function gives only the first few derivatives."
+                )
+            for arg, g in applied(program, node, gradients[node]):
+                if arg in wanted:
+                    add(arg, g)
+        elif node.args and node in gradients and node in wanted:
             operands = _operands(graph, node, reductions)
             rules = (
                 OPS[node.op].gradients if node.op in OPS else STRUCTURAL[node.op].gradients(node)

@@ -6,22 +6,26 @@ A contracted product is not rounded, so it does not cancel against a rounded cop
 
 from __future__ import annotations
 
-from normc.ir.program import Node, Program
+from normc.ir.ops import OPS
+from normc.ir.program import CUSTOM_GRADIENT, Node, Program
 from normc.ir.structural import COPYING
 
 _PRODUCTS = ("mul", "square", "normalize", "silu", "gelu", "gelu_tanh", "mish")
 # Ops whose result can have the very magnitude of an operand.
-_PASSING = (*COPYING, "retype", "neg", "abs", "max", "mean", "maximum", "minimum", "where")
+_PASSING = (
+    *COPYING, CUSTOM_GRADIENT, "retype", "neg", "abs", "max", "mean", "maximum", "minimum", "where",
+)  # fmt: skip
 
 
 def may_contract(program: Program, batch_invariant: bool) -> bool:
     # Contraction depends on the surrounding code, so it must not decide a sample's bits, or
     # whether a recomputed value equals its own maximum.
-    if batch_invariant or {"max", "eq"} <= {node.op for node in program.nodes}:
+    if batch_invariant or {"max", "eq"} <= {node.op for node in program.computed}:
         return False
     products: set[Node] = set()
-    for node in program.nodes:
-        if node.op in _PRODUCTS or (node.op in _PASSING and not products.isdisjoint(node.args)):
+    for node in program.computed:
+        multiplies = node.op in _PRODUCTS or (node.op in OPS and OPS[node.op].definition)
+        if multiplies or (node.op in _PASSING and not products.isdisjoint(node.args)):
             products.add(node)
         # A variance subtracts its operand's values from each other.
         cancels = node.op == "var" or (node.op in ("add", "sub") and not node.builtin)

@@ -9,10 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from normc.errors import BadValue
 from normc.ir.graph import Graph, Value, reopen
-from normc.ir.program import Node, Output, Program, live
+from normc.ir.program import CUSTOM_GRADIENT, Node, Output, Program, live
+from normc.ir.structural.rules import gradient_pairs
 from normc.ir.verify import verify
-from normc.passes.autodiff import pullback, round_gradient
+from normc.passes.autodiff import pullback, round_gradient, varying
+from normc.passes.rules import dependents, is_linear
 
 
 class Derivative(NamedTuple):
@@ -37,6 +40,12 @@ def forward(program: Program, given: Sequence[int]) -> Derivative:
 
     The reverse derivative is linear in the gradients that it takes, and its own is this one.
     """
+    for node in varying(program, (program.inputs[i] for i in given)):
+        if node.op == CUSTOM_GRADIENT and not is_linear(program, node):
+            raise BadValue(
+                f"{node.name}: its gradient rule is not linear in g, so it has no forward-mode "
+                "derivative"
+            )
     floats = [i for i, output in enumerate(program.outputs) if output.node.dtype.is_float]
     graph = reopen(program, f"{program.name}_tangent")
     found = pullback(graph, program, floats, [program.inputs[i] for i in given])
@@ -52,6 +61,25 @@ def forward(program: Program, given: Sequence[int]) -> Derivative:
     tangents = {i: found[seed].astype(seed.dtype) for i, seed in seeds.items() if seed in found}
     inputs = [node for node in graph._inputs.values() if node not in seeds.values()]
     return _finished(graph, inputs, tangents)
+
+
+class Tangent(NamedTuple):
+    nodes: tuple[Node, ...]  # the last is the result's tangent
+    seeds: list[Node]  # inputs that hold the tangent of each of `gradient_pairs`' operands
+
+
+def transposed(program: Program, node: Node) -> Tangent:
+    """The forward derivative of a custom gradient with a linear rule, from what the call computes.
+
+    It may read the placeholder of the result.
+    """
+    g, graph = node.args[1], reopen(program, program.name)
+    outputs = tuple(Output(dx) for _, dx in gradient_pairs(node))
+    rule = Program((), tuple(dependents(program, node, [g])), outputs)
+    found = pullback(graph, rule, range(len(outputs)), [g])
+    tangent = found.get(g, Value(graph, g)._zeros_like())._node
+    seeds = [*graph._inputs.values()][len(program.inputs) :]
+    return Tangent(live(graph._nodes, [tangent], {*program.computed}, rules=False), seeds)
 
 
 def _finished(graph: Graph, inputs: Iterable[Node], results: Mapping[int, Value]) -> Derivative:

@@ -83,7 +83,7 @@ class _Lowering:
 
     def run(self) -> Task:
         program, seen = self.program, dict[object, _Value]()
-        for node in program.nodes:
+        for node in program.computed:
             if not self.is_empty(node):
                 key = self.identity(node)
                 self.values[node] = seen[key] = seen.get(key) or self.lower(node)

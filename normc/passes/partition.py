@@ -23,6 +23,7 @@ from normc.passes.autodiff import (
     unused_name,
     varying,
 )
+from normc.passes.rules import unapplied
 
 # What a byte costs to save. Users change outputs in place, so inputs win ties and near ties.
 _COST, _OUTPUT_COST = 5, 6
@@ -134,7 +135,7 @@ def partition(program: Program, needed: Iterable[int]) -> Partition:
             places[node] = len(program.inputs) + i
             costs[node] = _OUTPUT_COST * _bytes(node, node.dtype.itemsize)
             node = node.args[0] if node.op in INVERTIBLE else node
-    for node in _statistics(program):
+    for node in _statistics(program) - unapplied(program):
         costs.setdefault(node, _COST * _bytes(node, node.dtype.held.itemsize))
     # A second derivative passes through a norm's statistics, which takes x and not only xhat.
     cut = _cheapest_cut(program, reads, {n: c for n, c in costs.items() if n.op != "normalize"})
@@ -212,6 +213,7 @@ def _cheapest_cut(program: Program, reads: Sequence[Node], costs: Mapping[Node, 
     import networkx
 
     sources = {node for node in program.nodes if node.op in ("input", *REDUCTIONS)}
+    sources -= unapplied(program)
     nodes = live(program.nodes, reads, sources)
     index = {node: 2 * i for i, node in enumerate(nodes)}
     # Node i is the edge from 2i to 2i + 1. An edge with no capacity cannot be cut.

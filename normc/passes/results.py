@@ -19,13 +19,13 @@ class Results:
     def __init__(self, b: TaskBuilder, program: Program) -> None:
         self._b = b
         self._operands: set[Node] = set()  # what arithmetic reads, and so is worked out whole
-        for node in reversed(program.nodes):
+        for node in reversed(program.computed):
             if node.op not in (*COPYING, *_CONVERSIONS) or (
                 node in self._operands and node.op != "slice"
             ):
-                self._operands.update(node.args)
+                self._operands.update(node.operands)
         self._data: set[Node] = set()  # what follows from an array other than by a reduction
-        for node in program.nodes:
+        for node in program.computed:
             is_array = node.op == "input" and sizes.product(node.shape) != 1
             if is_array or (node.op not in REDUCTIONS and not self._data.isdisjoint(node.args)):
                 self._data.add(node)

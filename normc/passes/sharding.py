@@ -8,10 +8,11 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from normc.ir import pieces, sizes
-from normc.ir.program import Node, Program, live
+from normc.ir.program import CUSTOM_GRADIENT, Node, Program, live
 from normc.ir.sizes import Dim, Shape, Size
 from normc.ir.structural import STRUCTURAL
 from normc.ir.verify import verify
+from normc.passes.rules import is_linear
 
 
 class Share(NamedTuple):
@@ -82,6 +83,8 @@ class _Localizer:
         for place, axis in axes.items():
             self.add(program.inputs[place], (), _Sharded(axis))
         for node in program.nodes:
+            if node.op == CUSTOM_GRADIENT and node.args[0] not in self.sharded:
+                self.check_replicated(node)
             if not self.sharded.keys().isdisjoint(node.args):
                 self.follow(node)
             self.nodes.append(self.local.get(node, node))
@@ -99,6 +102,11 @@ class _Localizer:
         )
         verify(result)
         return Local(result, tuple(where.axis for where in found if where))
+
+    def check_replicated(self, node: Node) -> None:
+        """Each rank applies this custom gradient's rule to a partial sum of the gradient."""
+        if not self.sharded.keys().isdisjoint(node.args) or not is_linear(self.program, node):
+            raise _Crossing
 
     def add(self, node: Node, args: tuple[Node, ...], where: _Sharded) -> None:
         shape = list(node.shape)

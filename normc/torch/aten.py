@@ -7,44 +7,58 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from normc.errors import BadValue
 from normc.ir import philox, pieces, sizes
 from normc.ir.dtypes import BOOL, FLOAT8_E5M2, DType
 from normc.ir.ops import OPS
-from normc.ir.program import Node, Program
+from normc.ir.program import CUSTOM_GRADIENT, Node, Program, live
+from normc.ir.structural.rules import gradient_pairs
+from normc.passes.derivatives import transposed
+from normc.passes.rules import is_linear
 from normc.torch import fakes
 
 _WORD = 0xFFFFFFFF
+_Known = dict[Node, Tensor]
+_Compute = Callable[[Iterable[Node], _Known, bool], _Known]
 
 
 def run(program: Program, arguments: Sequence[Any]) -> list[Tensor]:
     """The outputs, with the strides that the kernels give them. `program` has no updates."""
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     values, device = fakes.symbols(program, tensors), tensors[0].device
-    known: dict[Node, Tensor] = {}
     given = dict(zip(program.inputs, arguments, strict=True))
-    for node in program.nodes:
-        if node.op == "input":
-            stored = given[node]
-            if stored.dtype is not _dtype(node.dtype.stored):
-                stored = stored.view(_dtype(node.dtype.stored))
-            known[node] = _to(stored, node.dtype.held)
-        elif node.args:
-            known[node] = _to(_computed(node, known, values), node.dtype.held)
-        else:
-            number = _numbers(given.get(node, node.attr), values)
-            fits = node.is_whole and (not isinstance(number, int) or abs(number) < 2**63)
-            wide = torch.int64 if fits else torch.float64
-            known[node] = torch.full(
-                (), number if fits else number * 1.0, dtype=wide, device=device
-            )
 
+    def compute(nodes: Iterable[Node], known: _Known, rules: bool) -> _Known:
+        for node in nodes:
+            if node in known:
+                continue
+            if node.op == "input":
+                stored = given[node]
+                if stored.dtype is not _dtype(node.dtype.stored):
+                    stored = stored.view(_dtype(node.dtype.stored))
+                known[node] = _to(stored, node.dtype.held)
+            elif node.op == CUSTOM_GRADIENT and rules:
+                known[node] = _with_rule(program, node, known, compute)
+            elif node.args:
+                known[node] = _to(_computed(node, known, values), node.dtype.held)
+            else:
+                number = _numbers(given.get(node, node.attr), values)
+                fits = node.is_whole and (not isinstance(number, int) or abs(number) < 2**63)
+                wide = torch.int64 if fits else torch.float64
+                known[node] = torch.full(
+                    (), number if fits else number * 1.0, dtype=wide, device=device
+                )
+        return known
+
+    known = compute(program.computed, {}, True)
     results = []
     for output, order in zip(program.outputs, fakes.output_orders(program, tensors), strict=True):
         dtype = output.node.dtype
@@ -54,6 +68,39 @@ def run(program: Program, arguments: Sequence[Any]) -> list[Tensor]:
         y = y if dtype is dtype.stored else y.view(_dtype(dtype))
         results.append(y if output.rows is None else y[: fakes.evaluate(output.rows, values)])
     return results
+
+
+def _with_rule(program: Program, node: Node, known: _Known, compute: _Compute) -> Tensor:
+    """A custom gradient's value plus a zero whose gradient is the rule's, which a graph can keep.
+
+    That zero is the forward derivative, along the operands' differences from themselves.
+    """
+    if torch.onnx.is_in_onnx_export():  # which has no gradients
+        return known[node.args[0]]
+    y = _detached(known[node.args[0]])
+    operands = [x for x, _ in gradient_pairs(node)]
+    compute(live(program.nodes, operands, known, rules=False), known, True)
+    if not is_linear(program, node):
+        problem = f"{node.name}: torch's ops cannot hold its gradient, which is not linear in g"
+        if torch.compiler.is_exporting():
+            warnings.warn(f"{problem}: no gradient flows through it once decomposed", stacklevel=1)
+        elif torch.is_grad_enabled() and any(known[x].requires_grad for x in operands):
+            raise BadValue(f"{problem}; run it where normc's kernels can, or under no_grad")
+        return y
+    nodes, seeds = transposed(program, node)
+    fixed = {each: _detached(known[each]) for each in nodes if each in known}
+    for seed, x in zip(seeds, operands, strict=True):
+        finite = torch.where(known[x].isfinite(), known[x], 0)
+        fixed[seed] = finite - _detached(finite)
+    tangent = compute(nodes, fixed, False)[nodes[-1]]
+    return y + torch.where(tangent == 0, tangent, 0)  # not NaN, where the derivative is infinite
+
+
+def _detached(x: Tensor) -> Tensor:
+    """Decomposing an exported program drops each `detach`, but no gradient passes an integer."""
+    if torch.compiler.is_exporting() and x.is_floating_point():
+        return x.view(torch.int64 if x.dtype is torch.float64 else torch.int32).view(x.dtype)
+    return x.detach()
 
 
 def _dtype(dtype: DType) -> torch.dtype:
@@ -70,12 +117,20 @@ def _numbers(value: Any, values: Mapping[str, Any]) -> Any:
 
 
 def _computed(node: Node, known: Mapping[Node, Tensor], values: Mapping[str, Any]) -> Tensor:
-    args = [known[arg] for arg in node.args]
+    args = [known[arg] for arg in node.operands]
     if node.op == "cast":
         return _rounded(args[0].clamp(-node.attr, node.attr) if node.attr else args[0], node.dtype)
     if node.op == "bitcast":
         return _rounded(args[0], node.args[0].dtype).view(_dtype(node.dtype.stored))
     args = list(map(_to, args, node.operand_types()))
+    if node.op in OPS and (definition := OPS[node.op].definition):
+        if not definition.torch:
+            raise BadValue(
+                f"{definition.name}: it has no spelling in torch's ops, which is needed to run "
+                "without normc's kernels, as a decomposed program does: give define_op `torch=`"
+            )
+        result: Tensor = definition.torch(*torch.broadcast_tensors(*args))
+        return result
     if node.op in OPS:
         return ELEMENTWISE[node.op](*args)
     attr = tuple(map(tuple, pieces.cuts(node))) if node.op in ("slice", "crop") else node.attr
@@ -189,7 +244,7 @@ def _random(shape: Sequence[Any], stream: int, seed: Tensor) -> Tensor:
 
 # Each takes the result's shape, the node's `attr` and the operands.
 STRUCTURAL: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("retype", "layout"), lambda shape, attr, x: x),
+    **dict.fromkeys(("retype", "layout", "placeholder", CUSTOM_GRADIENT), lambda shape, attr, x: x),
     **dict.fromkeys(("slice", "crop"), _sliced),
     "detach": lambda shape, attr, x: x.detach(),
     "normalize": lambda shape, axes, x, rstd, *mean: (x - mean[0] if mean else x) * rstd,

@@ -26,6 +26,7 @@ PATHS = {
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "is_transformed": "torch._C:_are_functorch_transforms_active",
     "transform_stack": "torch._C:_functorch.get_interpreter_stack",
+    "proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "is_jit_tracing": "torch._C:_is_tracing",
     "forward_ad": "torch.autograd.forward_ad",  # for its `_current_level`
     "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",

@@ -2,6 +2,9 @@
 
 The text is `name:version:data`. The name is only for those who read a graph. The data is JSON,
 compressed and in base64, so that no tool has to quote it.
+
+Version 2 is written only for a program with a custom gradient or a user's op. It holds the rules,
+which are nodes like any other, but only the names of the ops.
 """
 
 from __future__ import annotations
@@ -16,12 +19,13 @@ from typing import Any
 from normc.api.calls import keep
 from normc.api.function import Function
 from normc.api.options import check_options
-from normc.errors import BadValue, NormcError
+from normc.errors import BadValue, MissingOp, NormcError
+from normc.ir.ops import OPS, Definition
 from normc.ir.serialization import from_plain, to_plain
 from normc.runtime import hostcc
 from normc.schedules.schedule import Schedule, Schedules
 
-VERSION = 1
+_VERSIONS = ("1", "2")
 _MOST_BYTES = 2**26  # of JSON, which is many times what the largest graph takes
 _FUNCTIONS: dict[tuple[str, bool], Function] = {}  # by text, and whether the tensors are on a GPU
 
@@ -30,15 +34,19 @@ def text_of(function: Function) -> str:
     if "text" not in function.derived:
         options, name = function.options, re.sub(r"\W", "_", function.program.name, flags=re.ASCII)
         tune = options.tune
-        fields = {
+        fields: dict[str, Any] = {
             "program": to_plain(function.program),
             "target": None if _is_usual(function.target) else function.target,
             "schedule": _written(options.schedule),
             "tune": [*map(_written, tune)] if isinstance(tune, tuple) else tune,
             "batch_invariant": options.batch_invariant,
         }
+        ops = {node.op for node in function.program.nodes}
+        if defined := {op: found.module for op in sorted(ops) if (found := _definition(op))}:
+            fields["modules"] = defined
+        version = 2 if function.program.is_extended else 1
         data = base64.b64encode(zlib.compress(json.dumps(fields).encode())).decode()
-        function.derived["text"] = f"{name}:{VERSION}:{data}"
+        function.derived["text"] = f"{name}:{version}:{data}"
     text: str = function.derived["text"]
     return text
 
@@ -52,6 +60,10 @@ def _schedules(given: Any) -> Schedules:
     return Schedule.from_json(given) if one else tuple(map(Schedule.from_json, given))
 
 
+def _definition(op: str) -> Definition | None:
+    return OPS[op].definition if op in OPS else None
+
+
 def _is_usual(target: str) -> bool:
     """Such a target follows the tensors, so that a program can move between devices."""
     return target in ("cpu", "cuda") or (target == "numpy" and not hostcc.compiler())
@@ -62,22 +74,40 @@ def function_of(text: str, on_gpu: bool) -> Function:
     return _FUNCTIONS.get((text, on_gpu)) or keep(_FUNCTIONS, (text, on_gpu), _read(text, on_gpu))
 
 
+def _missing(op: str, module: object) -> MissingOp:
+    name = op.rpartition("_")[0]
+    if any(each.definition and each.definition.name == name for each in [*OPS.values()]):
+        return MissingOp(
+            f"normc::call: the program was saved with another definition of the op {name!r}: "
+            "restore its operands' names and its C expression, or export the program again"
+        )
+    return MissingOp(
+        f"normc::call: the program uses the op {name!r}, which is not defined: import the module "
+        f"that defines it, which was {module!r}"
+    )
+
+
 def _read(text: str, on_gpu: bool) -> Function:
     version, _, data = text.partition(":")[2].partition(":")
-    if version != str(VERSION):
+    if version not in _VERSIONS:
         newer = "; upgrade normc" if version.isdigit() else ""
         raise BadValue(
-            f"normc::call: got a program of version {version[:20]!r}, expected {VERSION}{newer}"
+            f"normc::call: got a program of version {version[:20]!r}, expected 1 or 2{newer}"
         )
     try:
         fields: dict[str, Any] = json.loads(
             zlib.decompressobj().decompress(base64.b64decode(data), _MOST_BYTES)
         )
+        for op, module in dict(dict(fields).get("modules", ())).items():
+            if op not in OPS:
+                raise _missing(op, module)
         program, tune = from_plain(fields["program"]), fields["tune"]
         tune = [*map(_schedules, tune)] if isinstance(tune, list) else tune
         options = check_options(
             fields["target"], _schedules(fields["schedule"]), tune, fields["batch_invariant"]
         )
+    except MissingOp:
+        raise
     except (NormcError, ValueError, LookupError, TypeError, ArithmeticError, zlib.error) as error:
         raise BadValue(f"normc::call: got a damaged program: {error}") from None
     target = options.target or ("cuda" if on_gpu else "cpu")

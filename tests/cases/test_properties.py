@@ -39,7 +39,8 @@ def test_random_graphs_use_every_kind_of_node():
     seen = {node.op for graph in graphs for node in finish(graph).nodes}
     # These are exact, so test_block_properties.py and test_encodings.py compare their bytes.
     exact = {*BITWISE, "bitcast", "crop", *(name for name, op in OPS.items() if op.encodes)}
-    assert seen == {*OPS, *LEAVES, *STRUCTURAL} - exact - {"scatter"}  # test_indices.py has it
+    users = {"custom_gradient", "placeholder", *(name for name, op in OPS.items() if op.definition)}
+    assert seen == {*OPS, *LEAVES, *STRUCTURAL} - exact - users - {"scatter"}  # see test_indices.py
 
 
 def test_the_bounds_would_catch_an_error_of_two_percent():

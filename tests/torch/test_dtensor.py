@@ -3,6 +3,7 @@
 import copy
 import datetime
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 import normc as nc
 import normc.torch as nt
 from normc.torch.dynamo import inductor
+from tests.extensions import block, rounded, unit_gradient
 from tests.support import randn
 from tests.torch.programs import TWINS
 from tests.torch.twins import randomized
@@ -57,6 +59,19 @@ def functions(line, square):
     layer = TWINS["layer"]
     (y,), gradients = check(layer.jitted(target="numpy"), layer, line, [Shard(1)], local=True)
     assert [t.placements for t in (y, *gradients)] == [(Shard(1),)] * 2 + [(Partial(),)] * 2
+
+
+def extensions(line):
+    x, alpha = randn(6, 4, 8).requires_grad_(), (randn(8).abs() + 1).requires_grad_()
+    cases = [
+        (block, True),
+        (lambda x, alpha: x * rounded(alpha, 4), True),
+        (lambda x, alpha: x * unit_gradient(alpha), False),  # its rule needs the whole gradient
+    ]
+    for body, local in cases:
+        function = nc.jit(body, target="numpy")
+        twin = SimpleNamespace(operands=lambda _: (x, alpha), plain=function)
+        check(function, twin, line, [Shard(0)], local=local)
 
 
 def sizes_that_change(line):
@@ -129,6 +144,7 @@ def process(rank, folder):
     inductor.compile_rest = lambda *args: torch._dynamo.lookup_backend("aot_eager")(*args[:2])
     line, square = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
     functions(line, square)
+    extensions(line)
     sizes_that_change(line)
     uneven_in_two_dimensions(square)
     statistics_and_refusals(line)

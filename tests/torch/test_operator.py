@@ -62,7 +62,7 @@ def test_torchs_ops_and_meta_tensors_match_the_interpreter(seed):
 
 
 def test_every_op_has_a_decomposition():
-    assert {*aten.ELEMENTWISE} == {*OPS}
+    assert {*aten.ELEMENTWISE} == {name for name, op in OPS.items() if not op.definition}
     assert {*aten.STRUCTURAL, "cast", "bitcast"} == {*STRUCTURAL}
 
 
@@ -102,7 +102,7 @@ def test_a_bad_program_is_refused_by_its_cause():
     next(node for node in fields["program"]["nodes"] if node[0] == "scalar")[4] = "1; exit()"
     with_code = base64.b64encode(zlib.compress(json.dumps(fields).encode())).decode()
     for text, message in (
-        (f"{name}:2:{data}", "upgrade normc"),
+        (f"{name}:3:{data}", "upgrade normc"),
         ("", "version ''"),
         (f"{name}:{version}:{data[:40]}", "damaged"),
         (f"{name}:{version}:{with_code}", "damaged"),

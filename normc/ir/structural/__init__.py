@@ -5,10 +5,10 @@ gradient, how it carries memory order, and the lowering. To add an op, subclass 
 of this package's modules.
 """
 
-from normc.ir.structural import indexing, reductions
+from normc.ir.structural import indexing, reductions, rules
 from normc.ir.structural.basic import STRUCTURAL, Structural
 
-__all__ = ["STRUCTURAL", "Structural", "indexing", "reductions"]
+__all__ = ["STRUCTURAL", "Structural", "indexing", "reductions", "rules"]
 
 REDUCTIONS = tuple(name for name, op in STRUCTURAL.items() if op.reduces)
 COPYING = tuple(name for name, op in STRUCTURAL.items() if op.copies)
