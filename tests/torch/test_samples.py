@@ -118,6 +118,14 @@ def test_a_function_raises_torchs_errors(tables, device):
     assert cases
     for name, case in cases:
         sample = case.sample_input
+        if (
+            name == "group_norm"
+            and "to be greater than 0" in case.error_regex
+            and not sample.input.numel()
+        ):
+            # torch 2.14 refuses these empty inputs, which normc and torch before it take.
+            assert nt.group_norm(sample.input, *sample.args).shape == sample.input.shape
+            continue
         with pytest.raises(case.error_type, match=case.error_regex) as raised:
             getattr(nt, name)(sample.input, *sample.args, **sample.kwargs)
         assert isinstance(raised.value, nc.NormcError)
