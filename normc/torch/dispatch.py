@@ -13,7 +13,7 @@ from normc.api.calls import Scan
 from normc.api.function import Function
 from normc.ir.dtypes import FLOAT32
 from normc.ir.program import Node
-from normc.torch import aten, autograd, fakes, library, private, transforms, writes
+from normc.torch import aten, autograd, library, private, transforms, writes
 from normc.torch.modes import is_direct, is_distributed, is_dual, is_observed, takes_operators
 from normc.torch.tensors import TORCH
 
@@ -77,15 +77,12 @@ def _exported_kernel(*given: Any) -> Any:
     """A tracer that looks inside the exported operator finds torch's own ops."""
     function, arguments = library.bound(*given)
     arguments = [*map(_without_autocast, function.program.inputs, arguments)]
-    program, exporting = function.program, torch.compiler.is_exporting()
-    is_fake = any(map(private.is_fake, arguments))
-    # A user's op may have no such spelling, which must not stop a tracer that only asks for shapes.
-    if is_fake and program.is_extended and not private.proxy_mode():
-        if exporting:
-            return fakes.outputs(program, [x for x in arguments if isinstance(x, Tensor)])
-    elif exporting or is_fake:
-        return aten.run(program, arguments)
-    return list(_routed(function, arguments))
+    if not torch.compiler.is_exporting() and not any(map(private.is_fake, arguments)):
+        return list(_routed(function, arguments))
+    # Only shapes are wanted. torch's ops would guard on them, and a user's op may have none.
+    if private.proxy_mode() is None:
+        return library.LAUNCH(*library.operands(function, arguments)[:3])
+    return aten.run(function.program, arguments)
 
 
 def _without_autocast(node: Node, x: Any) -> Any:

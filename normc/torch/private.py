@@ -21,12 +21,12 @@ PATHS = {
     "function_mode_stack": "torch.overrides:_get_current_function_mode_stack",
     "without_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "without_function_modes": "torch._C:DisableTorchFunction",
+    "proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "is_key_included": "torch._C:_dispatch_tls_is_dispatch_key_included",
     "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "is_transformed": "torch._C:_are_functorch_transforms_active",
     "transform_stack": "torch._C:_functorch.get_interpreter_stack",
-    "proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "is_jit_tracing": "torch._C:_is_tracing",
     "forward_ad": "torch.autograd.forward_ad",  # for its `_current_level`
     "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",

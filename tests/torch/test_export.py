@@ -78,6 +78,19 @@ def test_a_size_may_depend_on_data(strict, fresh, device):
     assert_close(program.module()(-x), chosen(-x, torch.layer_norm), check_stride=True)
 
 
+@either_way
+@pytest.mark.parametrize("layout", ["swizzled", "column_major_padded"])
+def test_padded_scales_export_for_any_number_of_rows(layout, strict, fresh, device):
+    function = nc.jit(lambda x: nc.quantize(x, "mxfp8", scale_layout=layout)[1], target=TARGET)
+    example, shapes = (randn(5, 128, device=device),), (({0: Dim("rows")},),)
+    program = export(Module(function), example, dynamic_shapes=shapes, strict=strict)
+    for each, counts in ((program, (127, 128, 131)), (program.run_decompositions(), (6,))):
+        module = each.module()
+        for rows in counts:
+            x = randn(rows, 128, device=device)
+            assert_close(module(x).view(torch.uint8), function(x).view(torch.uint8))
+
+
 def test_an_exported_program_runs_under_autocast(fresh, device):
     model, x = network()[:3].float().eval().to(device), randn(3, 2, 4, 3, device=device)
     module = export(nt.convert(copy.deepcopy(model)), (x,)).module()
