@@ -109,6 +109,10 @@ def _define(name: str, schema: str, run: Callable[..., Any]) -> Any:
     def fake(*given: Any) -> Any:
         function, arguments = bound(*given)
         tensors = [x for x in arguments if isinstance(x, Tensor)]
+        for node, x in zip(function.program.arrays, tensors, strict=True):
+            if x.is_meta != tensors[0].is_meta:  # one is enough for torch to choose this kernel
+                got = f"got a tensor on {x.device}, expected one on {tensors[0].device}"
+                raise BadValue(f"{node.name}: {got}, like the first")
         return packed(operator, fakes.outputs(function.program, tensors))
 
     LIBRARY.impl(name, run, "CPU")

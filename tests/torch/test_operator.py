@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import normc as nc
+import normc.torch as nt
 from normc.api.calls import own_floats
 from normc.api.tracing import structure
 from normc.ir.ops import OPS
@@ -132,6 +133,11 @@ def test_torchs_own_checks_of_an_operator_pass(operator, device):
     given = [x.requires_grad_() for x in twin.operands(device)]
     text = text_of(twin.jitted().compiled(*given))
     assert set(torch.library.opcheck(operator, (text, given, [])).values()) == {"SUCCESS"}
+
+
+def test_a_weight_that_is_still_on_the_meta_device_is_refused(device):
+    with pytest.raises(RuntimeError, match="weight: got a tensor on meta"):
+        nt.LayerNorm(8, device="meta", activation="relu")(randn(2, 8, device=device))
 
 
 def test_a_wrapper_gets_torchs_ops(device):
