@@ -170,6 +170,14 @@ def test_any_schedule_gives_the_same_bytes(format, layout, schedule, target, dev
     check_after_norm(fn, (11, 3200), format, layout, device)
 
 
+@pytest.mark.parametrize(("format", "layout"), [("mxfp8", "swizzled"), ("fp8_row", NAMES[2])])
+def test_padding_shares_a_launch_with_clusters(format, layout, target, device):
+    schedule = nc.Schedule().threads(64).cluster(3)
+    fn = nc.jit(after_norm(format, layout), target=target, schedule=schedule)
+    for rows in (5, 8, 33):
+        check_after_norm(fn, (rows, 3072), format, layout, device)
+
+
 def test_strided_and_unaligned_arrays(target, device):
     fn = nc.jit(
         lambda x: (*nc.quantize(nc.layer_norm(x), "nvfp4"), nc.layer_norm(x)), target=target
