@@ -116,4 +116,5 @@ def test_every_public_name_is_in_the_manual():
 
 def test_every_directive_is_in_the_manual():
     text = (ROOT / "docs" / "schedules.md").read_text(encoding="utf-8")
+    text = text.partition("\n## Directives")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| `(\w+)` \|", text, re.M)) == set(_DIRECTIVES)

@@ -60,9 +60,13 @@ class Loaded(Function):
     def _bind(self, problem: Problem) -> Call:
         return super()._bind(self._with_row_strides(problem))
 
-    def _shown(self) -> tuple[Built, Problem]:
-        built, problem = super()._shown()
-        return built, self._with_row_strides(problem)
+    def explain(self, *, measure: bool = False, backward: object = None) -> str:
+        if backward:
+            raise BadValue(f"backward: the export {self._folder} has none: compile the graph")
+        return super().explain(measure=measure)
+
+    def _problem(self) -> Problem:
+        return self._with_row_strides(super()._problem())
 
     def _with_row_strides(self, problem: Problem) -> Problem:
         values = dict(problem.values)

@@ -3,43 +3,71 @@
 from __future__ import annotations
 
 import math
+import os
+import re
 import textwrap
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from normc.api import hooks
-from normc.compiler.builder import Built
+from normc.compiler.builder import Builder, Built
+from normc.compiler.pinning import pinned
 from normc.compiler.problem import Problem, shape_of
-from normc.compiler.variant import Step, Variant
+from normc.compiler.variant import Nest, Step
 from normc.ir.program import LEAVES, Node, Program, printed
 from normc.ir.sizes import evaluate
 from normc.ir.structural import STRUCTURAL
 from normc.runtime.launch import Binary
+from normc.schedules.schedule import for_backward, with_backward
+from normc.schedules.text import laid_out
 
 Values = Mapping[str, int]
+_LABEL = re.compile(r"""%(\w+|'[^']*'|"[^"]*")(\.\d+)?""")  # as in `Program.labels`
 _UNLISTED = (*LEAVES, "retype", *(name for name, op in STRUCTURAL.items() if op.is_view))
 
 
-def explain(program: Program, variant: Variant, binaries: Sequence[Binary], values: Values) -> str:
-    steps = variant.steps
-    regions = _many(len({step.region for step in steps}), "fused region")
+class Described(NamedTuple):
+    program: Program
+    builder: Builder
+    problem: Problem
+    built: Built
+    plain: tuple[Builder, Problem] | None = None  # as for `pinned`
+
+
+def explain(passes: Sequence[Described], measure: bool) -> str:
+    """Of a call, or of autograd's forward and backward. Each ends with its totals."""
+    titles = ["Forward: ", "Backward: "] if passes[1:] else [""]
+    schedule, sections = _schedule(passes), []
+    for title, each in zip(titles, passes, strict=True):
+        summary, *rest = _sections(each)
+        sections += [title + summary, *rest]
+        if schedule and not passes[1:]:
+            sections.append(schedule)
+        sections.append(_totals(each) + (f"\n{_measured(each)}" if measure else ""))
+    return "\n\n".join(sections + [schedule] * bool(schedule and passes[1:]))
+
+
+def _sections(described: Described) -> Iterator[str]:
+    program, _, problem, (variant, binaries, *_), _ = described
+    steps, values = variant.steps, problem.values
+    numbers = {each.region for step in steps for each in step.nests} or {
+        step.region for step in steps
+    }
     known = ", ".join(f"{name} = {value}" for name, value in values.items())
-    lines = [f"{_many(len(steps), 'kernel')} in {regions}" + (f", for {known}" if known else "")]
+    counts = f"{_many(len(steps), 'kernel')} in {_many(len(numbers), 'fused region')}"
+    yield counts + (f", for {known}" if known else "")
     for step, binary in zip(steps, binaries, strict=True):
-        lines += ["", f"{step.code.name}: {step.role} kernel of region {step.region}"]
-        for title, text in _details(program, step, binary, values).items():
-            lines += textwrap.wrap(f"  {title:<10}{text}", 200, subsequent_indent=" " * 12)
+        lines = [f"{step.code.name}: {step.role} kernel of region {step.region}"]
+        for title, text in _details(program, step, binary, values):
+            lines.append(f"  {title:<10}" + text.replace("\n", "\n" + " " * 12))
+        yield "\n".join(lines)
     if variant.notes:
-        lines += ["", "Not fused further:", *(f"  {note}" for note in variant.notes)]
-    moved = sum(evaluate(step.bytes_moved, values) for step in steps)
-    total = f"Moves {_bytes(moved)}; inputs and outputs are {_bytes(_least(program, values))}"
-    workspace = evaluate(variant.workspace, values)
-    return "\n".join(
-        [*lines, "", total + (f"; {_bytes(workspace)} of workspace." if workspace else ".")]
-    )
+        notes = dict.fromkeys(_located(note, program) for note in variant.notes)
+        yield "\n  ".join(["Not fused further:", *notes])
 
 
-def _details(program: Program, step: Step, binary: Binary, values: Values) -> dict[str, str]:
+def _details(program: Program, step: Step, binary: Binary, values: Values) -> list[tuple[str, str]]:
     nodes = [program.nodes[i] for i in step.covers]
     ops = Counter(node.op for node in nodes if node.op not in _UNLISTED)
     launch = [f"{_many(evaluate(step.blocks, values), 'block')} of {_many(step.threads, 'thread')}"]
@@ -50,19 +78,87 @@ def _details(program: Program, step: Step, binary: Binary, values: Values) -> di
     if shared := evaluate(step.shared, values):
         launch.append(f"{_bytes(shared)} of shared memory")
     counted = binary.registers is not None
-    details = {
-        "fuses": ", ".join(op if count == 1 else f"{op} x{count}" for op, count in ops.items()),
-        "computes": ", ".join(printed(node.given_name) for node in nodes if node.given_name),
-        "schedule": repr(step.schedule),
-        "launch": ", ".join(launch),
-        "uses": f"{binary.registers} registers, {binary.spills} bytes of spills" if counted else "",
-        "moves": _bytes(evaluate(step.bytes_moved, values)),
-    }
-    return {title: text for title, text in details.items() if text}
+    details = [
+        ("fuses", _listed(op if count == 1 else f"{op} x{count}" for op, count in ops.items())),
+        ("computes", _listed(printed(node.given_name) for node in nodes if node.given_name)),
+        ("schedule", "" if step.nests else repr(step.schedule)),
+        *(detail for nest in step.nests for detail in _nest(nest, values)),
+        ("launch", ", ".join(launch)),
+        ("uses", f"{binary.registers} registers, {binary.spills} bytes of spills" * counted),
+        ("moves", _bytes(evaluate(step.bytes_moved, values))),
+    ]
+    return [(title, text) for title, text in details if text]
 
 
-def measured(program: Program, built: Built, problem: Problem) -> str:
+def _listed(words: Iterable[str]) -> str:
+    return textwrap.fill(", ".join(words), 188)
+
+
+def _nest(nest: Nest, values: Values) -> list[tuple[str, str]]:
+    """Loops of one iteration are left out."""
+    axes = (
+        f"{name} = {' x '.join(str(evaluate(size, values)) for size in sizes)}"
+        for name, sizes in nest.axes
+    )
+    loops = [loop for loop in nest.loops if evaluate(loop.extent, values) != 1]
+    heads = [
+        f"{' ' * depth}for {loop.axis} in {evaluate(loop.extent, values)}:"
+        for depth, loop in enumerate(loops)
+    ]
+    width = max(map(len, heads), default=0)
+    lines = (f"{head:<{width}}  {loop.runs_on}" for head, loop in zip(heads, loops, strict=True))
+    schedule = ("schedule", repr(nest.schedule))
+    return [schedule, ("axes", ", ".join(axes)), ("loops", "\n".join(lines))]
+
+
+def _located(note: str, program: Program) -> str:
+    """A note has the labels of the printed graph, since plans are cached apart from any source."""
+    nodes = {label: node for node, label in program.labels.items() if node.args}
+
+    def located(match: re.Match[str]) -> str:
+        if not (node := nodes.get(match[0])):
+            return match[0]
+        name = printed(node.given_name) if node.given_name else f"the {_op_name(node)}"
+        if not node.line:
+            return name if node.given_name else f"{name} ({node.type})"
+        file, number = node.line
+        return f"{name} at {file.removeprefix(os.getcwd() + os.sep)}:{number}"
+
+    return _LABEL.sub(located, note)
+
+
+def _op_name(node: Node) -> str:
+    while node.op == "retype" and node.args[0].args:
+        node = node.args[0]
+    return node.op
+
+
+def _schedule(passes: Sequence[Described]) -> str:
+    """The section to paste back, or nothing for kernels that no schedule shapes."""
+    forward, *backward = (
+        pinned(each.builder, each.problem, each.built, each.plain)
+        if any(step.nests for step in each.built.variant.steps)
+        else None
+        for each in passes
+    )
+    if forward is None:
+        return ""
+    later = next(filter(None, backward), for_backward(passes[0].built.schedule))
+    text = textwrap.indent(laid_out(with_backward(forward, later)), "  ")
+    return f"The schedule that gives these kernels:\n{text}"
+
+
+def _totals(described: Described) -> str:
+    variant, values = described.built.variant, described.problem.values
+    moved = sum(evaluate(step.bytes_moved, values) for step in variant.steps)
+    least, workspace = _least(described.program, values), evaluate(variant.workspace, values)
+    total = f"Moves {_bytes(moved)}; inputs and outputs are {_bytes(least)}"
+    return total + (f"; {_bytes(workspace)} of workspace." if workspace else ".")
+
+
+def _measured(described: Described) -> str:
     """The time of a call on the GPU, beside that of a plain copy of as many bytes."""
+    program, _, problem, built, _ = described
     if not built.variant.launches(built.binaries, problem.values):
         return "Nothing is launched at these sizes."
     size = _least(program, problem.values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from normc.api import binding, hooks, operands
 from normc.api.binding import Out
@@ -44,6 +44,9 @@ from normc.runtime.device_array import first_rows
 from normc.runtime.launch import Code
 from normc.schedules.layouts import VECTOR_BYTES
 from normc.schedules.schedule import Schedule, for_backward, general
+
+if TYPE_CHECKING:
+    from normc.api.explain import Described
 
 
 def compile(
@@ -113,6 +116,7 @@ class Function:
         self.options = replace(options, target=available(str(options.target)))
         self._sizes = binding.example_sizes(program, {} if sizes is None else sizes)
         self._example: Problem | None = None
+        self._trained: Sequence[str] = ()  # the example's inputs that require grad
         self._target = TARGETS[self.target]
         toolchain = self._target.toolchain
         self._builder = toolchain and Builder(program, toolchain, options.batch_invariant)
@@ -185,7 +189,7 @@ class Function:
         """A record of each launch, in order."""
         if not self._builder:
             return ()
-        (variant, binaries, device), _ = self._shown()
+        (variant, binaries, device, _), _ = self._shown()
         return tuple(
             KernelInfo(
                 s.code.name, s.code.source, s.schedule, b.registers, b.spills, s.code, device.chip
@@ -193,23 +197,38 @@ class Function:
             for s, b in zip(variant.steps, binaries, strict=True)
         )
 
-    def explain(self, *, measure: bool = False) -> str:
-        """What fused, what did not and why, the schedules, and the bytes moved.
+    def explain(
+        self, *, measure: bool = False, backward: bool | Sequence[str] | None = None
+    ) -> str:
+        """What fused, what did not and why, the loop nests, the schedule, and the bytes moved.
 
+        `backward` covers the kernels that autograd would run for the gradients of these inputs, or
+        with True of all. By default those are the arguments of `compiled` that require grad.
         `measure` adds the time of a call on the GPU, with made-up operands and a cold L2.
         """
-        from normc.api.explain import explain, measured
+        from normc.api import explain, training
 
         if measure and not self._target.on_gpu:
             raise BadValue(f"measure: got the target {self.target!r}, expected one on a GPU")
+        needed = training.trained(self.program, self._trained if backward is None else backward)
         if not self._builder:
             return f"{self.program}\nThe NumPy interpreter runs it op by op: nothing is fused."
-        built, problem = self._shown()
-        if measure and problem.ordinal is None:
+        problem = self._problem()
+        if measure and problem.ordinal is None:  # a chip's name only guesses at this card
             problem = problem._replace(ordinal=driver.current_device())
-            built = self._variant(problem)  # this card's, which a chip's name only guesses at
-        text = explain(self.program, built.variant, built.binaries, problem.values)
-        return f"{text}\n{measured(self.program, built, problem)}" if measure else text
+        if not needed:
+            return explain.explain([self._described(problem)], measure)
+        (program, saving), later = training.steps(self._builder.program, problem, needed)
+        forward = Function(self._builder.program, self.options).derive(program)
+        passes = [forward._described(saving)._replace(plain=(self._builder, problem))]
+        passes += [forward.derive(later[0])._described(later[1])] if later else []
+        return explain.explain(passes, measure)
+
+    def _described(self, problem: Problem) -> Described:
+        from normc.api.explain import Described
+
+        assert self._builder
+        return Described(self.program, self._builder, problem, self._variant(problem))
 
     def candidates(self) -> list[Candidate]:
         """The schedules that add to this function's own and would work, the likely fastest first.
@@ -238,7 +257,11 @@ class Function:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Kernels stay behind: the other process finds them in the disk cache or builds them.
-        return Function, (self.program, self.options, self._sizes), {"_example": self._example}
+        return (
+            Function,
+            (self.program, self.options, self._sizes),
+            {"_example": self._example, "_trained": self._trained},
+        )
 
     def __deepcopy__(self, memo: object) -> Function:
         return self
@@ -312,7 +335,7 @@ class Function:
     def _bind(self, problem: Problem) -> Call:
         if not self._target.toolchain:
             return prepare(self.program, problem, self._limits, None, 0)
-        variant, binaries, device = self._variant(problem)
+        variant, binaries, device, _ = self._variant(problem)
         backend = self._target.toolchain.backend(device, problem.ordinal)
         run = backend.bind(variant.launches(binaries, problem.values))
         return prepare(
@@ -347,6 +370,12 @@ class Function:
         function._builder = self._builder
         lead = operands.leader(given)
         function._example = from_operands(program, given, {}, lead, next(gpus, None))
+        statistics = {state for state, _ in {*program.updates} - {*program.writes}}
+        function._trained = [
+            node.name
+            for node, x in zip(program.inputs, arguments, strict=True)
+            if getattr(x, "requires_grad", False) and node not in statistics
+        ]
         if self._builder:
             function._shown()
         return function

@@ -14,13 +14,14 @@ from normc.runtime import forking
 from normc.runtime.launch import Binary, build_all
 from normc.schedules.device import Device
 from normc.schedules.layouts import Layout
-from normc.schedules.schedule import Schedules
+from normc.schedules.schedule import Schedule, Schedules
 
 
 class Built(NamedTuple):
     variant: Variant
     binaries: tuple[Binary, ...]  # one for each step
     device: Device
+    schedule: Schedules = Schedule()  # what it was planned with: the user's, or the tuner's
 
 
 class Builder:
@@ -49,7 +50,7 @@ class Builder:
     def build(self, problem: Problem, schedule: Schedules) -> Built:
         variant, device = self.plan(problem, schedule), self.toolchain.limits(problem.ordinal)
         backend = self.toolchain.backend(device, problem.ordinal)
-        return Built(variant, build_all(backend.build, variant.codes), device)
+        return Built(variant, build_all(backend.build, variant.codes), device, schedule)
 
     def plan(self, problem: Problem, schedule: Schedules) -> Variant:
         device = self.toolchain.limits(problem.ordinal)

@@ -9,6 +9,7 @@ from functools import partial, reduce
 
 from normc.codegen.cuda import Setting, launch_source, with_helpers
 from normc.compiler.assembly import NARROW_OFFSETS, Assembly, Values, regions, zero_symbols
+from normc.compiler.nests import nest
 from normc.compiler.variant import Variant
 from normc.errors import BadValue
 from normc.ir.program import Program
@@ -148,6 +149,7 @@ def _generate(
                 clear=first.gang[0] if first.gang else None,
                 rereads=[access for kernel in kernels for access in kernel.rereads],
                 schedule=first.schedule,
+                nests=tuple(nest(*planned[i], env) for i in group),
             )
         )
     return assembly.variant(layouts, steps, with_helpers(texts))

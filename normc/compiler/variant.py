@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from normc.ir.sizes import Expr, evaluate
 from normc.runtime.launch import Binary, Code, Launch, Pointer, Scalar
@@ -20,6 +21,23 @@ class Address:
 
     slot: int
     offset: Expr = 0
+
+
+class Loop(NamedTuple):
+    axis: str
+    extent: Expr
+    runs_on: str
+
+
+@dataclass(frozen=True)
+class Nest:
+    """One kernel of a launch: where it stands, all that was decided for it, and its loops."""
+
+    region: int
+    index: int
+    schedule: Schedule
+    axes: tuple[tuple[str, tuple[Expr, ...]], ...]  # each with the sizes that it is a product of
+    loops: tuple[Loop, ...]  # outermost first
 
 
 @dataclass(frozen=True)
@@ -41,6 +59,7 @@ class Step:
     schedule: Schedule = Schedule()  # noqa: RUF009
     bytes_moved: Expr = 0
     covers: tuple[int, ...] = ()  # the nodes that it works out, as indices into `Program.nodes`
+    nests: tuple[Nest, ...] = ()  # none on the CPU, or in an export
 
 
 @dataclass(frozen=True)

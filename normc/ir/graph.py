@@ -27,6 +27,7 @@ from normc.ir.dtypes import (
     as_dtype,
     promote,
 )
+from normc.ir.lines import users_line
 from normc.ir.methods import Methods, unpacked
 from normc.ir.operators import arithmetic, augmented, comparison, logic, shift
 from normc.ir.ops import OPS, Exact
@@ -58,6 +59,7 @@ class Graph:
         self._rules: list[object] = []  # the gradient rules that are being traced
         self._limit: float = MAX_NODES
         self._batch_invariant = False
+        self._origin: Node | None = None  # while it is differentiated, new nodes take its line
 
     def input(
         self, name: str, shape: Sequence[int | str], dtype: object, layout: str | None = None
@@ -107,8 +109,13 @@ class Graph:
         if math.prod(d for d in node.shape if isinstance(d, int) and d) > MAX_ELEMENTS:
             raise BadValue(f"shape: got {show(node.shape)}, expected at most 2**56 elements")
         node = replace(node, builtin=True) if self._in_builtin else node
+        if node.args and not node.line:  # it is new, and a copy would slow every trace
+            object.__setattr__(node, "line", self._line())
         self._nodes.append(node)
         return Value(self, node)
+
+    def _line(self) -> tuple[str, int] | None:
+        return self._origin.line if self._origin else users_line()
 
     @contextmanager
     def _builtin(self, builtin: bool = True) -> Iterator[None]:

@@ -37,6 +37,10 @@ class Node:
     weak: bool = False  # made of Python numbers alone, so that it does not widen its users
     builtin: bool = False  # normc's own arithmetic, as in a norm, which need not run as written
     given_name: str = ""  # from `Value.named`
+    line: tuple[str, int] | None = None  # the user's file and line, for `explain` alone
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "line"}
 
     def __repr__(self) -> str:
         return f"<{self.given_name or self.name or self.op}: {self.type}>"

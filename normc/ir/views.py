@@ -51,7 +51,9 @@ def round_results(
         name = names.get(node, node.given_name) if args else ""
         if node in rounded:
             unrounded = replace(node, args=args, given_name="")
-            cast = Node("cast", (unrounded,), node.shape, node.dtype, given_name=name)
+            cast = Node(
+                "cast", (unrounded,), node.shape, node.dtype, given_name=name, line=node.line
+            )
             new[node] = [unrounded, cast]
         elif (args, name) != (node.args, node.given_name):
             new[node] = [replace(node, args=args, given_name=name)]

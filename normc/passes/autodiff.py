@@ -104,11 +104,12 @@ def pullback(
             gradients[node] = gradients[node] + g if node in gradients else g
 
     for i in outputs:
-        node = program.outputs[i].node
+        graph._origin = node = program.outputs[i].node
         name = unused_name(f"grad_{i}", graph._inputs)
         given = graph._declare(Node("input", (), node.shape, node.dtype, name=name))
         add(node, given._retype(node.dtype.held))
     for node in reversed(program.nodes):
+        graph._origin = node
         if node.op == CUSTOM_GRADIENT and node in gradients and node in wanted:
             if node.args[0] in wanted:
                 raise BadValue(

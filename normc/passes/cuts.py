@@ -16,7 +16,7 @@ class Cuts:
     def __init__(
         self, program: Program, names: Collection[str], order: Callable[[Term], Sequence[Axis]]
     ) -> None:
-        known = sorted({node.given_name for node in program.nodes} - {""})
+        known = sorted({node.given_name for node in program.computed} - {""})
         for name in names:
             if name not in known:
                 raise BadValue(

@@ -144,6 +144,13 @@ def _excess(terms: Iterable[Term], slack: int = 1) -> str:
     return ""
 
 
+def _label(term: Term) -> str:
+    """That of its node, or of the nearest that it comes from if a rewrite has made it."""
+    pool = term.pool
+    made = [t for t in toposort([term], stop=pool.origins.__contains__) if t in pool.origins]
+    return pool.labels[pool.origins[made[-1]]] if made else "a value"
+
+
 def _cut(
     task: Task, order: Callable[[Term], Sequence[Axis]], limits: Mapping[Term, int]
 ) -> tuple[list[Store], dict[Term, Term]]:
@@ -172,7 +179,7 @@ def _cut(
             if not limit or not computed:
                 break
             arg = max(computed, key=lambda a: len(below[new[a]]))
-            reason = f"a region takes at most {limit}"
+            reason = f"{_label(arg)} goes through memory: a region takes at most {limit}"
             access = temporary(arg.name or "temp", new[arg].exact, order(new[arg]), reason)
             stores.append(Store(access, new[arg]))
             new[arg] = measured(old.pool.load(access))

@@ -79,18 +79,20 @@ class _Lowering:
         # Each concatenation of a reduction's rows: its axis, and each piece's own.
         self.seams: list[tuple[tuple[Var, ...], dict[Cut, tuple[Var, ...]]]] = []
         self.has_picks = False
+        self.user: Node | None = None  # the node that is being lowered
+        self.pool.labels = program.labels
         self.reductions: dict[object, set[str]] = {}  # the ops, by their operand and axes
 
     def run(self) -> Task:
         program, seen = self.program, dict[object, _Value]()
         for node in program.computed:
             if not self.is_empty(node):
-                key = self.identity(node)
+                key, self.user = self.identity(node), node
                 self.values[node] = seen[key] = seen.get(key) or self.lower(node)
                 self.cut(node)
         results = [(len(program.arrays) + i, o.node) for i, o in enumerate(program.outputs)]
         results += [(self.slots[state], new) for state, new in program.updates]
-        storing = Results(self, program)
+        storing, self.user = Results(self, program), None
         for slot, node in results:
             if not self.is_empty(node):
                 storing.store(node, _strided(node, *self.buffers[slot]))
@@ -266,7 +268,7 @@ class _Lowering:
         if result is None and (memory := self.memory(value)):
             result = use(self.load(memory))  # with axes of its own
         if result is None:
-            memory = self.temporary(node, f"{self.program.labels[node]} {reason}")
+            memory = self.temporary(node, f"it {reason}")
             copy = self.load(memory)
             self.store(value, memory)
             result = use(copy)
@@ -407,6 +409,9 @@ class _Lowering:
     def temporary(self, node: Node, reason: str) -> Memory:
         name, shape = node.given_name or node.name or "temp", node.shape
         dtype = node.dtype if is_exact(node) else node.dtype.held
+        labels = self.program.labels
+        user = f" for {labels[self.user]}" if self.user and self.user is not node else ""
+        reason = f"{labels[node]} goes through memory{user}: {reason}"
         buffer = Buffer(name, dtype, count=sizes.product(shape), reason=reason)
         return dense(buffer, shape)
 

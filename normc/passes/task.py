@@ -28,7 +28,7 @@ An elementwise term's `attr` is BUILTIN if its node is `builtin`. Only those may
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -111,6 +111,7 @@ class Pool:
         self._terms: dict[object, Term] = {}
         self._axes = 0
         self.origins: dict[Term, Node] = {}  # what a term works out, for `explain`
+        self.labels: Mapping[Node, str] = {}  # as in `Program`
         self.given_names: dict[Term, str] = {}
         self.replaced: dict[Buffer, Buffer] = {}  # by an output, the temporary that it stands for
         self.arrays: list[Array] = []  # the inputs that are read, for `batch_invariant`

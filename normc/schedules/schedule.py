@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,11 +120,7 @@ class Schedule:
         return _with(self, _backward=as_schedules(schedule, "backward"))
 
     def __repr__(self) -> str:
-        calls = [show(*choice) for choice in self._choices]
-        calls += [show("cut", name) for name in self._cuts]
-        calls += [f"kernel({index}, {own})" for index, own in self._kernels]
-        calls += [] if self._backward is None else [f"backward({code(self._backward)})"]
-        return ".".join(["Schedule()", *calls])
+        return ".".join(["Schedule()", *calls(self, code)])
 
     def to_json(self) -> str:
         """In the lowest version that can hold it, so that older releases read what they can."""
@@ -174,6 +170,15 @@ def listed(schedule: Schedules) -> tuple[Schedule, ...]:
 
 def code(schedule: Schedules) -> str:
     return repr(schedule if isinstance(schedule, Schedule) else list(schedule))
+
+
+def calls(schedule: Schedule, spell: Callable[[Schedules], str]) -> list[str]:
+    """Its methods as code. `spell` is for its backward schedule."""
+    found = [show(*choice) for choice in schedule._choices]
+    found += [show("cut", name) for name in schedule._cuts]
+    found += [f"kernel({index}, {own})" for index, own in schedule._kernels]
+    backward = schedule._backward
+    return found if backward is None else [*found, f"backward({spell(backward)})"]
 
 
 def cuts(schedule: Schedules) -> list[str]:

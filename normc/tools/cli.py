@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import platform
+import re
 import runpy
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +23,10 @@ from normc.errors import BadType, BadValue, NormcError
 from normc.ir.graph import Graph
 from normc.passes.autodiff import vjp
 from normc.runtime import cache, driver, hostcc, nvrtc
-from normc.schedules.schedule import Schedule
+from normc.schedules.schedule import Schedule, Schedules, listed
+from normc.schedules.text import parse
+
+_CODE = re.compile(r"[\s(\[]*(\w+\.)?Schedule\(")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -53,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         add("graph", metavar="FILE:NAME", help="a Graph, or a function that returns one")
         repeated = functools.partial(add, action="append", default=[])
         repeated("--sizes", type=_sizes, metavar="NAME=N,...", help="the symbols' values")
-        repeated("--schedule", metavar="JSON_FILE", help="once, or once for each region")
+        repeated("--schedule", help="its code, or a file with that or JSON; once for each region")
         add("--backward", action="store_true", help="take normc.vjp of the graph")
         add("--batch-invariant", action="store_true", help="keep each sample's bits fixed")
         add("--tune", action="store_true", help="time schedules on the GPU, and take the fastest")
@@ -61,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--target", help="by default the GPU if there is one, and otherwise sm_90")
     emit("--ptx", action="store_true", help="print the PTX instead")
     explain("--measure", action="store_true", help="also time it on the GPU")
+    explain("--autograd", action="store_true", help="cover a training step's kernels")
     explain("--dot", action="store_true", help="print the graph as Graphviz source instead")
     export("folder")
     chips = " and ".join(DEFAULT_TARGETS)
@@ -115,14 +120,20 @@ def _graph(options: Any) -> Graph:
     return vjp(graph) if options.backward else graph
 
 
+def _schedule(given: str) -> Schedules:
+    if _CODE.match(given):
+        return parse(given)
+    try:
+        data = Path(given).read_bytes()
+        text = data.decode("utf-8-sig", "replace")
+        return parse(text) if _CODE.match(text) else Schedule.from_json(data)
+    except (OSError, NormcError) as error:
+        raise BadValue(f"{given}: {getattr(error, 'strerror', error)}") from None
+
+
 def _keywords(options: Any) -> dict[str, Any]:
-    schedules = []
-    for file in options.schedule:
-        try:
-            schedules.append(Schedule.from_json(Path(file).read_bytes()))
-        except (OSError, NormcError) as error:
-            raise BadValue(f"{file}: {getattr(error, 'strerror', error)}") from None
-    schedule = schedules[0] if len(schedules) == 1 else schedules or None
+    given = [*map(_schedule, options.schedule)]
+    schedule = given[0] if len(given) == 1 else [s for each in given for s in listed(each)] or None
     return {"schedule": schedule, "tune": options.tune, "batch_invariant": options.batch_invariant}
 
 
@@ -149,7 +160,8 @@ def _explain(options: Any) -> None:
     if options.dot and options.measure:
         raise BadValue("--measure: got it with --dot, which shows no time; expected one of the two")
     function = _compiled(options)
-    print(function.dot() if options.dot else function.explain(measure=options.measure))
+    keywords = {"measure": options.measure, "backward": options.autograd}
+    print(function.dot() if options.dot else function.explain(**keywords))
 
 
 def _export(options: Any) -> None:

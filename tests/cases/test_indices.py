@@ -170,7 +170,7 @@ def test_upsampling_feeds_a_norm_with_no_copy(target, device):
     assert_with_gradients(
         fn, lambda x, y: support.group_norm(F.interpolate(x, scale_factor=2) + y, 2), x, y
     )
-    assert "workspace" not in fn.compiled(x, y).explain()
+    assert "workspace" not in fn.compiled(x, y).explain(backward=False)
 
 
 def qk_rope(qkv, w, cos, sin):

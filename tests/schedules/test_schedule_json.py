@@ -10,6 +10,7 @@ from hypothesis import given, strategies
 import normc as nc
 from normc.errors import BadType, BadValue
 from normc.schedules.schedule import _DIRECTIVES, _values, scheduled
+from normc.schedules.text import laid_out, parse
 
 SAVED = (Path(__file__).parents[1] / "aot" / "fixtures" / "schedule_1.json").read_text()
 FULL = nc.Schedule().template("column").threads(256).rows(80).vectorize(8).hold("shared")
@@ -37,6 +38,7 @@ def schedules(draw, depth=2):
 def test_it_survives_json_printing_and_pickling(schedule):
     assert nc.Schedule.from_json(schedule.to_json()) == schedule
     assert eval(repr(schedule), {"Schedule": nc.Schedule}) == schedule
+    assert parse(repr(schedule)) == parse(laid_out(schedule)) == schedule
     assert hash(pickle.loads(pickle.dumps(schedule))) == hash(schedule)
 
 
@@ -46,6 +48,22 @@ def test_it_is_immutable_and_the_last_directive_wins():
     assert repr(base) == "Schedule().threads(64)"
     with pytest.raises(AttributeError):
         base.threads = 128
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Schedule().threads(", "in line"),
+        ("Schedule().threads(print(1))", r"got print\(1\), expected Schedule"),
+        ("Schedule().to_json()", "expected Schedule"),
+        ("Schedule().rows(1, 2)", "rows: too many"),
+        ("Schedule().threads(48)", "a multiple of 32"),
+        ("[Schedule(), 1]", "expected a normc.Schedule or a list"),
+    ],
+)
+def test_code_that_is_no_schedule_is_named_and_not_run(text, message):
+    with pytest.raises(nc.NormcError, match=message):
+        parse(text)
 
 
 def test_format_1_keeps_its_meaning():

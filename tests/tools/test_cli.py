@@ -51,12 +51,20 @@ def run(tmp_path, monkeypatch, capsys):
         ("emit model.py:build --target sm_80 --ptx", ".target sm_80"),
         ("explain model.py:graph --sizes n=50 --schedule wide.json", "of 512 threads"),
         ("explain model.py:graph --backward --target numpy", "grad_0"),
+        ("explain model.py:graph --schedule nc.Schedule().threads(96)", "of 96 threads"),
         ("explain model.py:graph --dot", "subgraph cluster_0"),
     ],
 )
 def test_it_shows_a_graph(run, line, expected):
     status, output, errors = run(line)
     assert (status, errors) == (0, "") and expected in output
+
+
+def test_it_takes_the_schedule_that_explain_prints(run, tmp_path):
+    _, text, _ = run("explain model.py:graph --autograd --schedule wide.json")
+    (tmp_path / "pasted").write_text(text.partition("gives these kernels:")[2])
+    assert "Backward: " in text and "of 512 threads" in text
+    assert run("explain model.py:graph --autograd --schedule pasted") == (0, text, "")
 
 
 def test_it_exports(run, tmp_path):

@@ -1,0 +1,73 @@
+"""The programs that autograd would run for a call, worked out without torch, for `explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from normc.compiler.problem import Problem, from_strides, shape_of
+from normc.errors import BadType, BadValue
+from normc.ir.layout import dense_strides, memory_order
+from normc.ir.program import Output, Program
+from normc.passes.autodiff import varying
+from normc.passes.partition import partition
+
+Posed = tuple[Program, Problem]
+_Array = tuple[tuple[int, ...], bool]  # its strides, and whether it is aligned
+
+
+def trained(program: Program, backward: object) -> tuple[int, ...]:
+    """The places of the inputs that `explain`'s `backward` wants gradients for."""
+    statistics = {state for state, _ in {*program.updates} - {*program.writes}}
+    floats = (node for node in program.arrays if node.dtype.is_float and node not in statistics)
+    places = {node.name: program.inputs.index(node) for node in floats}
+    if isinstance(backward, bool):
+        return tuple(places.values()) if backward else ()
+    expected = f"expected True, False or a list of some of the inputs {list(places)}"
+    if not isinstance(backward, list | tuple) or not all(type(name) is str for name in backward):
+        raise BadType(f"backward: got {backward!r}, {expected}")
+    if not places.keys() >= {*backward}:
+        raise BadValue(f"backward: got {backward!r}, {expected}")
+    return tuple(place for name, place in places.items() if name in backward)
+
+
+def steps(program: Program, problem: Problem, needed: Sequence[int]) -> tuple[Posed, Posed | None]:
+    """Forward with what it saves, and backward if it has any work.
+
+    Every output is taken to get a gradient that is laid out as that output is.
+    """
+    wanted = varying(program, (program.inputs[i] for i in needed))
+    followed = [pair for pair in program.writes if not wanted.isdisjoint(pair)]
+    outputs = (*program.outputs, *(Output(new, state.name) for state, new in followed))
+    updates = tuple(pair for pair in program.updates if pair not in followed)
+    parts = partition(replace(program, outputs=outputs, updates=updates), needed)
+
+    forward = _problem(parts.forward, problem, _arrays(problem)[: len(program.arrays)])
+    slots = iter(_arrays(forward))
+    arrays = {i: next(slots) for i, node in enumerate(program.inputs) if node.op == "input"}
+    arrays |= dict(enumerate(slots, len(program.inputs)))
+    used = [i for i in parts.differentiable if i < len(outputs)]
+    orders = [_order(shape_of(program.inputs[i], problem.values), arrays[i][0]) for i in needed]
+    backward = parts.backward(used, orders).program
+    if not backward.outputs:
+        return (parts.forward, forward), None
+    given = [arrays[i] for i in (*parts.saved, *(len(program.inputs) + i for i in used))]
+    return (parts.forward, forward), (backward, _problem(backward, problem, given))
+
+
+def _arrays(problem: Problem) -> list[_Array]:
+    return [(s, x.aligned) for s, x in zip(problem.strides, problem.layouts, strict=True)]
+
+
+def _problem(program: Program, like: Problem, arrays: Sequence[_Array]) -> Problem:
+    values = {name: like.values[name] for name in program.symbols}
+    strides = {slot: own for slot, (own, _) in enumerate(arrays)}
+    unaligned = [slot for slot, (_, aligned) in enumerate(arrays) if not aligned]
+    return from_strides(program, values, strides, unaligned, {}, like.ordinal)
+
+
+def _order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
+    """None for contiguous, which an axis of size 1 has no say in."""
+    steps = zip(shape, strides, dense_strides(shape, range(len(shape))), strict=True)
+    contiguous = 0 in shape or all(size == 1 or own == dense for size, own, dense in steps)
+    return None if contiguous else memory_order(shape, strides)
