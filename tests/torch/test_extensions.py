@@ -88,9 +88,8 @@ def test_a_saved_program_names_the_op_that_it_lacks(leaf, monkeypatch):
     def define(c):
         return nc.define_op("twice", numpy=lambda x: 2 * x, c=c)
 
-    before, x = {*OPS}, leaf(8)
+    before, x = {*OPS}, leaf(8).detach()
     program = torch.export.export(Calling(nc.jit(define("2 * x"))), (x,))
-    x = x.detach()
     with pytest.raises(nc.NormcError, match=r"twice: .* give define_op `torch=`"):
         program.run_decompositions()
     torch.export.save(program, file := io.BytesIO())
