@@ -414,3 +414,21 @@ def test_a_language_models_norms_are_all_taken(name, launches):
     expected = model(ids).last_hidden_state
     assert_close(nt.convert(model)(ids).last_hidden_state, expected)
     assert len(launches) == len(nt.report()) > 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_an_input_may_be_overwritten_if_the_original_allows_it(dtype, twins, launches, device):
+    def gradient(norm):
+        x = torch.linspace(-1, 2, 12, device=device).view(3, 4).to(dtype).requires_grad_()
+        h = x * 2
+        h += norm.to(dtype)(h)
+        return torch.autograd.grad(h.square().sum(), x)
+
+    ours, theirs = twins(CastsBack)
+    if dtype is torch.bfloat16:
+        assert_close(gradient(ours), gradient(theirs))
+    else:  # its cast does nothing, so torch saves the input, and normc need not copy it
+        for norm in (ours, theirs):
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                gradient(norm)
+    assert launches

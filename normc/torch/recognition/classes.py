@@ -81,6 +81,9 @@ class _Calls:
         x = tensors[0]
         if trace.native and x.numel() <= small.limit_for(trace.native, x, None, None):
             return None
+        if trace.unsaved and torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+            # The model may go on to overwrite these, as in `h += layer(norm(h))`.
+            inputs = tuple(x.clone() if i in trace.unsaved else x for i, x in enumerate(inputs))
         try:
             return trace.function(*inputs)
         except REFUSALS as error:  # as for sizes that do not fit: torch will raise its own error

@@ -70,6 +70,16 @@ def depends_on_sizes(node: fx.Node) -> bool:
     return reshapes or op_of(node) == "sum" or nodes.is_in_place(node)
 
 
+def is_never_saved(node: fx.Node) -> bool:
+    """Whether torch's ops keep nothing of this tensor for backward."""
+    return all(
+        is_never_saved(user)
+        if nodes.storages(user) & nodes.storages(node)
+        else is_cast(user) or op_of(user) in ("add", "sub", "mean", "sum", *views.RESHAPES)
+        for user in node.users
+    )
+
+
 def recipe_of(graph: fx.Graph) -> Recipe:
     """Raises `Refused` unless the graph is one norm, with only elementwise ops and views."""
     canonical.canonicalize(graph)

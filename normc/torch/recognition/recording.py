@@ -39,6 +39,7 @@ class Trace(NamedTuple):
     kind: str = "norm"
     ops: tuple[str, ...] = ()
     native: str | None = None  # the kind of norm, if `forward` runs one op of torch's and no other
+    unsaved: tuple[int, ...] = ()  # the inputs that are arguments which `forward` would not save
 
 
 @private.without_dispatch_modes()  # they would see the fake ops, and only in the first call
@@ -62,6 +63,8 @@ def trace(
         if type(result) is not _Tensor:
             refuse("it does not return one tensor")
         recorder.graph.output(result._node)
+        placeholders = enumerate(n for n in recorder.graph.nodes if n.op == "placeholder")
+        unsaved = {i for i, node in placeholders if recipes.is_never_saved(node)}
         recipe = recipes.recipe_of(recorder.graph)
     except Refused as refusal:
         return Trace(recorder.test(()), None, str(refusal), recorder.sized)
@@ -72,9 +75,10 @@ def trace(
         recorder.inputs.clear()
     test = recorder.test([recorder.sources[i] for i in recipe.inputs])
     function = recipes.function_for(recipe)
-    return Trace(
-        test, function, None, recorder.sized, False, recipe.kind, recipe.ops, recipe.native
-    )
+    arguments = {i for i in unsaved if recorder.sources[i].startswith(("args", "kwargs"))}
+    copied = tuple(place for place, i in enumerate(recipe.inputs) if i in arguments)
+    described = recipe.kind, recipe.ops, recipe.native
+    return Trace(test, function, None, recorder.sized, False, *described, copied)
 
 
 class _Recorder(Reads):
