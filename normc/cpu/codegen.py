@@ -11,10 +11,10 @@ from normc.codegen.expressions import _ATOM, Scope, unrounded
 from normc.codegen.names import Names
 from normc.codegen.render import render
 from normc.codegen.signature import Argument, Signature, added, grouped, stored_type
-from normc.cpu.kernel import CpuKernel, Loop, Prefetch, is_dense
+from normc.cpu.kernel import CpuKernel, Loop, Prefetch, is_dense, repeats
 from normc.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from normc.ir.ops import OPS
-from normc.passes.access import Access, Buffer, extent
+from normc.passes.access import Access, Affine, Axis, Buffer, extent
 from normc.passes.task import FIELDS, Term, apply
 from normc.schedules.mapping import Axes
 from normc.schedules.work import Pass
@@ -134,6 +134,23 @@ class _Body:
     def _condition(self, access: Access, *spaces: _Index) -> str:
         return indices.condition(access, self._signature, self._place(*spaces), _FLAG)
 
+    def _repeats(self, affine: Affine, lanes: Sequence[Axis]) -> bool:
+        """Along a row, each vector starts at a multiple of its width. Across rows it may not."""
+        return lanes is not self._mapping.rows and repeats(affine, lanes)
+
+    def _shuffled(self, access: Access, lanes: _Index, others: Sequence[_Index]) -> str | None:
+        """A load that takes each few neighbours backwards, or one element several times."""
+        space, index = lanes
+        if not access.is_plain or not self._repeats(access, space):
+            return None
+        (_, stride), (period, step) = access.runs(space)
+        start = self._address(access, *others)
+        if (stride, step) == (period, -1):
+            return f"reversed<{period}>(load({start} + {index} - ({period} - 1), count))"
+        if (stride, step) == (1, 0):
+            return f"repeated<{period}>({start} + {index} / {period}, count)"
+        return None
+
     def _leaf(self, term: Term, lanes: _Index, others: Sequence[_Index]) -> str:
         """The vector of a load, a position or a bound that runs over `lanes`."""
         if term.op == "load":
@@ -141,7 +158,8 @@ class _Body:
         (space, index), signature = lanes, self._signature
         runs = term.attr.runs(space)
         if len(runs) > 1:
-            place = self._place(*others, (space, f"{index} + j"))(term.attr)
+            fixed = self._repeats(term.attr, space) and runs[0][1] == 0  # the same in each vector
+            place = self._place(*others, (space, "j" if fixed else f"{index} + j"))(term.attr)
             values = f"by_lane([&](int j) {{ return {place}; }})"
         else:
             step = signature.size(runs[0][1] if runs else 0)
@@ -162,6 +180,8 @@ class _Body:
         whole = f"{name}({self._address(access, *others, lanes)}, count{last}){end}"
         if access.axes.isdisjoint(space) and not value:
             whole = f"broadcast({self._address(access, *others)})"
+        elif not value and (shuffled := self._shuffled(access, lanes, others)):
+            whole = shuffled
         elif not is_dense(access, space) or any(b.axes & {*space} for b in access.bounds):
             lane = (*others, (space, f"{index} + j"))
             if access.is_plain:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from normc.ir.sizes import Dim, Expr, ceil_div, minimum, mul
-from normc.passes.access import Access, Axis, extent
+from normc.passes.access import Access, Affine, Axis, extent
 from normc.passes.task import Term
 from normc.schedules.mapping import Axes
 from normc.schedules.work import Pass, Work
 
 _SHARE = 1 << 15  # the fewest elements that are worth a thread
 _AHEAD = 2048  # the elements by which prefetches lead along a row
+_PERIODS = (2, 4)  # these divide every vector's width
 _ENDLESS = 1 << 20  # a chunk that seldom interrupts a row
 
 
@@ -113,9 +114,17 @@ class CpuKernel:
 
 
 def longest_line(each: Pass, along: Axes) -> Axes:
-    """The innermost of `along`, as far out as every operand of a pass steps evenly."""
+    """The innermost of `along`, as far out as every operand of a pass steps evenly or repeats."""
     suffixes = (along[k:] for k in range(len(along) + 1))
-    return next(s for s in suffixes if all(len(a.runs(s)) <= 1 for a in each.affines))
+    return next(
+        s for s in suffixes if all(len(a.runs(s)) <= 1 or repeats(a, s) for a in each.affines)
+    )
+
+
+def repeats(affine: Affine, line: Sequence[Axis]) -> bool:
+    """Whether its lanes lie alike in every vector of a line, as when neighbours swap places."""
+    runs = affine.runs(line)
+    return len(runs) == 2 and runs[1][0] in _PERIODS
 
 
 def is_dense(access: Access, space: Sequence[Axis]) -> bool:

@@ -102,6 +102,19 @@ def test_ragged_norms_train_on_each_instruction_set(name, dtype, instruction_set
     assert_trains(norm.jit("cpu"), norm.reference, operands, norm.output_gradient(operands[0]))
 
 
+@pytest.mark.parametrize(("period", "width"), [(2, 70), (4, 36)])
+def test_neighbours_are_reversed_and_repeated_within_a_vector(period, width, instruction_set):
+    def function(x, table):
+        runs = nc.rms_norm(x).unflatten(-1, (-1, period))
+        signs = nc.where(nc.concatenate([runs[..., :1], runs[..., 1:]], -1) > 0, 1.0, -1.0)
+        return signs + runs[..., ::-1] * table[..., None]
+
+    given = [support.randn(5, n, dtype=torch.bfloat16) for n in (width, width // period)]
+    fn = nc.jit(function, target="cpu")
+    torch.testing.assert_close(fn(*given), nc.jit(function, target="numpy")(*given))
+    assert all(f"{how}<{period}>" in fn.compiled(*given).source for how in ("reversed", "repeated"))
+
+
 @pytest.mark.parametrize("arrange", [torch.Tensor.contiguous, support.channels_last])
 def test_an_outlier_in_the_first_place_costs_no_accuracy(arrange):
     x = randn(2, 16, 4096)

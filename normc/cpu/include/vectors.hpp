@@ -211,6 +211,27 @@ template <class T, class F, class... G> INLINE inline Decoded<T> gather(const T*
   return load(lanes, WIDTH);
 }
 
+//: reversed
+// Each run of PERIOD lanes, backwards.
+template <int PERIOD, class V> INLINE inline V reversed(V x) {
+  V y = x;
+#pragma GCC unroll 16
+  for (int j = 0; j < WIDTH; ++j) y[j] = x[j ^ (PERIOD - 1)];
+  return y;
+}
+
+//: repeated
+// Loads `count` lanes, with each element in PERIOD of them.
+template <int PERIOD, class T> INLINE inline Decoded<T> repeated(const T* from, int count) {
+  typedef typename Format<T>::Raw Few __attribute__((vector_size(WIDTH / PERIOD * sizeof(T))));
+  Few few = {};
+  __builtin_memcpy(&few, from, count / PERIOD * sizeof(T));
+  Packed<T> raw = {};
+#pragma GCC unroll 16
+  for (int j = 0; j < WIDTH; ++j) raw[j] = few[j / PERIOD];
+  return Format<T>::decode(raw);
+}
+
 //: scatter
 template <class T, class F, class V, class... G> INLINE inline void scatter(T* to, int count, F place, V x, G... exists) {
   alignas(Packed<T>) T lanes[WIDTH];
