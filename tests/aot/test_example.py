@@ -49,7 +49,7 @@ def test_c_launches_what_the_compiled_function_does(folder):
     pointers = {name: i << 40 for i, name in enumerate(names, 1)}
     assert c.load() == 0
     for values in (*SIZES, {"batch": 2, "h": 30, "w": 32}):  # the last is in the class of the first
-        variant, binaries, _ = fn._variant(from_hints(fn.program, values))
+        variant, binaries, *_ = fn._variant(from_hints(fn.program, values))
         sizes = {f"n_{name}": value for name, value in values.items()}
         assert c.launch(**pointers, **sizes, scratch_bytes=c.scratch_bytes(**sizes)[1]) == 0
         assert c.log == described(variant.launches(binaries, values), [*pointers.values()], [1e-5])

@@ -112,7 +112,8 @@ def test_a_random_schedule_is_right_or_is_refused_by_name(seed, target, limit):
     try:
         random_graphs.check(seed, target, schedule=schedule)
     except BadValue as error:
-        assert re.fullmatch(r"schedule: .*\w+\(.*\) cannot work here: .+; .+ would", str(error))
+        refusal = r"schedule: .*\w+\(.*\) cannot work here: .+; .+ would( \(in kernel .+\))?"
+        assert re.fullmatch(refusal, str(error))
 
 
 @pytest.mark.gpu
