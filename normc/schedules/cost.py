@@ -19,6 +19,8 @@ _L1_EXTRA = 28 << 10  # the L1 has this much, and whatever shared memory leaves
 _CACHED_INSTRUCTIONS = 600  # longer stretches of code begin to miss the instruction cache
 _L2_SHARE = 0.4  # what is cached in one half of the L2 is often copied to the other
 
+_PACKED_VECTOR = 8  # elements
+_STORE_INSTRUCTIONS = 6  # with its index and its test
 _INLINE_MERGE = 0.5  # of the time of the combine kernel that it saves
 _STAGGER_CYCLES = 0.095  # for a byte at one SM's share of the bandwidth, with some to spare
 
@@ -358,13 +360,27 @@ def estimate(template: Template) -> Estimate:
     kernels += any(not feeds_back(rest, term) for term in inner)
     kernels += any(not any(s.access.axes <= d for d in domains) for s in rest.stores)
     count = blank.count(domain)
-    # Packing works on every so-manyth element, and is as much a part of the later pass.
-    packed = {term.axes for term in rest.terms if term.op == "pick"}
-    arithmetic = reads * sum(
-        _instructions(term) * (count if term.axes >= domain else blank.count(term.axes))
-        for term in rest.terms
-        if term.axes >= domain or term.axes in packed
-    )
-    narrow = (store.access for store in rest.stores if store.access.axes in packed)
-    total = moved * count + sum(a.buffer.dtype.itemsize * blank.count(a.axes) for a in narrow)
-    return Estimate(template, total, arithmetic, kernels, reads, len(innermost) > 1)
+    arithmetic = count * sum(_instructions(term) for term in rest.terms if term.axes >= domain)
+    total = moved * count
+    if packs:
+        extra_bytes, extra_instructions = _packing(blank)
+        total, arithmetic = total + extra_bytes, arithmetic + extra_instructions
+    return Estimate(template, total, reads * arithmetic, kernels, reads, len(innermost) > 1)
+
+
+def _packing(blank: Estimate) -> tuple[float, float]:
+    """The bytes and instructions of a later pass that packs, apart from those of each element.
+
+    It works on pairs too, and each lane works out and stores its own vector's scale.
+    """
+    rest, mapping = blank.template.work.rest, blank.template.work.mapping
+    vectors = blank.count(mapping.domain) / _PACKED_VECTOR
+
+    def is_partial(axes: frozenset[Axis]) -> bool:
+        return not axes >= mapping.domain and not axes.isdisjoint(mapping.along)
+
+    stores = [store.access for store in rest.stores if is_partial(store.access.axes)]
+    terms = (term for term in rest.terms if is_partial(term.axes))
+    instructions = sum(_instructions(t) * max(blank.count(t.axes), vectors) for t in terms)
+    stored = sum(access.buffer.dtype.itemsize * blank.count(access.axes) for access in stores)
+    return stored, instructions + _STORE_INSTRUCTIONS * len(stores) * vectors

@@ -186,8 +186,6 @@ def freed():
     ("make", "message"),
     [
         (lambda: torch.ones(6, 8).to_sparse(), "sparse"),
-        (lambda: torch.ones(6, 8, device="meta"), "meta"),
-        (lambda: torch._subclasses.FakeTensorMode().from_tensor(torch.ones(6, 8)), "no memory"),
         (freed, "no memory"),
     ],
 )
@@ -198,14 +196,16 @@ def test_tensors_without_plain_memory_are_refused_after_a_warm_call(make, messag
         fn(make())
 
 
-def test_torch_transforms_that_would_be_lost_are_refused():
-    fn, x = norm("numpy"), torch.ones(6, 8)
-    fn(x)
-    with pytest.raises(BadType, match=r"torch\.func"):
-        torch.vmap(fn)(torch.ones(2, 6, 8))
+def test_a_warm_call_does_not_hide_a_transform_or_a_tensor_with_no_memory():
+    fn, x = norm("numpy"), torch.arange(48.0).view(6, 8)
+    y = fn(x)
+    torch.testing.assert_close(torch.vmap(fn)(x.expand(2, 6, 8)), y.expand(2, 6, 8))
     forward_ad = torch.autograd.forward_ad
-    with forward_ad.dual_level(), pytest.raises(BadValue, match="forward-mode"):
-        fn(forward_ad.make_dual(x, x))
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(fn(forward_ad.make_dual(x, x))).tangent is not None
+    assert fn(x.to("meta")).is_meta
+    with torch._subclasses.FakeTensorMode() as mode:
+        assert fn(mode.from_tensor(x)).fake_mode is mode
 
 
 @pytest.mark.parametrize("dtype", ["float64", "bool", "int8", "bfloat16", "float8_e4m3fn"])
