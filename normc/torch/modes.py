@@ -24,7 +24,7 @@ from normc.torch.private import (
 
 PLAIN = frozenset((Tensor, nn.Parameter))
 DEVICES = ("cpu", "cuda", "meta")
-_USUAL = frozenset((*PLAIN, type(None)))
+PLAIN_OR_NONE = frozenset((*PLAIN, type(None)))
 # The homes of the modes that neither record nor change a norm: `torch.device` and FlopCounterMode.
 _PASSIVE = ("torch.utils._device", "torch.utils.flop_counter")
 # The homes of the subclasses that pass any operator on: fake, functional and pending tensors.
@@ -78,7 +78,11 @@ def is_distributed(x: object) -> bool:
 def left_to_torch(*tensors: Any) -> bool:
     """Whether only torch's own op can give a drop-in's call the meaning that it has in torch."""
     for x in tensors:  # a subclass may give torch's ops a meaning of its own
-        if type(x) not in _USUAL and isinstance(x, (Tensor, Proxy)) and not _suits(x, tensors):
+        if (
+            type(x) not in PLAIN_OR_NONE
+            and isinstance(x, (Tensor, Proxy))
+            and not _suits(x, tensors)
+        ):
             return True
     if is_dynamo_compiling():  # more questions would leave nodes in its graph
         return False

@@ -14,11 +14,12 @@ import os
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from normc.torch import modes, private
 from normc.torch.layouts import layout_for
+from normc.torch.modes import PLAIN_OR_NONE
 
 # normc's forward and backward take about 100 µs of host time. These are the picoseconds that
 # torch's take for each element on an H200.
@@ -31,7 +32,6 @@ CPU_LIMITS = {"layer": 2**18, "rms": 0, "group": 2**18, "instance": 0, "batch": 
 
 ENABLED = os.environ.get("NORMC_SMALL_NORMS") != "normc"
 
-_PLAIN = frozenset((Tensor, nn.Parameter, type(None)))
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError)
 
@@ -42,7 +42,7 @@ _saved_tensors_hooks = private.saved_tensors_hooks
 
 def limit_for(kind: str, x: Any, weight: Any, bias: Any) -> int:
     """The most elements for which torch's op runs, which is 0 if it may not run at all."""
-    if is_dynamo_compiling() or not ENABLED or type(x) not in _PLAIN:
+    if is_dynamo_compiling() or not ENABLED or type(x) not in PLAIN_OR_NONE:
         return 0
     if not x.is_cuda:
         limit = CPU_LIMITS[kind] if x.is_cpu else 0
@@ -50,7 +50,7 @@ def limit_for(kind: str, x: Any, weight: Any, bias: Any) -> int:
         limit = GPU_LIMITS[kind]
     else:  # with no autograd, normc's call is as quick as torch's
         return 0
-    if type(weight) not in _PLAIN or type(bias) not in _PLAIN:
+    if type(weight) not in PLAIN_OR_NONE or type(bias) not in PLAIN_OR_NONE:
         return 0
     if weight is None and bias is not None:  # some of torch's norms then fail, and only in backward
         return 0
@@ -143,7 +143,9 @@ def _fits(x: Tensor, size: int, limit: int) -> bool:
 
 def _is_usual(mean: Any, var: Any, momentum: Any) -> bool:
     """To read a momentum that is a tensor, torch would wait for the GPU."""
-    return type(mean) in _PLAIN and type(var) in _PLAIN and type(momentum) is not Tensor
+    return (
+        type(mean) in PLAIN_OR_NONE and type(var) in PLAIN_OR_NONE and type(momentum) is not Tensor
+    )
 
 
 def _pass_on(error: Exception) -> None:

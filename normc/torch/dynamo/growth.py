@@ -41,8 +41,11 @@ def _grown(norm: Node) -> Region:
         writes = assignment(user) is not None
         if not (writes or (known and not spreads)) or not (larger := region.extended(user)):
             continue
-        region = larger if writes else _with_operands(larger, user, spill=bool(kind_of_norm(user)))
-        results |= set() if writes else {user}
+        if writes:  # what reads the written tensor is no neighbour of the norm
+            region = larger
+        else:
+            region = _with_operands(larger, user, spill=bool(kind_of_norm(user)))
+            results.add(user)
         if region.has_place and (cost := _cost(region, results)) <= least:
             best, least = region, cost
     return best

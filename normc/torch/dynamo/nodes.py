@@ -31,8 +31,10 @@ _AUGMENTED = (
     "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul",
     "iand", "ior", "ixor", "ilshift", "irshift",
 )  # fmt: skip
-_HARMLESS = (private.log_api_usage, private.check, private.assert_, private.assert_async)
-_QUERIES = (torch.cuda.get_device_capability, torch.cuda.is_available, torch.cuda.current_device)
+_HARMLESS = (
+    private.log_api_usage, private.check, private.assert_, private.assert_async,
+    torch.cuda.get_device_capability, torch.cuda.is_available, torch.cuda.current_device,
+)  # fmt: skip
 # These write to an argument other than their first, as an embedding does with `max_norm`.
 _WRITERS = ("embedding", "embedding_bag", "fused_moving_avg_obs_fake_quant", "rrelu_with_noise")
 # NumPy's keywords, which torch's built-in functions and methods take too.
@@ -135,7 +137,7 @@ def is_opaque(node: Node) -> bool:
         return False
     if isinstance(node.target, private.OpOverload):
         return node.target._schema.is_mutable
-    if node.target in (*_HARMLESS, *_QUERIES) or spelling(node) == "setitem":
+    if node.target in _HARMLESS or spelling(node) == "setitem":
         return False
     return not spelling(node) or example(node) is None
 

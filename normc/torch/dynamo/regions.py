@@ -79,7 +79,8 @@ class Region:
         statistics = written - nodes.storages([*map(nodes.operand, self.writes)])
         readers = [n for n in self.members if nodes.storages(n.all_input_nodes) & statistics]
         others = nodes.storages([n for n in inputs if n not in updated])
-        if len(readers) > 1 or others & written or len(written) < len(updated) * bool(self.writes):
+        written_twice = self.writes and len(written) < len(updated)  # through two views
+        if len(readers) > 1 or others & written or written_twice:
             raise Unsupported("it reads the running statistics or other memory that it updates")
         node = self.members[0]
         while (node := node.next) < self.members[-1]:
