@@ -8,7 +8,6 @@ next such call is only a `Scanner.scan`, a lookup and a launch.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -18,6 +17,7 @@ from normc.api.operands import Operand, read
 from normc.compiler.problem import Problem, from_strides, shape_of
 from normc.compiler.variant import WORKSPACE_ALIGNMENT
 from normc.errors import BadValue
+from normc.ir.norms import MAX_EPS
 from normc.ir.program import Program
 from normc.ir.sizes import evaluate
 from normc.runtime import interop
@@ -40,7 +40,8 @@ Warm = Callable[[Sequence[Any], list[int]], "tuple[Any, ...] | None"]
 Limits = Mapping[str, tuple[float, str]]
 """For scalar inputs that must not be negative: the largest value, and the error's words."""
 
-_EPS, _PROBABILITY = (math.inf, "an eps that is 0 or more"), (1.0, "a probability from 0 to 1")
+_EPS = (MAX_EPS, f"an eps that is 0 or more, up to {MAX_EPS}")
+_PROBABILITY = (1.0, "a probability from 0 to 1")
 _Value = TypeVar("_Value")
 _keys = itertools.count(1)
 

@@ -14,6 +14,8 @@ from normc.ir.program import Node
 from normc.ir.sizes import Dim, Size, show
 from normc.ir.symbolic import as_bool, as_float, as_int
 
+MAX_EPS = 1e38  # one that overflows float32 would pass for a variance that has, and give NaN
+
 
 @checks_keywords
 def normalize(x: Value, axes: Axes, *, eps: Operand = 1e-5, center: bool = True) -> Value:
@@ -268,6 +270,6 @@ def _number(x: Value, given: Operand, name: str) -> Value:
 
 
 def _eps(x: Value, eps: Operand) -> Value:
-    if isinstance(eps, numbers.Real) and not as_float(eps, "eps") >= 0:
-        raise BadValue(f"eps: got {eps}, expected a number that is 0 or more")
+    if isinstance(eps, numbers.Real) and not 0 <= as_float(eps, "eps") <= MAX_EPS:
+        raise BadValue(f"eps: got {eps}, expected a number that is 0 or more, up to {MAX_EPS}")
     return _number(x, eps, "eps")

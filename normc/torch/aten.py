@@ -98,7 +98,8 @@ def _with_rule(program: Program, node: Node, known: _Known, compute: _Compute) -
 
 def _detached(x: Tensor) -> Tensor:
     """Decomposing an exported program drops each `detach`, but no gradient passes an integer."""
-    if torch.compiler.is_exporting() and x.is_floating_point():
+    has_gradients = torch.compiler.is_exporting() and not torch.onnx.is_in_onnx_export()
+    if has_gradients and x.is_floating_point():
         return x.view(torch.int64 if x.dtype is torch.float64 else torch.int32).view(x.dtype)
     return x.detach()
 
@@ -246,7 +247,7 @@ def _random(shape: Sequence[Any], stream: int, seed: Tensor) -> Tensor:
 STRUCTURAL: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("retype", "layout", "placeholder", CUSTOM_GRADIENT), lambda shape, attr, x: x),
     **dict.fromkeys(("slice", "crop"), _sliced),
-    "detach": lambda shape, attr, x: x.detach(),
+    "detach": lambda shape, attr, x: _detached(x),
     "normalize": lambda shape, axes, x, rstd, *mean: (x - mean[0] if mean else x) * rstd,
     "broadcast": lambda shape, attr, x: x.expand(shape),
     "reshape": lambda shape, attr, x: x.reshape(shape),

@@ -127,6 +127,15 @@ def test_an_exported_program_can_be_transformed_and_compiled(graphs, device):
     assert ours(graphs[0]) == ["normc.region.default"]
 
 
+def test_a_decomposed_program_stops_gradients_too(fresh, leaf):
+    function, x = nc.jit(lambda x: x * nc.stop_gradient(x), target=TARGET), leaf(3, 4)
+    program = export(Module(function), (x.detach(),))
+    (gradient,) = torch.autograd.grad(program.run_decompositions().module()(x).sum(), x)
+    assert_close(gradient, x)
+    on_cpu = export(Module(nc.jit(function.function)), (x.detach().cpu(),))
+    assert_close(torch.onnx.export(on_cpu, verbose=False)(x.detach().cpu())[0], x.cpu() ** 2)
+
+
 def test_the_decomposition_keeps_a_layout(fresh, device):
     x = channels_last(randn(2, 4, 3, 3, device=device))
     norm = nt.GroupNorm(2, 4, activation="silu", device=device)

@@ -161,3 +161,10 @@ def test_the_backend_fuses_normalize(leaf, graphs):
     twin = compiled(lambda x, r: nt.normalize(x + r))
     assert_twins(twin, lambda x, r: F.normalize(x + r), leaf(2, 4), leaf(2, 4))
     assert [norm.fused for norm in nt.report()] == [("add", "normalize")]
+
+
+def test_an_infinite_eps_gets_torchs_result(leaf):
+    x = leaf(2, 4)
+    torch.testing.assert_close(nt.layer_norm(x, (4,), eps=float("inf")), torch.zeros_like(x))
+    with pytest.raises(nc.NormcError, match="eps: got inf"):
+        nc.jit(lambda x, eps: nc.layer_norm(x, eps=eps))(x, float("inf"))

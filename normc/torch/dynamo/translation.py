@@ -33,6 +33,7 @@ from normc.torch.dynamo.rules import (
     ARITHMETIC_RULES,
     BITWISE,
     BY_CHANNEL,
+    COMPARISONS,
     ELEMENTWISE,
     GATHERS,
     JOINS,
@@ -42,6 +43,7 @@ from normc.torch.dynamo.rules import (
 from normc.torch.dynamo.signatures import bind
 from normc.torch.dynamo.views import is_view, operands
 
+_ORDERING = (*COMPARISONS, "minimum", "maximum")
 _DTYPES = {getattr(torch, name) for name in DTYPES}
 
 
@@ -109,6 +111,8 @@ class Translation:
                 or value.device != example(tensors[0]).device
             ):
                 raise Unsupported(f"it takes a tensor on {value.device}")
+        if op_of(node) in _ORDERING and _narrows_an_operand(node):
+            raise Unsupported(f"torch would first narrow an operand of {op_of(node)}")
         if nodes.is_in_place(node) and "normc_pure" not in node.meta and not write:
             raise Unsupported("it writes to memory that others read")
 
@@ -284,6 +288,16 @@ def _cast(x: Value, dtype: DType) -> Value:
     if dtype is UINT8 and (old.is_float or old is INT8):  # so that -1 becomes 255
         x = x.astype(INT32)
     return x.astype(dtype)
+
+
+def _narrows_an_operand(node: Node) -> bool:
+    """Whether torch rounds to float8, rounds an integer to 16 bits, or wraps one, before the op."""
+    values = [example(n) for n in operands(node)]
+    common = torch.result_type(*values) if len(values) == 2 else values[0].dtype
+    if not common.is_floating_point:
+        return any(x.itemsize > common.itemsize for x in values)
+    has_integer = any(not x.is_floating_point() and x.dtype is not torch.bool for x in values)
+    return common.itemsize == 1 or (common.itemsize == 2 and has_integer)
 
 
 def _wrapped(number: int, node: Node) -> int:

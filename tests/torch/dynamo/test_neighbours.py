@@ -143,6 +143,22 @@ def test_a_result_is_written_in_the_layout_that_the_model_asks_for(wanted, last,
     assert call.target(call.args[0], [x], [], [])[0].is_contiguous(memory_format=wanted)
 
 
+@pytest.mark.parametrize(
+    "compare",
+    [
+        lambda y, n: y.to(torch.float8_e4m3fn) == 0.3,
+        lambda y, n: (y * 0 + 256).bfloat16() == n.expand(y.shape),
+        lambda y, n: torch.minimum((y * 0 + 9).to(torch.uint8), n),
+    ],
+)
+def test_a_comparison_that_narrows_an_operand_is_eagers(compare, device):
+    def function(x, n):
+        return compare(norm(x) * 0.3, n)
+
+    given = torch.ones(3, 16, device=device), torch.tensor(257, device=device)
+    assert torch.equal(default(function, include="*")(*given), function(*given))
+
+
 def swiglu(x, r):
     gate, up = x.chunk(2, -1)
     return norm(F.silu(gate) * up)
