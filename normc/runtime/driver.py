@@ -12,6 +12,7 @@ from normc.errors import BackendError
 from normc.runtime import forking
 
 _OLDEST_DRIVER = 13000  # cubins load on any driver of their compiler's major version
+_SHARED_BANDWIDTH = 200  # GB/s
 _ON_THE_CPU = 'or use target="cpu"'
 _UPGRADE = f"Install NVIDIA driver 580 or later, {_ON_THE_CPU}."
 _ONE_STREAM = (
@@ -162,6 +163,10 @@ class Gpu:
             "shared_per_sm": ask("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
             "threads_per_sm": ask("MAX_THREADS_PER_MULTIPROCESSOR"),
             "l2_bytes": ask("L2_CACHE_SIZE"),
+            # Memory moves twice in a cycle. A chip that shares the host's may report none.
+            "bandwidth": ask("MEMORY_CLOCK_RATE") * ask("GLOBAL_MEMORY_BUS_WIDTH") // 4_000_000
+            or _SHARED_BANDWIDTH,
+            "clock": ask("CLOCK_RATE") // 1000,
             # Every card takes 8, unless it or its MIG instance has too few SMs.
             "max_cluster": min(8, sms) if ask("CLUSTER_LAUNCH") else 1,
         }

@@ -152,6 +152,7 @@ def test_numbers_that_would_wrap_are_refused(fake):
 def test_limits_are_the_cards_own(fake):
     device = targets.TARGETS["cuda"].toolchain.limits(1)
     assert (device.chip, device.sms, device.max_cluster) == ("sm_90", 114, 8)
+    assert (device.bandwidth, device.clock) == (2039, 1755)
     assert targets.TARGETS["sm_90"].toolchain.limits(1).sms == 114
     assert nc.compile(double()).target == "cuda"
     assert not fake.calls("cuDevicePrimaryCtxRetain")
