@@ -13,12 +13,12 @@ from normc.compiler.plan_cache import planned
 from normc.compiler.variant import Variant
 from normc.errors import BackendError, BadType, BadValue
 from normc.ir.program import Program
-from normc.runtime import driver, hostcc, nvrtc
+from normc.runtime import driver, hostcc, nvrtc_library
 from normc.runtime.cuda import Cuda
 from normc.runtime.launch import Backend
 from normc.schedules.device import CHIPS, Device, capability, chip
 
-_FIRST_BLACKWELL = 100
+_OLDEST, _FIRST_BLACKWELL = 75, 100
 
 
 def _plan_cuda(program: Program, *request: Any) -> Variant:
@@ -30,7 +30,7 @@ def _plan_cuda(program: Program, *request: Any) -> Variant:
 def _cuda_variant(
     program: Program, layouts: object, values: object, device: Device, *options: object
 ) -> Variant:
-    tools = nvrtc.release() if device.checks_spills else ""
+    tools = nvrtc_library.release() if device.checks_spills else ""
     return planned(_plan_cuda, program, layouts, values, device, *options, tools=tools)
 
 
@@ -53,11 +53,13 @@ class Target:
 
 
 def _present(ordinal: int | None) -> Device:
-    device = Device(**driver.gpu(driver.current_device() if ordinal is None else ordinal).limits)
-    if device.capability < 80:
-        raise BackendError(
-            f'the GPU is {device.chip}, and normc needs sm_80 or later; target="cpu" needs none'
-        )
+    gpu = driver.gpu(driver.current_device() if ordinal is None else ordinal)
+    device = Device(**gpu.limits)
+    if device.capability < _OLDEST:
+        needs = f'normc needs sm_{_OLDEST} or later; target="cpu" needs none'
+        raise BackendError(f"the GPU is {device.chip}, and {needs}")
+    if ordinal is not None:  # only a GPU that is to run kernels gets a context
+        device = replace(device, max_cluster=gpu.largest_cluster)
     suffixed = device.capability >= _FIRST_BLACKWELL
     return replace(device, chip=f"{device.chip}a") if suffixed else device
 
@@ -81,7 +83,7 @@ def _named(name: str, ordinal: int | None) -> Device:
 
 
 def _cuda(device: Device, ordinal: int | None) -> Backend:
-    return Cuda(device.chip, ordinal or 0)
+    return Cuda(device.chip, ordinal)
 
 
 # The back ends above this package add theirs, in the top `__init__`.

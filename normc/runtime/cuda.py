@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from normc.errors import BackendError
-from normc.runtime import driver, nvrtc
+from normc.runtime import driver, nvrtc, nvrtc_library
 from normc.runtime.launch import Binary, Code, Launch, Picker, Pointer, Runner, Scalar, picker
 
 _MUCH_SHARED = 32 * 1024  # with more than this a block, shared memory limits how many are resident
@@ -101,16 +101,18 @@ def _config(launch: Launch) -> _Config:
 
 
 class Cuda:
-    """Builds for `chip`, which needs no GPU, and runs on the GPU `ordinal`."""
+    """Builds for `chip`, which needs no GPU, and runs on the GPU `ordinal` if one is given."""
 
-    def __init__(self, chip: str, ordinal: int) -> None:
+    def __init__(self, chip: str, ordinal: int | None) -> None:
         self._chip, self._ordinal = chip, ordinal
 
     def build(self, code: Code) -> Binary:
+        if self._ordinal is not None:
+            nvrtc_library.check_driver()
         return nvrtc.build(code, self._chip)
 
     def bind(self, launches: Sequence[Launch]) -> Runner:
-        gpu = driver.gpu(self._ordinal)
+        gpu = driver.gpu(self._ordinal or 0)
         kernels = [gpu.kernel(x.binary.code.name, x.binary.image) for x in launches]
         for launch, kernel in zip(launches, kernels, strict=True):
             if launch.shared > _MUCH_SHARED:

@@ -11,7 +11,9 @@ from typing import Any
 from normc.errors import BackendError
 from normc.runtime import forking
 
-_OLDEST_DRIVER = 13000  # cubins load on any driver of their compiler's major version
+_OLDEST_DRIVER = (12, 0)
+_PORTABLE_CLUSTER = 8  # the most blocks that need no attribute on the kernel
+_EMPTY_KERNEL = b".version 7.8 .target sm_90 .address_size 64 .visible .entry empty() { ret; }"
 _SHARED_BANDWIDTH = 200  # GB/s
 _ON_THE_CPU = 'or use target="cpu"'
 _UPGRADE = f"Install NVIDIA driver 580 or later, {_ON_THE_CPU}."
@@ -41,7 +43,10 @@ _ADVICE = {
     "OUT_OF_MEMORY": "The GPU is out of memory: free some, or use smaller arrays, and call again.",
     "NOT_INITIALIZED": 'CUDA does not survive a fork: start processes with the "spawn" method.',
     "SYSTEM_DRIVER_MISMATCH": "The driver and its kernel module differ: reboot, or reinstall it.",
-    "INVALID_IMAGE": _UPGRADE,
+    "INVALID_IMAGE": (
+        "An export needs a driver for the CUDA version of the NVRTC that built it: "
+        "install NVIDIA driver 580 or later, or export it again on this machine."
+    ),
     "NO_BINARY_FOR_GPU": 'The kernel was built for another chip: use target="cuda".',
     "INVALID_HANDLE": "The current stream must belong to the arrays' GPU.",
     "STREAM_CAPTURE_ISOLATION": _ONE_STREAM,
@@ -70,7 +75,7 @@ def api() -> Any:
 
         (status,) = driver.cuInit(0)  # the first call loads the library
     except ImportError as error:
-        advice = f"Reinstall cuda-python, {_ON_THE_CPU}."
+        advice = f"Reinstall cuda-bindings, {_ON_THE_CPU}."
         raise NoGpu(f"no GPU: cuda.bindings could not be imported ({error}). {advice}") from error
     except (OSError, RuntimeError) as error:
         raise NoGpu(f"no GPU: the CUDA driver (libcuda) did not load. {_UPGRADE}") from error
@@ -78,11 +83,25 @@ def api() -> Any:
         raise NoGpu(f"no GPU was found: check nvidia-smi and CUDA_VISIBLE_DEVICES, {_ON_THE_CPU}")
     if status:
         raise _error("cuInit", status.name, f"Check that nvidia-smi works, {_ON_THE_CPU}.")
-    _, version = driver.cuDriverGetVersion()
-    if version < _OLDEST_DRIVER:
-        found = f"{version // 1000}.{version % 1000 // 10}"
-        raise BackendError(f"the driver is for CUDA {found}, and normc needs 13.0. {_UPGRADE}")
+    if (found := version()) and found < _OLDEST_DRIVER:
+        needs = f"normc needs {dotted(_OLDEST_DRIVER)}"
+        raise BackendError(f"the driver is for CUDA {dotted(found)}, and {needs}. {_UPGRADE}")
     return driver
+
+
+def version() -> tuple[int, int] | None:
+    """The CUDA version of the driver, if there is one. Asking does not initialize CUDA."""
+    try:
+        from cuda.bindings import driver
+
+        status, number = driver.cuDriverGetVersion()
+    except (ImportError, OSError, RuntimeError):
+        return None
+    return None if status else (number // 1000, number % 1000 // 10)
+
+
+def dotted(numbers: tuple[int, int]) -> str:
+    return "{}.{}".format(*numbers)
 
 
 @functools.cache
@@ -138,6 +157,14 @@ def device_of(pointer: int) -> int:
     return ordinal.value
 
 
+def milliseconds(start: Any, end: Any) -> float:
+    """Between two events. Newer bindings ask for a form that drivers before CUDA 12.8 lack."""
+    elapsed, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, end))
+    if status := entry_point("cuEventElapsedTime")(ctypes.byref(elapsed), *events):
+        raise failure("cuEventElapsedTime", status)
+    return elapsed.value
+
+
 class Gpu:
     def __init__(self, ordinal: int) -> None:
         self._device = call("cuDeviceGet", ordinal)
@@ -167,9 +194,29 @@ class Gpu:
             "bandwidth": ask("MEMORY_CLOCK_RATE") * ask("GLOBAL_MEMORY_BUS_WIDTH") // 4_000_000
             or _SHARED_BANDWIDTH,
             "clock": ask("CLOCK_RATE") // 1000,
-            # Every card takes 8, unless it or its MIG instance has too few SMs.
-            "max_cluster": min(8, sms) if ask("CLUSTER_LAUNCH") else 1,
+            "max_cluster": min(_PORTABLE_CLUSTER, sms) if ask("CLUSTER_LAUNCH") else 1,
         }
+
+    @functools.cached_property
+    def largest_cluster(self) -> int:
+        """Of blocks that each fill an SM. A small card or a MIG instance may be below `limits`.
+
+        The driver answers only for a kernel in a context, which `limits` does without.
+        """
+        largest = self.limits["max_cluster"]
+        if largest == 1:
+            return 1
+        config = api().CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = largest, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = 1024, 1, 1
+        config.sharedMemBytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        try:
+            with self.current(self.context):  # the caller's may have only a part of the GPU
+                function = call("cuKernelGetFunction", self.kernel("empty", _EMPTY_KERNEL))
+                found = call("cuOccupancyMaxPotentialClusterSize", function, config)
+        except BackendError:  # as where the driver's PTX compiler is turned off
+            return largest
+        return min(largest, max(found, 1))
 
     @functools.cached_property
     def context(self) -> Any:
@@ -181,12 +228,14 @@ class Gpu:
         return bool(int(call("cuCtxGetCurrent"))) and current_device() == int(self._device)
 
     @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self, context: Any = None) -> Iterator[None]:
         """Work on this GPU from any thread, without spoiling a graph that is being captured.
 
-        The caller's context stays if it is on this GPU, since each has its own default stream.
+        By default the caller's context stays if it is on this GPU: each has its own default stream.
         """
-        call("cuCtxPushCurrent", call("cuCtxGetCurrent") if self.is_current() else self.context)
+        if context is None:
+            context = call("cuCtxGetCurrent") if self.is_current() else self.context
+        call("cuCtxPushCurrent", context)
         relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         try:
             mode = call("cuThreadExchangeStreamCaptureMode", relaxed)

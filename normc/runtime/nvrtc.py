@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
+import ctypes
 import re
 import struct
-from pathlib import Path
-from typing import Any
 
 from normc.errors import BackendError, BadValue
-from normc.runtime import cache, forking
+from normc.runtime import cache, driver, forking, nvrtc_library
 from normc.runtime.launch import Binary, Code
 
-# On a hit in NVRTC's own cache, ptxas does not run and so reports no registers.
-_OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--no-cache")
+_OPTIONS = ("--std=c++17", "--ptxas-options=-v")
+_HAS_CACHE = _HAS_FAMILIES = (12, 9)  # the first version that does
 _USAGE = struct.Struct("<II")  # registers and spilled bytes, ahead of the cubin in a cache entry
 
 
@@ -43,81 +40,78 @@ def ptx(code: Code, chip: str) -> str:
 
 def version() -> str:
     """The version of the NVRTC library in use, such as "13.0"."""
-    return "{}.{}".format(*_call("Version"))
+    return driver.dotted(nvrtc_library.version())
 
 
 def _key(kind: str, code: Code, chip: str) -> list[str]:
-    return [kind, release(), chip, *_options(code), code.name, code.source]
+    return [kind, nvrtc_library.release(), chip, *_options(code), code.name, code.source]
 
 
 def _options(code: Code) -> tuple[str, ...]:
     return _OPTIONS if code.contract else (*_OPTIONS, "--fmad=false")
 
 
-@functools.cache
-def release() -> str:
-    """What names NVRTC in cache keys: its wheel if possible, so that a hit need not load it."""
-    spec = importlib.util.find_spec("nvidia")
-    for folder in (spec and spec.submodule_search_locations) or ():
-        if wheels := sorted(Path(folder).parent.glob("nvidia_cuda_nvrtc-*.dist-info")):
-            return " ".join(wheel.stem for wheel in wheels)
-    _bindings()
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    # The version leaves out the patch release, which the library's own file name has.
-    library = load_nvidia_dynamic_lib("nvrtc").abs_path or ""
-    return f"{version()} {library and Path(library).resolve().name}"
-
-
-@functools.cache
-def _bindings() -> Any:
-    try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()  # the first call loads the library
-    except (ImportError, OSError, RuntimeError) as error:
-        raise BackendError(
-            f"NVRTC could not be loaded ({error}). Install it with: "
-            'pip install "cuda-python==13.*" "cuda-toolkit[nvrtc]==13.*"'
-        ) from error
-    return nvrtc
-
-
-def _call(function: str, *args: object) -> list[Any]:
+def _status(function: str, *args: object) -> str:
+    """The name of the error, or nothing."""
+    library = nvrtc_library.load()
     with forking.delayed():  # NVRTC has locks of its own
-        status, *results = getattr(_bindings(), f"nvrtc{function}")(*args)
-    if status:
-        raise BackendError(f"nvrtc{function} failed with {status.name}")
-    return results
+        status = getattr(library, f"nvrtc{function}")(*args)
+    return library.nvrtcGetErrorString(status).decode() if status else ""
 
 
-def _read(program: object, product: str) -> bytes:
-    buffer = bytearray(*_call(f"Get{product}Size", program))
+def _call(function: str, *args: object) -> None:
+    if status := _status(function, *args):
+        raise BackendError(f"nvrtc{function} failed with {status}")
+
+
+def _read(program: ctypes.c_void_p, product: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"Get{product}Size", program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
     _call(f"Get{product}", program, buffer)
-    return bytes(buffer)
+    return buffer.raw
+
+
+def _chips() -> list[str]:
+    count = ctypes.c_int()
+    _call("GetNumSupportedArchs", ctypes.byref(count))
+    numbers = (ctypes.c_int * count.value)()
+    _call("GetSupportedArchs", numbers)
+    return [f"sm_{number}" for number in numbers]
+
+
+def _architecture(chip: str) -> str:
+    """What to build for. A chip that is newer than NVRTC runs the cubins of its family's first."""
+    plain, chips = chip.removesuffix("a"), _chips()
+    if plain in chips:
+        return chip
+    if (first := f"{plain[:-1]}0") not in chips:
+        raise BadValue(
+            f"the target is {chip!r}; expected a chip that NVRTC {version()} can build for: "
+            f'{", ".join(chips)}. A newer chip needs: pip install --upgrade "cuda-toolkit[nvrtc]"'
+        )
+    # The suffix f allows the instructions that the whole family has.
+    return f"{first}f" if chip != plain and nvrtc_library.version() >= _HAS_FAMILIES else first
 
 
 def _compile(code: Code, chip: str, product: str) -> tuple[bytes, str]:
     """The "CUBIN" or the "PTX", and the compiler's log."""
-    chips = [f"sm_{number}" for number in _call("GetSupportedArchs")[0]]
-    if chip.removesuffix("a") not in chips:
-        raise BadValue(
-            f"the target is {chip!r}; expected a chip that NVRTC {version()} can build for: "
-            + ", ".join(chips)
-        )
-    options = [option.encode() for option in (f"--gpu-architecture={chip}", *_options(code))]
-    (program,) = _call("CreateProgram", code.source.encode(), f"{code.name}.cu".encode(), 0, [], [])
+    options = [f"--gpu-architecture={_architecture(chip)}", *_options(code)]
+    if nvrtc_library.version() >= _HAS_CACHE:
+        options.append("--no-cache")  # on a hit ptxas does not run, and so reports no registers
+    strings = (ctypes.c_char_p * len(options))(*map(str.encode, options))
+    program, file = ctypes.c_void_p(), f"{code.name}.cu".encode()
+    _call("CreateProgram", ctypes.byref(program), code.source.encode(), file, 0, None, None)
     try:
-        with forking.delayed():
-            (status,) = _bindings().nvrtcCompileProgram(program, len(options), options)
+        status = _status("CompileProgram", program, len(strings), strings)
         log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
             raise BackendError(
-                f"NVRTC {version()} could not compile {code.name} for {chip} ({status.name}):\n"
+                f"NVRTC {version()} could not compile {code.name} for {chip} ({status}):\n"
                 f"{log.strip()}\n"
                 "If the log names a missing library, reinstall cuda-toolkit[nvrtc]. Otherwise "
                 'please report this with the graph; target="numpy" runs it meanwhile.'
             )
         return _read(program, product), log
     finally:
-        _call("DestroyProgram", program)
+        _call("DestroyProgram", ctypes.byref(program))

@@ -22,7 +22,7 @@ from normc.compiler.targets import TARGETS
 from normc.errors import BadType, BadValue, NormcError
 from normc.ir.graph import Graph
 from normc.passes.autodiff import vjp
-from normc.runtime import cache, driver, hostcc, nvrtc
+from normc.runtime import cache, driver, hostcc, nvrtc, nvrtc_library
 from normc.schedules.schedule import Schedule, Schedules, listed
 from normc.schedules.text import parse
 
@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     explain("--autograd", action="store_true", help="cover a training step's kernels")
     explain("--dot", action="store_true", help="print the graph as Graphviz source instead")
     export("folder")
-    chips = " and ".join(DEFAULT_TARGETS)
+    chips = ", ".join(DEFAULT_TARGETS)
     export("--target", action="append", help=f"once for each chip; by default {chips}")
     export("--spread", type=int, default=DEFAULT_SPREAD, metavar="N", help="size classes to add")
     command("info", _info, "show the GPU, driver, NVRTC and cache, and what is wrong")
@@ -191,12 +191,15 @@ def _info(options: Any) -> int:
 
 
 def _gpus() -> str:
-    version, toolchain = driver.call("cuDriverGetVersion"), TARGETS["cuda"].toolchain
-    assert toolchain
-    lines = [f"driver for CUDA {version // 1000}.{version % 1000 // 10}"]
-    for ordinal in range(driver.call("cuDeviceGetCount")):
+    count, version = driver.call("cuDeviceGetCount"), driver.version()
+    toolchain = TARGETS["cuda"].toolchain
+    assert version and toolchain
+    nvrtc_library.check_driver()
+    lines = [f"driver for CUDA {driver.dotted(version)}"]
+    for ordinal in range(count):
         card = toolchain.limits(ordinal)
         limits = f"{card.chip}, {card.sms} SMs, {card.l2_bytes >> 20} MiB of L2"
+        limits += f", clusters of {card.max_cluster}" * (card.max_cluster > 1)
         lines.append(f"cuda:{ordinal} is {driver.gpu(ordinal).name}: {limits}")
     return f"\n{'':<10}".join(lines)
 

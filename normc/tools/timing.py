@@ -202,7 +202,7 @@ class Bench:
                 driver.call("cuGraphLaunch", replay, stream)
                 driver.call("cuEventRecord", end, stream)
             driver.call("cuStreamSynchronize", stream)
-            times = [float(driver.call("cuEventElapsedTime", *pair)) for pair in pairs]
+            times = [driver.milliseconds(*pair) for pair in pairs]
             return statistics.median(times) * 1000 / calls
 
         return time

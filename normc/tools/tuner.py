@@ -17,7 +17,7 @@ import numpy
 from normc.compiler.builder import Builder, Built
 from normc.compiler.problem import Problem
 from normc.errors import BackendError, BadValue, NormcError
-from normc.runtime import cache, driver, nvrtc
+from normc.runtime import cache, driver, nvrtc_library
 from normc.schedules.schedule import Schedule, Schedules, code, listed, overlaid
 from normc.tools import timing
 
@@ -58,7 +58,7 @@ def best_schedule(
         return schedule
     # The variant stands for the graph, its layouts, the size class and this release's kernels.
     asked = (default.device, default.variant, schedule, builder.batch_invariant, *tries)
-    key = ["tuned", driver.gpu(ordinal).name, nvrtc.release(), *map(repr, asked)]
+    key = ["tuned", driver.gpu(ordinal).name, nvrtc_library.release(), *map(repr, asked)]
     if (record := cache.recall(key)) is None:
         winner: object = (
             tries.index(_fastest(builder, problem, tries, default))

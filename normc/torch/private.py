@@ -7,11 +7,15 @@ needed, with an error that names it.
 from __future__ import annotations
 
 import pkgutil
+import warnings
 from typing import Any
 
 import torch
 
 from normc.errors import BackendError
+
+if [int(n) for n in torch.__version__.split(".")[:2]] < [2, 11]:  # installing normc leaves it so
+    warnings.warn(f"normc needs torch 2.11 or later, and this is {torch.__version__}", stacklevel=1)
 
 PATHS = {
     # Modes, transforms and tracers

@@ -11,7 +11,7 @@ import torch
 import normc as nc
 from normc.aot import manifest
 from normc.errors import BackendError, BadValue
-from normc.runtime import nvrtc
+from normc.runtime import nvrtc_library
 from tests.aot.c_launcher import FORMAT_1
 from tests.runtime.fake_driver import fake  # noqa: F401
 
@@ -23,7 +23,7 @@ def arguments(n, c):
 
 @pytest.fixture
 def gpu(fake, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(nvrtc, "_bindings", None)
+    monkeypatch.setattr(nvrtc_library, "load", None)
     fake.params |= {"first": "PPifd", "second": "PPq"}
     fake.attributes["MULTIPROCESSOR_COUNT"] = 132
     return fake

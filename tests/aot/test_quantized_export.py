@@ -72,7 +72,7 @@ def test_load_takes_the_build_for_the_gpu(folder, layout, chip, fake):  # noqa: 
     x = np.ones((5, WIDTH), BFLOAT16.numpy)
     *_, scales = nc.load(folder)(x, x, x[0])
     assert scales.shape == ((128 * 12,) if layout == "swizzled" else (5, 3))
-    loaded = {call[0] for call in fake.calls("cuLibraryLoadData")}
+    loaded = {call[0] for call in fake.calls("cuLibraryLoadData") if b"ELF" in call[0]}
     assert fake.launches and loaded and loaded <= {b.image for b in build.binaries.values()}
 
 

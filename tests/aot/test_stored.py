@@ -13,7 +13,7 @@ import torch
 
 import normc as nc
 from normc.aot import manifest
-from normc.runtime import nvrtc
+from normc.runtime import nvrtc_library
 from tests import support
 from tests.runtime.fake_driver import fake  # noqa: F401
 
@@ -65,7 +65,7 @@ def launched(fake, name):  # noqa: F811
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_it_launches_as_it_did(name, fake, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(nvrtc, "_bindings", None)
+    monkeypatch.setattr(nvrtc_library, "load", None)
     assert launched(fake, name) == LAUNCHES[name]
 
 

@@ -50,11 +50,15 @@ class FakeDriver:
         self.names, self.events, self.on_launch = [], [], lambda: None
         self.capturing, self.work_done = set(), threading.Event()
         self.work_done.set()
+        self.largest_cluster = 8
         self.sticky = None  # the error of a kernel, which all later work in a context returns
         self.blocking_capture = None  # "active", or "spoiled" once the legacy stream is used
         word = ctypes.c_void_p
         self._entry_points = {
             b"cuCtxGetCurrent": ctypes.CFUNCTYPE(ctypes.c_int, word)(self._get_context),
+            b"cuEventElapsedTime": ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 3)(
+                self._elapsed
+            ),
             b"cuLaunchKernelEx": ctypes.CFUNCTYPE(ctypes.c_int, *[word] * 4)(self._launch),
             b"cuPointerGetAttribute": ctypes.CFUNCTYPE(ctypes.c_int, word, ctypes.c_int, word)(
                 self._get_device
@@ -102,6 +106,11 @@ class FakeDriver:
     def _get_device(self, result, attribute, pointer):
         ctypes.c_int.from_address(result).value = self.memory[pointer][1]
         return 0
+
+    def _elapsed(self, result, start, end):
+        """For tests whose events record microseconds."""
+        ctypes.c_float.from_address(result).value = (self.events[end] - self.events[start]) / 1000
+        return int(self._status("cuEventElapsedTime"))
 
     def _launch(self, address, kernel, params, extra):
         self.on_launch()
@@ -172,6 +181,9 @@ class FakeDriver:
 
     def _cuFuncGetAttribute(self, attribute, kernel):
         return STATIC_SHARED
+
+    def _cuOccupancyMaxPotentialClusterSize(self, function, config):
+        return self.largest_cluster if self.thread.contexts[-1] in CONTEXTS else 2
 
     def _cuMemAllocAsync(self, size, stream=None):
         memory = ctypes.create_string_buffer(size)

@@ -15,7 +15,7 @@ from normc.compiler import cuda as compiler
 from normc.compiler.plan_cache import fingerprint
 from normc.errors import BadValue
 from normc.ir.graph import finish
-from normc.runtime import cache, nvrtc
+from normc.runtime import cache, nvrtc_library
 
 
 @pytest.fixture(autouse=True)
@@ -261,7 +261,7 @@ def test_another_nvrtc_plans_again(monkeypatch):
     g = nc.Graph()
     g.output(g.input("x", (64,), "float32") + 1)
     for release, count in (("old", 1), ("old", 1), ("new", 2)):
-        monkeypatch.setattr(nvrtc, "release", lambda release=release: release)
+        monkeypatch.setattr(nvrtc_library, "release", lambda release=release: release)
         nc.compile(g, target="sm_90")
         assert len(plans) == count
 

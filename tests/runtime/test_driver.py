@@ -154,6 +154,9 @@ def test_limits_are_the_cards_own(fake):
     assert (device.chip, device.sms, device.max_cluster) == ("sm_90", 114, 8)
     assert (device.bandwidth, device.clock) == (2039, 1755)
     assert targets.TARGETS["sm_90"].toolchain.limits(1).sms == 114
+
+
+def test_compiling_makes_no_context(fake):
     assert nc.compile(double()).target == "cuda"
     assert not fake.calls("cuDevicePrimaryCtxRetain")
 
@@ -161,6 +164,35 @@ def test_limits_are_the_cards_own(fake):
 def test_clusters_are_no_larger_than_a_small_gpu(fake):
     fake.attributes["MULTIPROCESSOR_COUNT"] = 6
     assert targets.TARGETS["cuda"].toolchain.limits(0).max_cluster == 6
+
+
+@pytest.mark.parametrize(("answer", "used"), [(4, 4), (0, 1), (16, 8)])
+def test_the_driver_is_asked_once_for_the_largest_cluster(fake, answer, used):
+    fake.largest_cluster = answer
+    fake.thread.contexts.append(GREEN_CONTEXTS[0])  # its answer would hold for it alone
+    for name in ("cuda", "sm_90"):
+        assert targets.TARGETS[name].toolchain.limits(0).max_cluster == used
+    assert len(fake.calls("cuOccupancyMaxPotentialClusterSize")) == 1
+    assert fake.thread.contexts == [0, GREEN_CONTEXTS[0]]
+
+
+def test_a_driver_that_compiles_no_ptx_is_taken_to_have_portable_clusters(fake):
+    fake.failures["cuLibraryLoadData"] = "JIT_COMPILATION_DISABLED"
+    assert targets.TARGETS["cuda"].toolchain.limits(0).max_cluster == 8
+
+
+@pytest.mark.gpu
+def test_a_real_driver_answers_for_the_largest_cluster(monkeypatch):
+    gpu, answers, call = driver.Gpu(0), {}, driver.call
+
+    def recorded(name, *args):
+        answers[name] = call(name, *args)
+        return answers[name]
+
+    monkeypatch.setattr(driver, "call", recorded)
+    if gpu.limits["max_cluster"] == 1:
+        pytest.skip("needs a GPU with clusters")
+    assert gpu.largest_cluster == min(answers["cuOccupancyMaxPotentialClusterSize"], 8) > 1
 
 
 def test_no_gpu(fake):
@@ -183,8 +215,8 @@ def test_no_driver(fake):
 
 
 def test_an_old_driver_is_not_passed_over_in_silence(fake):
-    fake.version = 12040
-    with pytest.raises(BackendError, match=r"CUDA 12\.4.*580"):
+    fake.version = 11080
+    with pytest.raises(BackendError, match=r"CUDA 11\.8.*580"):
         nc.compile(double())
 
 
@@ -194,8 +226,8 @@ def test_a_chip_that_does_not_match(fake):
 
 
 def test_a_chip_that_is_too_old(fake):
-    fake.attributes.update(COMPUTE_CAPABILITY_MAJOR=7, COMPUTE_CAPABILITY_MINOR=5)
-    with pytest.raises(BackendError, match=r"sm_75.*sm_80 or later"):
+    fake.attributes.update(COMPUTE_CAPABILITY_MAJOR=7, COMPUTE_CAPABILITY_MINOR=0)
+    with pytest.raises(BackendError, match=r"sm_70.*sm_75 or later"):
         nc.compile(double(), target="cuda")
 
 

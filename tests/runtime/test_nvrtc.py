@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from normc.errors import BackendError, BadValue
-from normc.runtime import cache, nvrtc
+from normc.runtime import cache, nvrtc, nvrtc_library
 from normc.runtime.launch import Code
 
 
@@ -23,7 +23,7 @@ def test_builds_a_cubin_for_each_chip():
     assert older.image != newer.image
     assert 0 < newer.registers <= 32
     assert newer.spills == 0
-    assert nvrtc.version().startswith("13.")
+    assert nvrtc.version().startswith(("12.", "13."))
 
 
 def test_ptx_is_text():
@@ -81,14 +81,22 @@ def test_unknown_chip_lists_the_known(chip):
         nvrtc.build(DOUBLE, chip)
 
 
-def test_missing_nvrtc_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    nvrtc._bindings.cache_clear()
-    with pytest.raises(BackendError, match="pip install"):
-        nvrtc.version()
+@pytest.mark.parametrize(
+    ("chip", "version", "built"),
+    [
+        ("sm_103a", (12, 8), "sm_100"),
+        ("sm_103a", (12, 9), "sm_100f"),
+        ("sm_121", (12, 9), "sm_120"),
+        ("sm_120a", (12, 8), "sm_120a"),
+    ],
+)
+def test_a_chip_that_is_newer_than_nvrtc_gets_its_familys_cubin(monkeypatch, chip, version, built):
+    monkeypatch.setattr(nvrtc, "_chips", lambda: ["sm_90", "sm_100", "sm_101", "sm_120"])
+    monkeypatch.setattr(nvrtc_library, "version", lambda: version)
+    assert nvrtc._architecture(chip) == built
 
 
-def test_without_a_wheel_the_library_names_the_release(monkeypatch):
-    nvrtc.version()
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    assert nvrtc.release.__wrapped__().startswith(f"{nvrtc.version()} libnvrtc.so")
+def test_nvrtc_builds_for_a_chip_that_it_has_not_heard_of():
+    assert ".target sm_90\n" in nvrtc.ptx(DOUBLE, "sm_98")
+    if "sm_120" in nvrtc._chips():
+        assert ".target sm_120" in nvrtc.ptx(DOUBLE, "sm_129a")

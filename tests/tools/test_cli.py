@@ -99,12 +99,12 @@ def test_mistakes_are_named_without_a_traceback(run, line, status, message):
 
 def test_info_shows_the_gpus_or_what_is_wrong(run, fake, monkeypatch):  # noqa: F811
     monkeypatch.setattr(FakeDriver, "_cuDeviceGetName", lambda *_: b"Fake\0 ", raising=False)
-    fake.version = 12040
+    fake.version = 11080
     status, output, _ = run("info")
-    assert status == 1 and "the driver is for CUDA 12.4" in output
+    assert status == 1 and "the driver is for CUDA 11.8" in output
     fake.failures["cuInit"] = "NO_DEVICE"
     status, output, _ = run("info")
-    assert status == 0 and "no GPU was found" in output and "NVRTC     13." in output
+    assert status == 0 and "no GPU was found" in output and "NVRTC     1" in output
     fake.version, fake.failures = 13000, {}
     status, output, _ = run("info")
     assert status == 0 and "cuda:1 is Fake: sm_90, 114 SMs" in output

@@ -62,7 +62,6 @@ def card(fake, monkeypatch):  # noqa: F811
         "cuGraphInstantiate": lambda self, graph, flags: graph,
         "cuGraphLaunch": replay,
         "cuEventRecord": lambda self, event, _: self.events.__setitem__(event, card.now),
-        "cuEventElapsedTime": lambda self, a, b: (self.events[b] - self.events[a]) / 1000,
         "cuMemcpyDtoDAsync": FakeDriver._cuMemcpyHtoDAsync,
         "cuMemsetD8Async": memset,
     }

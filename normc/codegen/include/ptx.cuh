@@ -1,4 +1,5 @@
 // Every helper that holds PTX. The emulator has a host twin of each.
+// Where sm_75 lacks an instruction, the helper gives the same bits without it.
 
 //: shared_memory
 __device__ __forceinline__ unsigned char* shared_memory() {
@@ -16,15 +17,24 @@ __device__ __forceinline__ float half_to_float(unsigned short bits) {
 //: pack_half2
 __device__ __forceinline__ unsigned pack_half2(float low, float high) {
   unsigned word;
+  #if __CUDA_ARCH__ >= 800
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  #else
+  asm("{ .reg .b16 l, h; cvt.rn.f16.f32 h, %1; cvt.rn.f16.f32 l, %2; mov.b32 %0, {l, h}; }" : "=r"(word) : "f"(high), "f"(low));
+  #endif
   return word;
 }
 
 //: pack_bfloat2
 __device__ __forceinline__ unsigned pack_bfloat2(float low, float high) {
+  #if __CUDA_ARCH__ >= 800
   unsigned word;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
+  #else
+  const auto rounded = [](float x) { return x != x ? 0x7fff0000 : __float_as_uint(x) + 0x7fff + (__float_as_uint(x) >> 16 & 1); };
+  return rounded(low) >> 16 | (rounded(high) & 0xffff0000);
+  #endif
 }
 
 //: fast_exp2
@@ -42,14 +52,22 @@ __device__ __forceinline__ float fast_rcp(float x) {
 //: max_nan
 // Unlike fmaxf, it does not hide a NaN.
 __device__ __forceinline__ float max_nan(float a, float b) {
+  #if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+  #else
+  return a != a || b != b ? __uint_as_float(0x7fffffff) : fmaxf(a, b);
+  #endif
 }
 
 //: min_nan
 __device__ __forceinline__ float min_nan(float a, float b) {
+  #if __CUDA_ARCH__ >= 800
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+  #else
+  return a != a || b != b ? __uint_as_float(0x7fffffff) : fminf(a, b);
+  #endif
 }
 
 //: opaque
@@ -84,21 +102,35 @@ template <int BYTES> __device__ __forceinline__ void store_in_order(void* global
 }
 
 //: copy_async
+// Before sm_80 the copy passes through registers, and so has ended when this returns.
 template <int BYTES> __device__ __forceinline__ void copy_async(void* shared, const void* global) {
+  #if __CUDA_ARCH__ >= 800
   const unsigned to = __cvta_generic_to_shared(shared);
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES)
                  : "memory");
+  #else
+  struct alignas(BYTES) Piece { unsigned word[BYTES / 4]; };
+  *(Piece*)shared = *(const Piece*)global;
+  #endif
 }
 
 //: commit_copies
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void commit_copies() {
+  #if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+  #endif
+}
 
 //: wait_copies
 template <int PENDING> __device__ __forceinline__ void wait_copies() {
+  #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+  #else
+  asm volatile("" ::: "memory");
+  #endif
 }
 
 //: sleep_cycles
@@ -134,15 +166,22 @@ __device__ __forceinline__ void store_remote(void* place, const unsigned* w, uns
 //: mbarrier_wait
 // Waits for the barrier's phase number `phase`, in which `bytes` bytes come.
 // The fence covers only shared memory: a wait that acquired all memory would empty the L1.
+// Compilers before CUDA 12.8 have only that wait.
 __device__ __forceinline__ void mbarrier_wait(unsigned long long* barrier, int bytes, int phase) {
   const unsigned at = __cvta_generic_to_shared(barrier);
   if (threadIdx.x == 0)
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
   unsigned done;
+  #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   do asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                   : "=r"(done) : "r"(at), "r"(phase % 2) : "memory");
   while (!done);
   asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+  #else
+  do asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                  : "=r"(done) : "r"(at), "r"(phase % 2) : "memory");
+  while (!done);
+  #endif
 }
 
 //: gang_signal
