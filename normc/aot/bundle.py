@@ -12,6 +12,7 @@ from normc.ir.dtypes import FLOAT64
 from normc.ir.program import Node, Output, Program
 from normc.ir.sizes import Size, evaluate
 from normc.runtime.launch import Binary, Code
+from normc.schedules.device import CHIPS, Device, capability
 from normc.schedules.layouts import VECTOR_BYTES
 
 
@@ -23,6 +24,18 @@ class Build:
     sms: int  # of the card that they were planned for
     variants: tuple[Variant, ...]
     binaries: Mapping[Code, Binary]
+
+    @property
+    def shared_on_later_chips(self) -> int | None:
+        """What a block must have on a later chip of the family, if the cubins run there at all."""
+        is_plain = self.chip in CHIPS and self.chip[-1].isdigit()
+        return CHIPS[self.chip].shared_per_block if is_plain else None
+
+    def runs_on(self, device: Device) -> bool:
+        own, shared = capability(self.chip), self.shared_on_later_chips
+        is_later = own < device.capability and own // 10 == device.capability // 10
+        fits = shared is not None and shared <= device.shared_per_block
+        return own == device.capability or (is_later and fits)
 
     def choose(self, values: Mapping[str, int], sms: int) -> Variant | None:
         """The blocks of a cooperative launch would not all fit on a smaller card."""
@@ -40,6 +53,11 @@ class Bundle:
     signature: Program
     builds: tuple[Build, ...]
     strided: tuple[int, ...] = ()  # the inputs whose first axis has its stride given at each call
+
+    @property
+    def newest_first(self) -> list[Build]:
+        """A GPU takes the first of these that runs on it."""
+        return sorted(self.builds, key=lambda build: -capability(build.chip))
 
 
 def row_stride(slot: int, node: Node) -> Size:

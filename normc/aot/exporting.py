@@ -22,11 +22,12 @@ from normc.ir.graph import Graph, finish
 from normc.ir.layout import memory_order
 from normc.ir.program import Program
 from normc.ir.symbolic import as_int
+from normc.runtime import driver
 from normc.runtime.launch import build_all
 from normc.schedules.device import Device
 from normc.schedules.schedule import Schedule, Schedules
 
-DEFAULT_TARGETS = ("sm_80", "sm_90")
+DEFAULT_TARGETS = ("sm_80", "sm_86", "sm_90")  # sm_89 runs the cubins of sm_86
 DEFAULT_SPREAD = 32
 
 
@@ -111,7 +112,8 @@ def _toolchains(targets: object) -> dict[Device, Toolchain]:
         raise BadType(f"targets: got {targets!r}, {expected}")
     if not targets or not gpus.keys() >= set(targets):
         raise BadValue(f"targets: got {targets!r}, {expected}")
-    toolchains = {gpus[name].limits(None): gpus[name] for name in targets}
+    ordinals = {name: driver.current_device() if name == "cuda" else None for name in targets}
+    toolchains = {gpus[name].limits(ordinal): gpus[name] for name, ordinal in ordinals.items()}
     if len({device.capability for device in toolchains}) < len(toolchains):
         raise BadValue(
             f'targets: got {targets!r}, expected one for each chip: either "cuda" or its chip, '

@@ -117,6 +117,7 @@ def render(bundle: Bundle) -> dict[str, bytes]:
         "name": bundle.name,
         "NAME": bundle.name.upper(),
         "builds": bundle.builds,
+        "newest_first": bundle.newest_first,
         "program": program,
         "symbols": symbols,
         "fields": fields,

@@ -20,7 +20,7 @@ from normc.ir.layout import dense_strides
 from normc.ir.program import Program
 from normc.ir.sizes import show
 from normc.runtime import driver
-from normc.schedules.device import capability, chip
+from normc.schedules.device import chip
 from normc.schedules.layouts import VECTOR_BYTES
 from normc.schedules.schedule import Schedule
 
@@ -77,14 +77,13 @@ class Loaded(Function):
 
     def _variant(self, problem: Problem) -> Built:
         self._check_layouts(problem)
-        builds = {capability(build.chip): build for build in self._bundle.builds}
         if problem.ordinal is None and not driver.has_gpu():  # only to be looked at
             device = chip(self._bundle.builds[0].chip)
         else:
             assert self._target.toolchain
             device = self._target.toolchain.limits(problem.ordinal)
-        if not (build := builds.get(device.capability)):
-            chips = ", ".join(build.chip for build in builds.values())
+        if not (build := next((b for b in self._bundle.newest_first if b.runs_on(device)), None)):
+            chips = ", ".join(build.chip for build in self._bundle.builds)
             raise BackendError(
                 f"the export {self._folder} is for {chips}, and the GPU is "
                 f"{device.chip}: export it again with that among its targets"

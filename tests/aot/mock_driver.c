@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-int mock_chip = 90, mock_modules, mock_loads_left = 1 << 30;
+int mock_chip = 90, mock_shared = 227 * 1024, mock_modules, mock_loads_left = 1 << 30;
 int mock_dynamic_shared, mock_carveout;
 CUresult (*mock_launch)(const CUlaunchConfig *, const void *cubin, void **params);
 CUresult (*mock_clear)(CUdeviceptr, size_t, CUstream);
@@ -23,7 +23,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = mock_chip / 10; break;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = mock_chip % 10; break;
-    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = 227 * 1024; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = mock_shared; break;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
   return CUDA_SUCCESS;

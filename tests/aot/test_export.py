@@ -108,7 +108,7 @@ class TestWithoutRunning:
         monkeypatch.setattr(driver, "api", None)
         first, second = (nc.export(rms(), tmp_path / k / "rms", spread=1) for k in "ab")
         assert contents(first) == contents(second)
-        assert [build.chip for build in manifest.read(first).builds] == ["sm_80", "sm_90"]
+        assert [b.chip for b in manifest.read(first).builds] == ["sm_80", "sm_86", "sm_90"]
 
     def test_the_spread_holds_distinct_classes_and_ends_with_any_size(self, tmp_path):
         (build,) = manifest.read(export(rms(), tmp_path / "rms", spread=3)).builds
@@ -261,7 +261,7 @@ class TestWithoutRunning:
         ("options", "message"),
         [
             ({"targets": "sm_90"}, "targets: got 'sm_90', expected a list"),
-            ({"targets": []}, "one or more of cuda, sm_80"),
+            ({"targets": []}, "one or more of cuda, sm_75"),
             ({"targets": ["numpy"]}, "targets: got"),
             ({"sizes": {"m": 1}}, "sizes: got 'm'"),
             ({"sizes": [3]}, "sizes: got int"),
