@@ -46,7 +46,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-# The core imports nothing above it. Its back ends, torch and the tools are handed to it here.
+# The core imports nothing above it. Its back ends, torch, JAX and the tools are handed to it here.
 
 
 def _tensors() -> Any:
@@ -74,6 +74,12 @@ def _symbolic() -> Any:
     return call
 
 
+def _jax() -> Any:
+    from normc.jax.dispatch import call
+
+    return call
+
+
 def _tuner() -> Any:
     from normc.tools.tuner import best_schedule
 
@@ -88,4 +94,4 @@ def _timer() -> Any:
 
 TARGETS.update(cpu=CPU, emulator=EMULATOR)
 hooks.tensors, hooks.autograd, hooks.dynamo = _tensors, _autograd, _dynamo
-hooks.symbolic, hooks.tuner, hooks.timer = _symbolic, _tuner, _timer
+hooks.symbolic, hooks.jax, hooks.tuner, hooks.timer = _symbolic, _jax, _tuner, _timer

@@ -36,6 +36,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     # Otherwise the first worker to use JAX takes three quarters of the GPU's memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
     # xdist starts its workers after this hook, so they inherit the folder and leave it alone.
     if not os.environ.get("NORMC_CACHE_DIR"):
         folder = os.environ["NORMC_CACHE_DIR"] = tempfile.mkdtemp(prefix="normc-tests-")

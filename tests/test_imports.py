@@ -24,7 +24,7 @@ ORDER = (
     ("api",),
     ("aot",),
     ("tools",),
-    ("torch",),
+    ("torch", "jax"),
     ("__init__", "__main__"),
 )
 LEVELS = {name: level for level, names in enumerate(ORDER) for name in names}
@@ -104,16 +104,16 @@ def test_no_modules_import_each_other_in_a_circle():
     assert MODULES.keys() <= set(graphlib.TopologicalSorter(imports()).static_order())
 
 
-def test_only_the_torch_package_imports_torch():
-    assert {package(module) for module, others in imports().items() if "torch" in others} == {
-        "torch"
-    }
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_only_its_own_package_imports_a_framework(library):
+    users = {package(module) for module, others in imports().items() if library in others}
+    assert users == {library}
 
 
 def test_importing_normc_loads_nothing_heavy():
     loaded = modules_loaded_by("import normc") - modules_loaded_by("")
     assert "normc" in loaded
-    assert not loaded & {"numpy", "ml_dtypes", "jinja2", "networkx", "cuda", "torch"}
+    assert not loaded & {"numpy", "ml_dtypes", "jinja2", "networkx", "cuda", "torch", "jax"}
 
 
 def test_a_first_call_from_the_disk_cache_loads_no_planner():

@@ -53,12 +53,20 @@ class Loaded(Function):
 
     def derive(self, program: Program) -> NoReturn:
         raise BadValue(
-            f"got a tensor that requires grad, but the export {self._folder} has no backward: "
-            "call it under torch.no_grad(), and export normc.vjp(graph) for the gradients"
+            f"got an array that requires grad, but the export {self._folder} has no backward: "
+            "call it under torch.no_grad() or on jax.lax.stop_gradient's results, and "
+            "export normc.vjp(graph) for the gradients"
         )
 
-    def _bind(self, problem: Problem) -> Call:
-        return super()._bind(self._with_row_strides(problem))
+    def transformed(self, transform: object, *how: object) -> None:
+        return None  # no pass applies, since there is no graph
+
+    @property
+    def identity(self) -> str:
+        return repr(self._bundle)
+
+    def bind(self, problem: Problem) -> Call:
+        return super().bind(self._with_row_strides(problem))
 
     def explain(self, *, measure: bool = False, backward: object = None) -> str:
         if backward:

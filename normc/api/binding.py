@@ -14,6 +14,7 @@ from normc.ir import sizes
 from normc.ir.program import Node, Program
 from normc.ir.sizes import Size, show
 from normc.ir.symbolic import as_float, as_int
+from normc.runtime.interop import needs_xla
 
 Out = Mapping[int, tuple[str, Any]]  # the name and the array for each slot that `out=` fills
 
@@ -43,8 +44,8 @@ def bind_arguments(
         got = f"got {len(arguments)}"
         raise refuse(f"{missing}: missing; {got} arguments" if missing else f"arguments: {got}")
     for i, node in enumerate(inputs):
-        if node.op == "scalar" and type(arguments[i]) is not float:
-            arguments[i] = as_float(arguments[i], node.name)
+        if node.op == "scalar" and type(x := arguments[i]) is not float and not needs_xla(x):
+            arguments[i] = as_float(x, node.name)
     return arguments, out
 
 

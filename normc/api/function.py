@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -36,9 +36,10 @@ from normc.compiler.targets import TARGETS, available, default_target
 from normc.errors import BadType, BadValue
 from normc.ir.graph import Graph, finish
 from normc.ir.program import Program
+from normc.ir.serialization import to_plain
 from normc.ir.sizes import evaluate
 from normc.ir.symbolic import as_float
-from normc.runtime import driver, nvrtc
+from normc.runtime import driver, interop, nvrtc
 from normc.runtime.arrays import HOST
 from normc.runtime.device_array import first_rows
 from normc.runtime.launch import Code
@@ -127,7 +128,7 @@ class Function:
         self._calls: dict[Any, Call] = {}  # by the views of any arrays
         self._warm: dict[Any, Warm] = {}  # by the scan of torch tensors
         self._scan = Scanner().scan
-        self.derived: dict[object, Any] = {}  # what `normc.torch` has worked out from it
+        self.derived: dict[object, Any] = {}  # what torch and JAX need worked out from it
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._arity or not (scan := self._scan(args)):
@@ -141,6 +142,10 @@ class Function:
         given = binding.bind_out(self.program, out)
         values = [*arguments, *[array for _, array in given.values()]]
         scan = self._scan(values)
+        if not scan and any(map(interop.needs_xla, values)):
+            if given:
+                raise BadValue("out: got it in a call that JAX traces or shards; leave it out")
+            return hooks.jax()(self, arguments)
         if not (scan[2] if scan else any(map(operands.needs_grad, values))):
             return self.run(values, scan, given)
         if given:
@@ -178,6 +183,11 @@ class Function:
     @property
     def target(self) -> str:
         return str(self.options.target)
+
+    @property
+    def identity(self) -> str:
+        """Text that is the same in each process for functions that run the same kernels."""
+        return repr((to_plain(self.program), self.options))
 
     @property
     def source(self) -> str:
@@ -275,6 +285,16 @@ class Function:
             options = narrowed(options, part)
         return Function(program, options, limits=self._limits if forward else {})
 
+    def transformed(self, transform: Callable[..., Any], *how: object) -> Any:
+        """What the pass `transform` gives, with a function in place of its program."""
+        if (key := (transform, *how)) not in self.derived:
+            found = transform(self.program, *how)
+            self.derived[key] = found and (self.derive(found[0]), found[1])
+        return self.derived[key]
+
+    def retargeted(self, target: str) -> Function:
+        return Function(self.program, replace(self.options, target=target), limits=self._limits)
+
     def check_writes(self, arguments: Sequence[Any]) -> None:
         """Raise unless each array that the program writes has memory of its own."""
         operands.check_writes(self._read(arguments, {})[0], self._updated, len(self.program.arrays))
@@ -297,7 +317,7 @@ class Function:
         key = (device, lead and lead.kind, *aliases.items(), *views)
         if not (call := self._calls.get(key)):
             problem = from_operands(program, used, aliases, lead, device)
-            call = keep(self._calls, key, self._bind(problem))
+            call = keep(self._calls, key, self.bind(problem))
         results = execute(call, used, first_output, call.floats_of(arguments), lead, device)
 
         for slot in (*self._updated, *out):
@@ -332,7 +352,8 @@ class Function:
             device = driver.current_device()
         return given, HOST if device is None else device
 
-    def _bind(self, problem: Problem) -> Call:
+    def bind(self, problem: Problem) -> Call:
+        """Build and load the kernels for `problem`."""
         if not self._target.toolchain:
             return prepare(self.program, problem, self._limits, None, 0)
         variant, binaries, device, _ = self._variant(problem)

@@ -1,7 +1,7 @@
 """What the core asks of the packages above it. The top `__init__` fills these in.
 
 Each is a function that imports its package and gives what is wanted of it, so a process pays for
-torch or the tools only if it uses them.
+torch, JAX or the tools only if it uses them.
 """
 
 from __future__ import annotations
@@ -24,6 +24,9 @@ dynamo: Callable[[], Callable[..., Any]]
 symbolic: Callable[[], Callable[..., tuple[Any, Any]]]
 """Takes a jit function, its arguments and `out`, in which a tracer has made sizes symbolic.
 Gives the result first."""
+
+jax: Callable[[], Callable[..., tuple[Any, ...]]]
+"""Takes a `Function` and its arguments, and runs it where JAX's transformations see it."""
 
 tuner: Callable[[], Callable[..., Schedules]]
 """A `Tuner`. Its keyword `among` lists the schedules to try."""

@@ -18,7 +18,7 @@ from normc.ir import shapes
 from normc.ir.graph import Graph, Value, finish
 from normc.ir.program import Node, Program
 from normc.ir.symbolic import Symbolic, standing_for
-from normc.runtime.interop import JAX
+from normc.runtime.interop import JAX, needs_xla
 
 Tree = Any  # None for a leaf, or (a container's type, its keys, its items' trees)
 Rebuild = Callable[[Sequence[Any]], Any]
@@ -176,6 +176,8 @@ def describe(value: Any, name: str) -> tuple[Leaf, int | None]:
     """What a trace may know of an argument, and its device if it has one."""
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
         return None, None
+    if needs_xla(value) and value.weak_type and not value.shape and value.dtype.kind == "f":
+        return None, None  # a Python float that has passed through jax.jit
     if kind := kind_of(value):
         shape, dtype, device = kind.describe(value, name)
         if shape or hasattr(value, "__len__") or not hasattr(value, "item"):
@@ -308,7 +310,7 @@ def _declare_outputs(graph: Graph, results: Sequence[Value]) -> tuple[int, ...] 
 def arguments(program: Program, values: Sequence[Any]) -> list[Any]:
     """The values for the program's inputs, with any real number as a float."""
     pairs = zip(program.inputs, values, strict=True)
-    return [float(value) if node.op == "scalar" else value for node, value in pairs]
+    return [x if node.op == "input" or needs_xla(x) else float(x) for node, x in pairs]
 
 
 def structure(program: Program) -> object:

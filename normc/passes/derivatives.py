@@ -35,17 +35,22 @@ def reverse(program: Program, used: Sequence[int], needed: Sequence[int]) -> Der
     return _finished(graph, graph._inputs.values(), results)
 
 
-def forward(program: Program, given: Sequence[int]) -> Derivative:
-    """From the inputs and the tangents of the inputs `given`, to the outputs' tangents.
-
-    The reverse derivative is linear in the gradients that it takes, and its own is this one.
-    """
+def check_linear(program: Program, given: Sequence[int]) -> None:
+    """Raise unless tangents of the inputs `given` can pass each custom gradient."""
     for node in varying(program, (program.inputs[i] for i in given)):
         if node.op == CUSTOM_GRADIENT and not is_linear(program, node):
             raise BadValue(
                 f"{node.name}: its gradient rule is not linear in g, so it has no forward-mode "
                 "derivative"
             )
+
+
+def forward(program: Program, given: Sequence[int]) -> Derivative:
+    """From the inputs and the tangents of the inputs `given`, to the outputs' tangents.
+
+    The reverse derivative is linear in the gradients that it takes, and its own is this one.
+    """
+    check_linear(program, given)
     floats = [i for i, output in enumerate(program.outputs) if output.node.dtype.is_float]
     graph = reopen(program, f"{program.name}_tangent")
     found = pullback(graph, program, floats, [program.inputs[i] for i in given])

@@ -100,13 +100,30 @@ class CuPy(Kind):
             array[...] = copy
 
 
+def needs_xla(value: Any) -> bool:
+    """Whether it is a JAX array with no one place in memory: a traced or a sharded one."""
+    jax: Any = sys.modules.get("jax")
+    if not hasattr(jax, "Array") or not isinstance(value, jax.Array):
+        return False
+    return isinstance(value, jax.core.Tracer) or len(value.sharding.device_set) > 1
+
+
 class Jax(Kind):
     row_major = True
 
     def view(self, array: Any, what: str) -> View:
-        if isinstance(array, sys.modules["jax"].core.Tracer):
-            raise BadType(f"{what}: got a JAX tracer, expected an array: call outside jax.jit")
+        if needs_xla(array):
+            raise BadType(f"{what}: got a traced or sharded JAX array, expected one on one device")
         return dlpack.borrow(array, what)._replace(writable=False)
+
+    def describe(self, array: Any, what: str) -> tuple[tuple[int, ...], str, int]:
+        if not needs_xla(array):
+            return super().describe(array, what)
+        if not all(isinstance(size, int) for size in array.shape):
+            raise BadValue(f"{what}: got the symbolic shape {array.shape}, expected numbers")
+        # Only a guess at the device, which is settled when JAX lowers the call.
+        on_gpu = sys.modules["jax"].default_backend() == "gpu"
+        return array.shape, array.dtype.name, 0 if on_gpu else HOST
 
     def empty(self, blueprint: Blueprint, like: Any, device: int) -> Any:
         if device == HOST:
@@ -115,7 +132,8 @@ class Jax(Kind):
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:  # `result` narrows it, as JAX does
             return DEVICE.empty(blueprint, like, device)
         # Only an array that JAX allocated can be donated. Nobody sees it before it is written.
-        return jax.numpy.zeros(blueprint.shape, dtype, device=like.device)
+        with jax.ensure_compile_time_eval():  # a traced function may call us on constants
+            return jax.numpy.zeros(blueprint.shape, dtype, device=like.device)
 
     def result(self, array: Any, like: Any) -> Any:
         jax = sys.modules["jax"]

@@ -5,7 +5,7 @@ So the transforms nest, and each level still runs fused kernels.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -26,14 +26,6 @@ def call(function: Function, arguments: Sequence[Any]) -> Sequence[Any]:
         return aten.run(function.program, arguments)
     results: tuple[Any, ...] = Transformed.apply(function, *arguments)
     return results
-
-
-def _derived(function: Function, derive: Callable[..., Any], *how: object) -> Any:
-    """What the pass `derive` gives, with a function in place of its program."""
-    if (key := (derive, *how)) not in function.derived:
-        found = derive(function.program, *how)
-        function.derived[key] = found and (function.derive(found[0]), found[1])
-    return function.derived[key]
 
 
 def _present(values: Sequence[Any]) -> tuple[int, ...]:
@@ -80,7 +72,7 @@ class Transformed(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], function: Function, *arguments: Any) -> Any:
         axes = axes[1:]
-        if not (found := _derived(function, batched, _present(axes))):
+        if not (found := function.transformed(batched, _present(axes))):
             run = torch.vmap(lambda *given: tuple(aten.run(function.program, given)), axes)
             return run(*arguments), (0,) * len(function.program.outputs)
         pairs = zip(arguments, axes, strict=True)
@@ -90,7 +82,7 @@ class Transformed(torch.autograd.Function):
 
 def _applied(ctx: Any, given: Sequence[Any], derive: Any, *how: object) -> dict[int, Tensor]:
     """A derivative's results by their places, for the gradients or tangents that are `given`."""
-    function, places = _derived(ctx.function, derive, _present(given), *how)
+    function, places = ctx.function.transformed(derive, _present(given), *how)
     if not places:
         return {}
     tensors = iter(ctx.saved_tensors)

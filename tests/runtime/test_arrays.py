@@ -463,7 +463,7 @@ def test_jax(platform):
     y = nc.jit(lambda x: nc.layer_norm(x).permute(1, 0).astype("bfloat16"))(x + 1)
     assert isinstance(y, jax.Array) and y.device == x.device
     support.assert_matches(np.asarray(y).T, EXACT)
-    with pytest.raises(BadValue, match=r"mean: .*immutable"):
+    with pytest.raises(BadValue, match=r"running statistics: .*immutable"):
         nc.jit(track)(x, x[0], x[1])
-    with pytest.raises(BadType, match="tracer"):
+    with pytest.raises(BadValue, match=r"running statistics: .*immutable"):
         jax.jit(nc.jit(track))(x, x[0], x[1])
