@@ -8,15 +8,22 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import pytest
 import torch
 
-from tests.random_graphs import MODES, Case, check, random_schedule
+from tests import random_graphs, random_quantized
+from tests.older_chips import imitate
+from tests.random_graphs import MODES, random_schedule
 
 CASE_SECONDS = 300  # past this a case counts as hung
 
 
+def _family(seed):
+    return random_graphs if seed < random_quantized.QUANTIZING else random_quantized
+
+
 def _check(seed, options):
-    run = partial(check, seed, options.target, options.scale, options.mode)
+    run = partial(_family(seed).check, seed, options.target, options.scale, options.mode)
     try:
         run(schedule=random_schedule(seed) if options.schedules else None)
     except ValueError as error:
@@ -27,8 +34,9 @@ def _check(seed, options):
 
 def _serve(pipe, options):
     torch.set_num_threads(1)
-    while True:
-        seed = pipe.recv()
+    if options.chip:
+        imitate(options.chip, pytest.MonkeyPatch())
+    for seed in iter(pipe.recv, None):
         try:
             _check(seed, options)
             pipe.send(None)
@@ -59,6 +67,13 @@ class _Worker:
         self.stop()
         return error
 
+    def finish(self):
+        """A sanitizer counts a process that was killed as a fault."""
+        if self.process.is_alive():
+            self.pipe.send(None)
+            self.process.join(CASE_SECONDS)
+        self.stop()
+
     def stop(self):
         self.process.kill()
         self.process.join()
@@ -70,12 +85,11 @@ def _work(seeds, options, deadline):
         worker = worker if worker.process.is_alive() else _Worker(options)
         error = errors[seed] = worker.check(seed)
         if error:
-            print(
-                f"=== seed {seed}\n{Case(seed, options.scale, options.mode)}\n{error}", flush=True
-            )
+            case = _family(seed).Case(seed, options.scale, options.mode)
+            print(f"=== seed {seed}\n{case}\n{error}", flush=True)
             if options.target == "cuda" and "AssertionError" not in error:
                 worker.stop()  # a GPU fault spoils the rest of its process
-    worker.stop()
+    worker.finish()
     return errors
 
 
@@ -87,13 +101,22 @@ def _seeds(text):
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--target", default="emulator")
-    parser.add_argument("--seeds", type=_seeds, default=range(200), help="A:B, or one seed")
+    parser.add_argument(
+        "--seeds",
+        type=_seeds,
+        default=range(200),
+        help=f"A:B, or one seed. From {random_graphs.INDEXING} on, graphs also index, join, pad, "
+        f"write and drop out; from {random_quantized.QUANTIZING} on, they then quantize",
+    )
+    parser.add_argument("--chip", help="an older one, such as sm_75, for the GPU to imitate")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the element count")
     parser.add_argument("--mode", choices=MODES, help="by default the seed decides")
     parser.add_argument("--schedules", action="store_true", help="random ones, where legal")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case later")
     options = parser.parse_args(arguments)
+    if options.chip and options.target != "cuda":
+        parser.error("--chip needs --target cuda")
 
     seeds, deadline = iter(options.seeds), time.monotonic() + options.seconds
     with ThreadPoolExecutor(options.jobs) as pool:

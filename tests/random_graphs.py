@@ -428,9 +428,11 @@ class Buffer:
 class Case:
     """What `seed` draws. In the mode "autograd", torch gets `vjp`'s results from `forward`."""
 
+    OUT_ODDS = 0.3  # of passing `out=`, which puts the outputs between guard bytes too
+
     def __init__(self, seed, scale=1.0, mode=None):
         rng = random.Random(seed)
-        builder = (Builder if seed < INDEXING else IndexingBuilder)(rng, scale)
+        builder = self.build(seed, rng, scale)
         drawn = rng.choices(MODES, (5, 3, 2))[0]
         self.forward, self.values = builder.graph, builder.values
         has_floats = any(node.dtype.is_float for node in finish(self.forward).arrays)
@@ -444,8 +446,11 @@ class Case:
         self.states = [state.name for state, _ in finish(self.forward).updates]
         self._rng, self._orders = rng, {}
         self.arguments = {node.name: self._argument(node) for node in self.program.inputs}
-        given = rng.random() < 0.3 and self.mode != "autograd"
+        given = rng.random() < self.OUT_ODDS and self.mode != "autograd"
         self.out = [self._buffer(o.node, written=True) for o in self.program.outputs if given]
+
+    def build(self, seed, rng, scale):
+        return (Builder if seed < INDEXING else IndexingBuilder)(rng, scale)
 
     def _order(self, rank):
         rng, axes = self._rng, list(range(rank))
@@ -509,7 +514,7 @@ class Case:
         else:
             out = tuple(outs.values())
             keywords = {"out": out if len(out) > 1 else out[0]} if out else {}
-            function = nc.compile(self.graph, target=target, **options)
+            function = self.function = nc.compile(self.graph, target=target, **options)
             returned = _as_list(function(*arguments.values(), **keywords))
             results = [*(out or returned), *(arrays[s.name] for s, _ in self.program.updates)]
 
@@ -560,7 +565,11 @@ def check(seed, target, scale=1.0, mode=None, **options):
     case = Case(seed, scale, mode)
     expected = case.run("numpy")
     actual = expected if target == "numpy" else case.run(target, **options)
-    for i, (got, want, ball) in enumerate(zip(actual, expected, case.bounds(), strict=True)):
+    compare(target, actual, expected, case.bounds())
+
+
+def compare(target, actual, expected, balls):
+    for i, (got, want, ball) in enumerate(zip(actual, expected, balls, strict=True)):
         assert _layout(got) == _layout(want), f"result {i}: {_layout(got)}, not {_layout(want)}"
         for name, array in (("numpy", want), (target, got)):
             array = as_tensor(array).cpu().double().numpy()

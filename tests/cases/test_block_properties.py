@@ -8,40 +8,11 @@ import torch
 
 import normc as nc
 from normc.errors import BadValue
-from normc.ir.quantization import FORMATS
-from normc.ir.scale_layouts import NAMES
 from tests.cases.test_quantization import assert_same
+from tests.random_quantized import random_recipe
 from tests.support import randn
 
 SEEDS = range(int(os.environ.get("NORMC_FIRST_SEED", 0)), int(os.environ.get("NORMC_SEEDS", 16)))
-
-
-def random_recipe(rng):
-    """Every step is exact, so the results follow from `y`'s bits alone."""
-    block, few = rng.choice((2, 4, 8, 16, 32, 128)), rng.choice((2, 4, 8))
-    format, layout = rng.choice(list(FORMATS)), rng.choice(NAMES)
-
-    def blocks(y):
-        return y.float().unflatten(-1, (-1, block))
-
-    def packed(y):
-        codes = (blocks(y) - blocks(y).amin(-1, keepdim=True)).clip(max=3).to(torch.int32)
-        parts = [codes.flatten(-2)[..., k::few] << 2 * k for k in range(few)]
-        return (sum(parts[1:], parts[0]),)
-
-    recipes = [
-        lambda y: nc.quantize(y, format, scale_layout=layout),
-        lambda y: nc.quantize(y, format, scale_layout=layout),
-        lambda y: (*nc.quantize(y, format, scale_layout=layout), abs(y).max()),
-        lambda y: (nc.dequantize(*nc.quantize(y, format), format),),
-        lambda y: (blocks(y).amax(-1), blocks(y).amin(-1)),
-        lambda y: (blocks(y).amax(-1).mT.contiguous(), y.amax(-1)),
-        lambda y: ((blocks(y) - blocks(y).amax(-1, keepdim=True)).amin((-1, -2)),),
-        lambda y: (nc.maximum(y[..., ::2], y[..., 1::2]).astype("float4_e2m1fn_x2"),),
-        lambda y: (blocks(y)[..., -1], nc.pad(y[..., 1::few], 1)),
-        packed,
-    ]
-    return rng.choice(recipes)
 
 
 def random_schedule(rng):

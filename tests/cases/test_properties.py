@@ -7,6 +7,7 @@ from normc.ir.graph import finish
 from normc.ir.ops import BITWISE, OPS
 from normc.ir.program import LEAVES
 from normc.ir.structural import STRUCTURAL
+from tests import random_quantized
 from tests.random_graphs import INDEXING, Case, check
 
 
@@ -17,6 +18,11 @@ def test_a_random_case_matches_the_interpreter(seed, target):
     except Exception:
         print(Case(seed))
         raise
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_case_that_ends_by_quantizing_matches_the_interpreter(seed, target):
+    random_quantized.check(random_quantized.QUANTIZING + seed, target)
 
 
 def test_totals_that_only_a_helper_constructs_compile(target):
