@@ -26,7 +26,8 @@ _SMALL = 8  # a tensor with so many times fewer elements than the norm costs lit
 
 def grow(norm: Node) -> Region:
     """The region round `norm`. Raises `Unsupported` if normc cannot take the norm itself."""
-    return _with_whole_inputs(_grown(norm))
+    with nodes.unchanging():  # each region that it tries asks the same of nearly the same nodes
+        return _with_whole_inputs(_grown(norm))
 
 
 def _grown(norm: Node) -> Region:

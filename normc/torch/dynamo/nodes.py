@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-import re
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.fx import Node
@@ -16,9 +18,10 @@ from normc.torch.fakes import hint
 from normc.torch.modes import is_distributed
 from normc.torch.private import FakeTensor, pytree
 
-Marker = TypeVar("Marker", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MARKERS: set[object] = set()
+_ANSWERS: ContextVar[dict[object, Any] | None] = ContextVar("answers", default=None)
 _TORCH_MODULES = (
     "torch",
     "torch.functional",
@@ -48,9 +51,39 @@ CASTS = (
 # No schema describes these methods. What their other arguments do shows in their result's example.
 _CAST_KEYWORDS = {"dtype", "device", "other", "tensor", "non_blocking", "copy"}
 CONVOLUTIONS = tuple(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
+_PLAIN_NAMES = {
+    **{name: name[1:] for name in _AUGMENTED},
+    **{f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+}
+
+signature_of = functools.lru_cache(1024)(inspect.signature)
 
 
-def marker(function: Marker) -> Marker:
+@contextmanager
+def unchanging() -> Iterator[None]:
+    """A block in which the graph is only read, so that `remembered` answers hold."""
+    token = _ANSWERS.set({})
+    try:
+        yield
+    finally:
+        _ANSWERS.reset(token)
+
+
+def remembered(question: Function) -> Function:
+    """Work it out once for each node in an `unchanging` block. Callers must not alter it."""
+
+    @functools.wraps(question)
+    def answer(node: Any, *more: Any) -> Any:
+        if (answers := _ANSWERS.get()) is None or not isinstance(node, Node):
+            return question(node, *more)
+        if (key := (question, node, more)) not in answers:
+            answers[key] = question(node, *more)
+        return answers[key]
+
+    return cast(Function, answer)
+
+
+def marker(function: Function) -> Function:
     """Let a function of normc's stand in a graph as an op that has no side effects."""
     _MARKERS.add(function)
     return function
@@ -83,8 +116,7 @@ def spelling(node: Node) -> str:
 def op_of(node: object) -> str:
     """Its `spelling`, with an in-place form named as the plain one."""
     name = spelling(node) if isinstance(node, Node) else ""
-    name = name[2:-2] if re.fullmatch("__(eq|ne|lt|le|gt|ge)__", name) else name
-    return name[1:] if name in _AUGMENTED else name.removesuffix("_")
+    return _PLAIN_NAMES.get(name) or name.removesuffix("_")
 
 
 def name_of_op(node: Node) -> str:
@@ -113,10 +145,11 @@ def operand(node: Node) -> Any:
     return node.args[0] if node.args else next(named, None)
 
 
+@remembered
 def is_in_place(node: Node) -> bool:
     name = spelling(node)
     if inspect.isfunction(node.target):
-        names = list(inspect.signature(node.target).parameters)
+        names = list(signature_of(node.target).parameters)
         if "inplace" in names:
             return bool(argument(node, names.index("inplace"), "inplace"))
     if name.endswith("__"):  # a special method that is called by name
@@ -126,9 +159,23 @@ def is_in_place(node: Node) -> bool:
 
 def storages(*values: object) -> set[StorageWeakRef]:
     """The memory behind these nodes. Views of one tensor share it."""
-    tensors = pytree.tree_leaves([example(node) for node in pytree.tree_leaves(values)])
-    plain = (t for t in map(_local, tensors) if type(t) is FakeTensor and t.layout is torch.strided)
+    return {storage for node in _leaves(values) for storage in _storages_of(node)}
+
+
+@remembered
+def _storages_of(node: object) -> set[StorageWeakRef]:
+    tensors = map(_local, _leaves(example(node)))
+    plain = (t for t in tensors if type(t) is FakeTensor and t.layout is torch.strided)
     return {StorageWeakRef(t.untyped_storage()) for t in plain}
+
+
+def _leaves(tree: object) -> list[Any]:
+    """As pytree's, which is too slow for what nearly all trees here are."""
+    if isinstance(tree, (Node, torch.Tensor)):
+        return [tree]
+    if isinstance(tree, (tuple, list)):
+        return [leaf for branch in tree for leaf in _leaves(branch)]
+    return pytree.tree_leaves(tree)
 
 
 def is_opaque(node: Node) -> bool:
@@ -191,11 +238,10 @@ def inserted(
     return new
 
 
+@remembered
 def elements(node: Node) -> int:
     """Of its tensor, or of all those of a split."""
-    return sum(
-        hint(x.numel()) for x in pytree.tree_leaves(example(node)) if isinstance(x, torch.Tensor)
-    )
+    return sum(hint(x.numel()) for x in _leaves(example(node)) if isinstance(x, torch.Tensor))
 
 
 def size_in_bytes(node: Node) -> int:

@@ -40,6 +40,7 @@ _TYPES: dict[str, Any] = {
 }  # fmt: skip
 
 
+@nodes.remembered
 def bind(node: Node, *understood: str) -> dict[str, Any] | None:
     """These arguments of `node`, with torch's defaults, in the order of its signature.
 
@@ -66,7 +67,7 @@ def _readings(node: Node) -> Iterator[tuple[Signature, dict[str, Any]]]:
         )
         return
     if inspect.isfunction(node.target):
-        signature = inspect.signature(node.target)
+        signature = nodes.signature_of(node.target)
         yield signature, signature.bind(*node.args, **node.kwargs).arguments
         return
     name = nodes.op_of(node)

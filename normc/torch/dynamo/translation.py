@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,6 +56,7 @@ def _drop_in(node: Node) -> Callable[..., Value] | None:
     return function.function if function and function in functional.NORMS else None
 
 
+@nodes.remembered
 def kind_of_norm(node: Node) -> str | None:
     """What the report calls this norm, or None if it is no norm."""
     if rule := _drop_in(node):
@@ -64,21 +64,26 @@ def kind_of_norm(node: Node) -> str | None:
     return op_of(node) if op_of(node) in NORMS else None
 
 
+class _Graph(Graph):
+    def _line(self) -> None:
+        """No line of the user's is on the stack, and searching it for one is slow."""
+
+
 class Translation:
     """The IR of `members`, with no outputs chosen yet. What else they read becomes `inputs`."""
 
     def __init__(self, members: Sequence[Node]) -> None:
-        self.graph = Graph()
+        self.graph = _Graph()
         self.inputs: list[Node] = []
         self.values: dict[Node, Any] = {}  # a split's is a tuple
         self.seed_place: int | None = None  # among the inputs, of the seed that dropout needs
         self._sizes: dict[object, Any] = {}
         self._equal: dict[object, Any] = {}
         for node in members:
-            self._check(node)
+            _check(node)
             _specialize_features(node)
-        for node in members:
-            self._equate_sizes(node)
+        for pair in (pair for node in members for pair in _sizes_that_meet(node)):
+            self._equate(pair)
         for node in members:
             try:
                 if write := assignment(node):
@@ -93,28 +98,6 @@ class Translation:
     @property
     def updated(self) -> list[Node]:
         return [n for n in self.inputs if self.graph._state(self.values[n]) in self.graph._updates]
-
-    def _check(self, node: Node) -> None:
-        write = assignment(node)
-        tensors = [n for n in (node, *operands(node))[bool(write) :] if not views.is_split(n)]
-        for tensor in tensors:
-            value = example(tensor)
-            if "normc_reshaped" in tensor.meta:
-                raise Unsupported("the model reshapes one of its tensors in place")
-            if not nodes.is_plain(tensor):
-                got = type(value).__name__
-                raise Unsupported(f"it takes a {got}, or runs inside a torch.func transform")
-            if value.dtype not in _DTYPES:
-                raise Unsupported(f"it takes the dtype {value.dtype}")
-            if (
-                value.device.type not in ("cpu", "cuda")
-                or value.device != example(tensors[0]).device
-            ):
-                raise Unsupported(f"it takes a tensor on {value.device}")
-        if op_of(node) in _ORDERING and _narrows_an_operand(node):
-            raise Unsupported(f"torch would first narrow an operand of {op_of(node)}")
-        if nodes.is_in_place(node) and "normc_pure" not in node.meta and not write:
-            raise Unsupported("it writes to memory that others read")
 
     def _assign(self, node: Node, write: Assignment) -> Value:
         target = self._value(operand(node), "x")
@@ -158,9 +141,9 @@ class Translation:
             return _cast(self._value(operand(node), "x"), as_dtype(example(node).dtype))
         given: dict[str, Any] | None
         if rule := _drop_in(node):
-            given = inspect.signature(rule).bind(*node.args[1:], **node.kwargs).arguments
+            given = nodes.signature_of(rule).bind(*node.args[1:], **node.kwargs).arguments
         elif rule := RULES.get(name):
-            given = bind(node, *inspect.signature(rule).parameters)
+            given = bind(node, *nodes.signature_of(rule).parameters)
         else:
             raise Unsupported(f"{name or node.target} is not an op of normc's")
         if given is None:
@@ -257,25 +240,49 @@ class Translation:
             expr = self._equal[expr]
         return expr
 
-    def _equate_sizes(self, node: Node) -> None:
-        """Dynamo guards that sizes which meet in an op are equal, but may spell them apart."""
-        alike = kind_of_norm(node) or op_of(node) in ELEMENTWISE.keys() - {"conv_bias", "prelu"}
-        for i, source in enumerate(operands(node) if alike or op_of(node) == "cat" else []):
-            per_channel = i and kind_of_norm(node) in BY_CHANNEL
-            shape = example(node).shape[: 2 if per_channel else None]
-            for pair in zip(example(source).shape[::-1], shape[::-1], strict=False):
-                a, b = sorted(map(self._expression, pair), key=lambda e: isinstance(e, int))
-                if (
-                    a != b
-                    and not isinstance(a, int)
-                    and fakes.hint(pair[0]) == fakes.hint(pair[1]) > 1
-                ):
-                    self._equal[a] = b
+    def _equate(self, pair: Sequence[int | torch.SymInt]) -> None:
+        a, b = sorted(map(self._expression, pair), key=lambda e: isinstance(e, int))
+        if a != b and not isinstance(a, int):
+            self._equal[a] = b
 
     def _reshape(self, node: Node, x: Value) -> Value:
         """A view that keeps the order of the elements: its example tells all that it does."""
         dims = map(self._expression, example(node).shape)
         return x.reshape([d if isinstance(d, int) else self._sizes.get(d, -1) for d in dims])
+
+
+@nodes.remembered
+def _check(node: Node) -> None:
+    write = assignment(node)
+    tensors = [n for n in (node, *operands(node))[bool(write) :] if not views.is_split(n)]
+    for tensor in tensors:
+        value = example(tensor)
+        if "normc_reshaped" in tensor.meta:
+            raise Unsupported("the model reshapes one of its tensors in place")
+        if not nodes.is_plain(tensor):
+            got = type(value).__name__
+            raise Unsupported(f"it takes a {got}, or runs inside a torch.func transform")
+        if value.dtype not in _DTYPES:
+            raise Unsupported(f"it takes the dtype {value.dtype}")
+        if value.device.type not in ("cpu", "cuda") or value.device != example(tensors[0]).device:
+            raise Unsupported(f"it takes a tensor on {value.device}")
+    if op_of(node) in _ORDERING and _narrows_an_operand(node):
+        raise Unsupported(f"torch would first narrow an operand of {op_of(node)}")
+    if nodes.is_in_place(node) and "normc_pure" not in node.meta and not write:
+        raise Unsupported("it writes to memory that others read")
+
+
+@nodes.remembered
+def _sizes_that_meet(node: Node) -> list[tuple[Any, Any]]:
+    """Dynamo guards that symbolic sizes which meet in an op are equal, but may spell them apart."""
+    alike = kind_of_norm(node) or op_of(node) in ELEMENTWISE.keys() - {"conv_bias", "prelu"}
+    pairs: list[tuple[Any, Any]] = []
+    for i, source in enumerate(operands(node) if alike or op_of(node) == "cat" else []):
+        per_channel = i and kind_of_norm(node) in BY_CHANNEL
+        shape = example(node).shape[: 2 if per_channel else None]
+        pairs += zip(example(source).shape[::-1], shape[::-1], strict=False)
+    symbolic = ((a, b) for a, b in pairs if not (isinstance(a, int) and isinstance(b, int)))
+    return [(a, b) for a, b in symbolic if fakes.hint(a) == fakes.hint(b) > 1]
 
 
 def _cast(x: Value, dtype: DType) -> Value:

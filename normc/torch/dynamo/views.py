@@ -36,6 +36,7 @@ def is_split(node: object) -> bool:
     return nodes.is_plain(operand(node)) and all(is_call(user, "getitem") for user in node.users)
 
 
+@nodes.remembered
 def is_part(node: Node) -> bool:
     """Whether it is a split, a part of one, or a slice."""
     if not is_call(node, "getitem", "narrow", "select"):
@@ -43,6 +44,7 @@ def is_part(node: Node) -> bool:
     return is_split(operand(node)) or (_aliases(node) and not is_whole(node))
 
 
+@nodes.remembered
 def is_whole(node: Node) -> bool:
     """Whether it is a view of all of its operand."""
     if is_call(node, "getitem"):
@@ -51,6 +53,7 @@ def is_whole(node: Node) -> bool:
     return is_call(node, *RESHAPES, *PERMUTATIONS) and _aliases(node)
 
 
+@nodes.remembered
 def is_view(node: Node) -> bool:
     return is_whole(node) or is_part(node)
 
@@ -67,6 +70,7 @@ def _aliases(node: Node) -> bool:
     return same and nodes.storages(node) == nodes.storages(x)
 
 
+@nodes.remembered
 def operands(node: Node) -> list[Node]:
     """The tensors, or the split, whose values it reads."""
     only_first = is_cast(node) or is_view(node) or is_call(node, *RESHAPES)
