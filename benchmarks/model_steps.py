@@ -3,6 +3,8 @@
 Each imports its own library, since a worker needs only one and they take seconds.
 """
 
+import inspect
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -99,10 +101,26 @@ class _Decode(nn.Module):
 
 
 def _wan_vae(tiny: bool) -> Built:
-    """Wan 2.1's decoder on 13 frames of 480×832."""
-    from diffusers import AutoencoderKLWan
+    """Wan 2.1's decoder on 13 frames of 480×832.
 
-    vae = AutoencoderKLWan(**({"base_dim": 8, "num_res_blocks": 1} if tiny else {}))
+    Its upsamplers ask whether a cache entry is the marker "Rep" by `==`, also of tensors, and at
+    that torch 2.11's Dynamo breaks the graph. Here they ask by `isinstance`, for every contender,
+    so that the model is one graph on any torch. They run the same ops.
+    """
+    from diffusers.models.autoencoders import autoencoder_kl_wan as wan
+
+    source = textwrap.dedent(inspect.getsource(wan.WanResample.forward))
+    for comparison, test in (("==", "isinstance"), ("!=", "not isinstance")):
+        old = f'feat_cache[idx] {comparison} "Rep"'
+        source = source.replace(old, f"{test}(feat_cache[idx], str)")
+    methods: dict[str, Any] = {}
+    exec(source, vars(wan), methods)
+    resample = type("WanResample", (wan.WanResample,), methods)
+
+    vae = wan.AutoencoderKLWan(**({"base_dim": 8, "num_res_blocks": 1} if tiny else {}))
+    for module in vae.modules():
+        if isinstance(module, wan.WanResample):
+            module.__class__ = resample
     return _Decode(vae), {"z": torch.randn((1, 16, 2, 2, 2) if tiny else (1, 16, 4, 60, 104))}
 
 

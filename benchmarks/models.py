@@ -3,7 +3,8 @@
 Compiling takes minutes and timing seconds, so cases compile side by side in workers. This process
 grants them the GPU: for their first steps as memory allows, and then, for timing, to one at a
 time while the others stand still. A model's workers take turns at their rounds, so that a slow
-spell of the host hits all alike.
+spell of the host hits all alike. Each also says how long its first compile took, which means
+something only if Inductor's and normc's caches were empty.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cache, partial
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,10 @@ import normc.torch
 from benchmarks import model_steps
 from benchmarks.model_steps import LAYOUTS, MODELS
 
+CONTENDERS = ("eager", "compile", "normc")
 # One worker's contenders. Eager shares one, since each holds a CUDA context and a model.
-TEAMS = (("eager", "compile"), ("normc",))
+TEAMS = (("compile",), ("eager", "normc"))
+LEAST_COMPILE_THREADS = 4
 FIRST_STEP_GIGABYTES = 40  # the other half of an 80 GB card holds contexts and weights
 TURN_SECONDS = 2.5  # about what timing one worker takes, and as much again to profile it
 LONGEST_TURN_SECONDS = 30
@@ -49,7 +52,7 @@ class Row:
     host_ms: float | None = None  # to launch a step; where it nears `ms`, the GPU is kept waiting
     peak_gb: float | None = None
     loss: float | None = None  # contenders have the same weights and inputs, so these should agree
-    ready_s: float | None = None  # to compile and take the first steps, beside other workers
+    ready_s: float | None = None  # to compile and take the first step, beside other workers
     norms: str = ""
     kernels: list[tuple[float, int, str]] = field(default_factory=list)  # ms, launches, name
     failure: str = ""
@@ -78,15 +81,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 1 if a case failed. A missed target is only reported."""
     options = _parse(argv)
     end = time.monotonic() + options.deadline
-    workers = [
-        _start([Row(model, layout, contender) for contender in team], options)
+    teams = [
+        [Row(model, layout, contender) for contender in team]
         for model, spec in MODELS.items()
         for layout in spec.layouts
         for team in TEAMS
         if any(fnmatch.fnmatch(f"{model}/{layout}/{team[-1]}", f"{p}*") for p in options.only)
     ]
-    if not workers:
+    if not teams:
         sys.exit(f"--only: nothing matches. The models are {', '.join(MODELS)}.")
+    # Each would take every core.
+    threads = max((os.cpu_count() or 1) // len(teams), LEAST_COMPILE_THREADS)
+    os.environ.update(TORCHINDUCTOR_COMPILE_THREADS=str(threads), OMP_NUM_THREADS="1")
+    workers = [_start(team, options) for team in teams]
     rows, machine = [], {"torch": torch.__version__}
 
     def save() -> None:
@@ -112,7 +119,7 @@ def summary(rows: Sequence[Row]) -> str:
         best = {}
         for row in sorted((r for r in rows if r.model == model and r.ms), key=lambda r: -r.ms):
             best[row.contender] = row
-        timed = [best.get(contender) for team in TEAMS for contender in team]
+        timed = [best.get(contender) for contender in CONTENDERS]
         cells = [f"{r.ms:.1f} ms, {r.peak_gb:.1f} GB ({r.layout})" if r else "-" for r in timed]
         verdict, target = "- | -", MODELS[model].target
         if timed[1] and timed[2]:
@@ -136,9 +143,6 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _start(rows: list[Row], options: argparse.Namespace) -> Worker:
-    # Each would take every core. Plain torch.compile has the most kernels to build by far.
-    threads = "4" if rows[-1].contender == "compile" else "1"
-    os.environ.update(TORCHINDUCTOR_COMPILE_THREADS=threads, OMP_NUM_THREADS="1")
     context = multiprocessing.get_context("spawn")  # importing a model library can start CUDA
     ours, theirs = context.Pipe()
     process = context.Process(target=_work, args=(rows, options, theirs), daemon=True)
@@ -230,15 +234,24 @@ def _work(rows: list[Row], options: argparse.Namespace, pipe: Connection) -> Non
     gpu: Any = None if options.smoke else torch.cuda
     model, inputs = model_steps.build(row.model, row.layout, "cuda" if gpu else "cpu", not gpu)
 
-    def pause(state: str) -> None:
+    def say(news: str) -> None:
+        seconds = time.monotonic() - start
+        print(f"{seconds:5.0f} s  {row.model}/{row.layout}/{row.contender}: {news}", flush=True)
+
+    def pause(state: str) -> float:
+        began = time.monotonic()
         pipe.send(state)
         pipe.recv()
+        return time.monotonic() - began
 
-    pause_once = cache(pause)  # a model may compile several graphs
+    waits: list[float] = []
 
-    def backend(*args: Any) -> Any:
-        compiled = torch._dynamo.lookup_backend(name)(*args)
-        pause_once("compiled")
+    def backend(module: torch.fx.GraphModule, *args: Any) -> Any:
+        say(f"traced a graph of {len(module.graph.nodes)} nodes")
+        compiled = torch._dynamo.lookup_backend(name)(module, *args)
+        say("compiled it")
+        if not waits:  # a model may compile several graphs
+            waits.append(pause("compiled"))
         return compiled
 
     name = "normc" if row.contender == "normc" else "inductor"
@@ -247,9 +260,12 @@ def _work(rows: list[Row], options: argparse.Namespace, pipe: Connection) -> Non
     # Otherwise it would hold its activations while it compiles the backward.
     eagerly = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
     with _recording_failure(row), eagerly:
-        for _ in range(2):
-            runs[row.contender]().item()
-    row.ready_s = time.monotonic() - start
+        say("built the model")
+        began = time.monotonic()
+        runs[row.contender]().item()
+        row.ready_s = time.monotonic() - began - sum(waits)
+        say(f"the first step took {row.ready_s:.1f} s with its compiles")
+        runs[row.contender]().item()
     row.norms = str(normc.torch.report()).splitlines()[0] if name == "normc" else ""
     if gpu:
         model.zero_grad()
@@ -277,7 +293,7 @@ def _recording_failure(row: Row) -> Iterator[None]:
 
 
 def _time(
-    row: Row, run: Callable[[], torch.Tensor], gpu: Any, rounds: int, rest: Callable[[], None]
+    row: Row, run: Callable[[], torch.Tensor], gpu: Any, rounds: int, rest: Callable[[], object]
 ) -> None:
     def steps(count: int) -> tuple[float, float]:
         rest()
