@@ -72,6 +72,7 @@ PATHS = {
     "_i_will_not_complain_if_bc_breaks_InstructionTranslator",
     # Inductor
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
+    "AsyncCompile": "torch._inductor.async_compile:AsyncCompile",
     "mode_options": "torch._inductor:list_mode_options",
     "inductor_config": "torch._inductor.config",
     "inductor_ir": "torch._inductor.ir",

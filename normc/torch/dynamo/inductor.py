@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from normc.errors import BadType
 from normc.torch import library, private
+from normc.torch.dynamo import ahead
 from normc.torch.private import inductor_ir as ir
 from normc.torch.private import virtualized as V
 
@@ -55,8 +56,10 @@ def _register(operator: Any, run: Callable[..., Any]) -> None:
             if isinstance(op, ir.MultiOutput):
                 # A new vector has only one possible layout, so there is nothing to assert.
                 op.skip_size_stride_alignment_checks = sum(n != 1 for n in op.get_size()) < 2
-            elif isinstance(op, ir.FallbackKernel) and op.op_overload is operator and python:
-                op.set_python_kernel_name(f"extern_kernels.{name}")
+            elif isinstance(op, ir.FallbackKernel) and op.op_overload is operator:
+                ahead.start(args[0], op.inputs)
+                if python:
+                    op.set_python_kernel_name(f"extern_kernels.{name}")
         return results
 
     private.lowerings[operator] = lower

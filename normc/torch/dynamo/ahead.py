@@ -1,0 +1,44 @@
+"""Builds an operator's kernels in Inductor's worker processes, while it compiles the rest.
+
+Planning is Python code, so threads would only take turns with Inductor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from normc.api import binding
+from normc.compiler.problem import Problem, from_strides
+from normc.compiler.targets import TARGETS
+from normc.ir.program import Program
+from normc.schedules.layouts import VECTOR_BYTES
+from normc.torch import private
+from normc.torch.stored import function_of
+
+
+def start(text: str, tensors: Sequence[Any]) -> None:
+    """`tensors` are the operator's inputs and then those that it writes, in Inductor's IR."""
+    device = tensors[0].get_device()
+    # It only saves time. The call does without it, and reports what is wrong with the program.
+    with suppress(Exception):
+        function = function_of(text, device.type == "cuda")
+        # Inductor starts its workers only for a GPU, and the tuner must time kernels on that.
+        suits = TARGETS[function.target].on_gpu and not function.options.tune
+        if suits and function._builder and private.AsyncCompile.use_process_pool():
+            problem = _problem(function.program, tensors, device.index)
+            submit = private.AsyncCompile.process_pool().submit
+            function._builder.start(function.target, problem, function.options.schedule, submit)
+
+
+def _problem(program: Program, tensors: Sequence[Any], ordinal: int | None) -> Problem:
+    """What the first call will pose."""
+    hint, states = private.virtualized.graph.sizevars.optimization_hint, dict(program.updates)
+    given = sorted(program.arrays, key=states.__contains__)
+    layouts = [tensors[given.index(node)].get_layout() for node in program.arrays]
+    values = binding.bind_sizes(program, [tuple(map(hint, x.size)) for x in layouts])
+    strides = {slot: tuple(map(hint, x.stride)) for slot, x in enumerate(layouts)}
+    starts = (hint(x.offset) * x.dtype.itemsize for x in layouts)
+    unaligned = {slot for slot, start in enumerate(starts) if start % VECTOR_BYTES}
+    return from_strides(program, values, strides, unaligned, {}, ordinal)
