@@ -91,7 +91,7 @@ def _numbers(array):
 
 def _loops(function):
     """The loop nests of the one call that `function` has had."""
-    ((built,),) = function._builder._built.values()
+    built = [*function._builder._built.values()][-1][-1]
     return sum(len(step.nests) or 1 for step in built.variant.steps)
 
 
