@@ -1,8 +1,10 @@
-"""Build the sdist and the wheel, and run the demo from the wheel as a new user would.
+"""Build the sdist and the wheel, and install normc as a new user would.
 
-The environment is outside the checkout, with no torch and no CUDA toolkit on its path.
+The demo runs from the wheel and from a git URL, in an environment outside the checkout with no
+torch and no CUDA toolkit on its path. Beside each CUDA build of torch, pip must change nothing.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -17,6 +19,13 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ("normc", "benchmarks", "docs", "examples", "tests")
 FILES = ("pyproject.toml", "MANIFEST.in", "Makefile", "README.md", "CHANGELOG.md", "LICENSE")
 HOST_TOOLS = ("g++", "as", "ld")  # all that the CPU's kernels need
+
+# What each build of torch pins: the toolkit, the bindings, and NVRTC's wheel through the toolkit.
+TORCHES = {
+    "2.14.1+cu126": ("12.6.3", "12.9.4", "nvidia-cuda-nvrtc-cu12", "12.6.85"),
+    "2.11.0+cu128": ("12.8.1", "12.9.4", "nvidia-cuda-nvrtc-cu12", "12.8.93"),
+    "2.11.0+cu130": ("13.0.2", "13.0.3", "nvidia-cuda-nvrtc", "13.0.88"),
+}
 
 # Without the last check, a toolkit that the system's loader knows of could hide a missing wheel.
 PROBE = """
@@ -34,11 +43,12 @@ assert loaded and all(path.startswith(sys.prefix) for path in loaded), loaded
 """
 
 
-def run(*command: object, **options: object) -> None:
+def run(*command: object, **options: object) -> str:
     words = list(map(str, command))
     done = subprocess.run(words, capture_output=True, text=True, timeout=600, **options)
     if done.returncode:
         sys.exit(f"{' '.join(words)}\nfailed:\n{done.stdout[-3000:]}{done.stderr}")
+    return done.stdout
 
 
 def build(source: Path) -> tuple[Path, Path]:
@@ -61,11 +71,45 @@ def build(source: Path) -> tuple[Path, Path]:
     return sdist, wheel
 
 
-def try_out(wheel: Path, home: Path) -> None:
+def new_environment(home: Path) -> tuple[object, ...]:
+    """The start of a command that installs into it."""
     venv.create(home / "venv", symlinks=True)
+    return sys.executable, "-m", "pip", "--python", home / "venv/bin/python", "install"
+
+
+def git_url(source: Path) -> str:
+    author = ("-c", "user.name=normc", "-c", "user.email=normc@example.invalid")
+    for words in (("init",), ("add", *FOLDERS, *FILES), (*author, "commit", "-m", "All")):
+        run("git", *words, cwd=source)
+    return f"normc @ git+{source.as_uri()}"
+
+
+def beside_torch(wheel: Path, home: Path, version: str) -> None:
+    """Only metadata stands for torch and its CUDA wheels, since pip reads nothing else."""
+    install, (toolkit, bindings, nvrtc, release) = new_environment(home), TORCHES[version]
+    extra = f'Provides-Extra: nvrtc\nRequires-Dist: {nvrtc}=={release}; extra == "nvrtc"'
+    pins = (f"cuda-toolkit[nvrtc]=={toolkit}", f"cuda-bindings=={bindings[:2]}.*")
+    present = {
+        "torch": (version, "\n".join(f"Requires-Dist: {pin}" for pin in pins)),
+        "cuda-toolkit": (toolkit, extra),
+        "cuda-bindings": (bindings, ""),
+        nvrtc: (release, ""),
+    }
+    (packages,) = home.glob("venv/lib/python*/site-packages")
+    for name, (number, rest) in present.items():
+        (folder := packages / f"{name.replace('-', '_')}-{number}.dist-info").mkdir()
+        text = f"Metadata-Version: 2.1\nName: {name}\nVersion: {number}\n{rest}\n"
+        (folder / "METADATA").write_text(text)
+    for wanted in (wheel, f"{wheel}[torch]"):
+        report = json.loads(run(*install, "--quiet", "--dry-run", "--report", "-", wanted))
+        names = {each["metadata"]["name"].replace("_", "-") for each in report["install"]}
+        if changed := [name for name in names if name in present or name.startswith("nvidia")]:
+            sys.exit(f"Beside torch {version}, {wanted} installs {', '.join(changed)}")
+
+
+def try_out(wanted: object, home: Path) -> None:
     programs = home / "venv" / "bin"
-    pip = (sys.executable, "-m", "pip", "--python", programs / "python")
-    run(*pip, "install", "--no-compile", wheel, cwd=home)
+    run(*new_environment(home), "--no-compile", wanted, cwd=home)
     for tool in HOST_TOOLS:
         (programs / tool).symlink_to(shutil.which(tool) or sys.exit(f"This check needs {tool}."))
     shutil.copy(ROOT / "examples" / "demo.py", home)
@@ -79,9 +123,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         workspace = Path(folder).resolve()
         sdist, wheel = build(workspace / "source")
-        try_out(wheel, workspace / "home")
+        try_out(wheel, workspace / "from-wheel")
+        try_out(git_url(workspace / "source"), workspace / "from-git")
+        for version in TORCHES:
+            beside_torch(wheel, workspace / version, version)
         shutil.copytree(wheel.parent, ROOT / "dist", dirs_exist_ok=True)
-    print(f"dist/{sdist.name} and dist/{wheel.name} are whole, and the wheel runs the demo.")
+    print(f"dist/{sdist.name} and dist/{wheel.name} are whole, install, and run the demo.")
 
 
 if __name__ == "__main__":

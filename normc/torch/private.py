@@ -14,7 +14,7 @@ import torch
 
 from normc.errors import BackendError
 
-if [int(n) for n in torch.__version__.split(".")[:2]] < [2, 11]:  # installing normc leaves it so
+if [int(n) for n in torch.__version__.split(".")[:2]] < [2, 11]:
     warnings.warn(f"normc needs torch 2.11 or later, and this is {torch.__version__}", stacklevel=1)
 
 PATHS = {
