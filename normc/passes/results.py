@@ -12,6 +12,7 @@ from normc.passes.access import Buffer
 from normc.passes.task import Store, Task
 
 _CONVERSIONS = ("cast", "retype", "bitcast")
+_REARRANGING = ("reshape", "permute", "layout", "detach")
 _SHORT = 16  # bytes: pieces that all lie in shorter stretches are put together in registers
 
 
@@ -29,6 +30,15 @@ class Results:
             is_array = node.op == "input" and sizes.product(node.shape) != 1
             if is_array or (node.op not in REDUCTIONS and not self._data.isdisjoint(node.args)):
                 self._data.add(node)
+        self._fills: set[Node] = set()  # one number throughout, such as padding
+        for node in program.computed:
+            repeats = node.op in ("broadcast", "reshape") and node.args[0] in self._fills
+            if repeats or not node.shape:
+                self._fills.add(node)
+        self._stored = {output.node for output in program.outputs}  # every element of these is
+        for node in reversed(program.computed):
+            if node in self._stored and node.op in ("concatenate", *_CONVERSIONS, *_REARRANGING):
+                self._stored.update(node.args)
 
     def store(self, node: Node, memory: Memory) -> None:
         b = self._b
@@ -45,6 +55,8 @@ class Results:
                     pending += [(arg, place, False) for arg, place in pairs][::-1]
                 elif self._is_masked(node):
                     b.store_part(b.operand(node), pieces.cuts(node), memory)
+                elif node in self._fills:
+                    b.store(value, memory)
                 elif node not in self._operands and (parts := b.taken_apart(value)):
                     for cut, part in parts:
                         b.store(part, memory.sliced(*cut))
@@ -76,12 +88,13 @@ class Results:
         return None if places and places[0].tiling and not is_statistic else places
 
     def _is_masked(self, node: Node) -> bool:
-        """Whether it is a part of rows that are worked out whole, so that their loop stores it."""
+        """Whether it is a part of what is worked out whole, so that the loop of that stores it."""
         whole = self._b.lowered(node.args[0]) if node.op == "slice" else None
         if not whole or self._b.memory(whole):
             return False
         cuts = pieces.cuts(node)
-        return all(c.step == 1 and c.length != 1 and self._b.cuts_reduction(whole, c) for c in cuts)
+        anyway = node.args[0] in self._stored or all(self._b.cuts_reduction(whole, c) for c in cuts)
+        return anyway and all(c.step == 1 and c.length != 1 for c in cuts)
 
 
 def _passes_on(node: Node, memory: Memory) -> bool:
@@ -92,7 +105,7 @@ def _passes_on(node: Node, memory: Memory) -> bool:
         return node.dtype.stored is node.args[0].dtype.stored
     if node.op == "retype":
         return node.dtype.held is node.args[0].dtype.held
-    return node.op in ("reshape", "permute", "layout", "detach")
+    return node.op in _REARRANGING
 
 
 def _is_interleaved(node: Node, memory: Memory) -> bool:

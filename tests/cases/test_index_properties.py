@@ -117,12 +117,15 @@ def random_case(seed):
             steps.append(step)
             y = new
     also = rng.randrange(len(steps))
+    axis = rng.randrange(y.ndim) if y.ndim and seed % 3 == 2 else None
+    item = axis is not None and random_slice(rng, y.shape[axis])
 
     def function(x, index, slots):
         values = [x]
         for step in steps:
             values.append(step(values[-1], index, slots))
-        return (values[-1], values[also] * 2) if also else (values[-1],)
+        part = [take(values[-1], axis, item)] if item else []
+        return (values[-1], values[also] * 2, *part) if also else (values[-1], *part)
 
     return function, x, arrays
 

@@ -68,6 +68,42 @@ def test_padding_is_not_what_the_norm_makes_of_zeros(target, device):
     assert_matches(y, F.pad(support.rms_norm(x, eps=0), (0, 0, 1, 1)) + 1)
 
 
+def causal_step(x, cache, l2_norm=nc.l2_norm, cat=nc.concatenate, pad=nc.pad):
+    """A video VAE's: channels are last, and the last two frames are kept for the next step."""
+    y = l2_norm(x)
+    return pad(cat([cache, y]), [(0, 0), (1, 1), (1, 1), (0, 0)]), y[-2:]
+
+
+def test_a_part_of_a_result_is_stored_by_the_loop_of_the_whole(target, device):
+    def reference(x, cache):
+        pad = lambda y, _: F.pad(y, (0, 0, 1, 1, 1, 1))  # noqa: E731
+        return causal_step(x, cache, lambda x: F.normalize(x, dim=-1), torch.cat, pad)
+
+    fn = nc.jit(lambda x, cache: causal_step(x, cache), target=target)
+    x, cache = randn(4, 3, 5, 24, device=device), randn(2, 3, 5, 24, device=device, seed=1)
+    for got, exact in zip(fn(x, cache), reference(x.double(), cache.double()), strict=True):
+        assert_matches(got, exact)
+
+
+def test_a_padded_norm_and_its_last_frames_are_one_loop_beside_one_for_each_face():
+    g = nc.Graph()
+    x, cache = (g.input(name, (n, 60, 104, 96), "bfloat16") for name, n in (("x", 4), ("old", 2)))
+    g.output(*causal_step(x, cache))
+    assert "1 kernel in 6 fused regions" in nc.compile(g, target="sm_90").explain()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_parts_of_a_norm_and_of_its_statistic(axis, target, device):
+    def parts(x):
+        mean = x.mean(axis)
+        y = x - mean.unsqueeze(axis)
+        return y, y[1:-2], y[:, 3:], y[2:4, 1:9], mean, mean[2:7]
+
+    x = randn(11, 40, device=device)
+    for got, exact in zip(nc.jit(parts, target=target)(x), parts(x.double()), strict=True):
+        assert_matches(got, exact)
+
+
 def test_sizes_add_up_when_they_are_symbolic(target, device):
     g = nc.Graph()
     a, b = g.input("a", ("n", 8), "float32"), g.input("b", ("m", 8), "float32")
