@@ -9,7 +9,7 @@ from normc.aot.exporting import export
 from normc.aot.loading import load
 from normc.api import hooks
 from normc.api.extending import custom_gradient, define_op
-from normc.api.function import compile
+from normc.api.function import compile, vjp
 from normc.api.jit import jit
 from normc.api.operands import to_device
 from normc.api.version import VERSION
@@ -28,7 +28,6 @@ from normc.ir.norms import (
     batch_norm, group_norm, instance_norm, l2_norm, layer_norm, normalize, rms_norm,
 )  # fmt: skip
 from normc.ir.quantization import dequantize, quantize
-from normc.passes.autodiff import vjp
 from normc.runtime.cache import cache_info
 from normc.schedules.schedule import Schedule
 

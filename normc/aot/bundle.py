@@ -72,7 +72,9 @@ def signature(program: Program, orders: Sequence[tuple[int, ...]]) -> Program:
     """
     arrays = {n: replace(n, attr=order) for n, order in zip(program.arrays, orders, strict=False)}
     outputs = tuple(
-        Output(Node("exported", (), out.node.shape, out.node.dtype, order), order, rows=out.rows)
+        Output(
+            Node("exported", (), out.node.shape, out.node.dtype, order), order, out.name, out.rows
+        )
         for out, order in zip(program.outputs, orders[len(arrays) :], strict=True)
     )
     counts = (sizes.product(node.shape) for node in (*program.inputs, *program.nodes))

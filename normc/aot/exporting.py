@@ -13,12 +13,13 @@ from normc.aot.bundle import Build, Bundle, row_stride, signature
 from normc.aot.coverage import Coverage
 from normc.aot.folder import as_folder, check_replaceable, publish
 from normc.api import binding
+from normc.api.function import Function, definition_of
 from normc.api.options import Options, Tune, check_options, check_program, tuner
 from normc.compiler.builder import Builder
 from normc.compiler.problem import from_hints, shape_of
 from normc.compiler.targets import TARGETS, Toolchain
 from normc.errors import BadType, BadValue
-from normc.ir.graph import Graph, finish
+from normc.ir.graph import Graph
 from normc.ir.layout import memory_order
 from normc.ir.program import Program
 from normc.ir.symbolic import as_int
@@ -32,7 +33,7 @@ DEFAULT_SPREAD = 32
 
 
 def export(
-    graph: Graph,
+    graph: Graph | Function,
     path: str | os.PathLike[str],
     *,
     targets: Sequence[str] = DEFAULT_TARGETS,
@@ -50,13 +51,18 @@ def export(
     that `compile` would give them; all other sizes share general ones, which keep to
     `schedule` too. The inputs in `row_strides` may have gaps between the rows of their first axis.
     `tune` times schedules for each of `sizes`, which needs the target's own chip.
+
+    A compiled function brings its layouts and `batch_invariant`, and unless they are given here,
+    its schedule and sizes.
     """
     from normc.aot import launcher  # brings in jinja2, which is slow
 
-    program, folder = finish(graph), as_folder(path)
+    (program, own_schedule, own_sizes), folder = definition_of(graph), as_folder(path)
+    schedule = own_schedule if schedule is None else schedule
     options = check_program(program, check_options(None, schedule, tune, batch_invariant))
     listed = sizes if isinstance(sizes, list | tuple) else [sizes]
     given = [binding.example_sizes(program, values) for values in listed]
+    given = given or ([dict(own_sizes)] if own_sizes else [])
     if (spread := as_int(spread, "spread")) < 0:
         raise BadValue(f"spread: got {spread}, expected 0 or more")
     if options.tune and program.symbols and not given:

@@ -13,7 +13,7 @@ import jinja2
 from normc.aot.bundle import Bundle, row_stride
 from normc.compiler.variant import Address
 from normc.ir import sizes
-from normc.ir.program import Node
+from normc.ir.program import Node, Output
 from normc.ir.sizes import Apply, Expr, Size, add
 from normc.runtime.launch import Scalar
 from normc.schedules.device import capability
@@ -34,14 +34,19 @@ def identifier(prefix: str, text: str) -> str:
     return "_".join([prefix, *re.findall("[A-Za-z0-9]+", text[:64])])
 
 
-def _distinct(prefix: str, texts: Iterable[str]) -> dict[str, str]:
-    names: dict[str, str] = {}
+def _distinct(prefix: str, texts: Iterable[str]) -> list[str]:
+    names: list[str] = []
     for text in texts:
         name = identifier(prefix, text)
-        while name in names.values():
+        while name in names:
             name += f"_{len(names)}"
-        names[text] = name
+        names.append(name)
     return names
+
+
+def _output_name(output: Output, place: int) -> str:
+    """A name that leaves no letter in C could pass for another output's place."""
+    return output.name if re.search("[A-Za-z]", identifier("", output.name)) else str(place)
 
 
 def _double(value: float) -> str:
@@ -58,10 +63,11 @@ def _words(image: bytes) -> str:
 
 def render(bundle: Bundle) -> dict[str, bytes]:
     program = bundle.signature
-    symbols = _distinct("n", program.symbols)
+    symbols = dict(zip(program.symbols, _distinct("n", program.symbols), strict=True))
     inputs = _distinct("in", (node.name for node in program.inputs))
-    fields = {node: inputs[node.name] for node in program.inputs}
-    fields |= {output.node: f"out_{i}" for i, output in enumerate(program.outputs)}
+    outputs = _distinct("out", (_output_name(out, i) for i, out in enumerate(program.outputs)))
+    nodes = (*program.inputs, *(output.node for output in program.outputs))
+    fields = dict(zip(nodes, (*inputs, *outputs), strict=True))
 
     strides = {
         program.arrays[slot]: row_stride(slot, program.arrays[slot]) for slot in bundle.strided

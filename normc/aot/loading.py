@@ -45,6 +45,11 @@ class Loaded(Function):
     def dot(self) -> NoReturn:
         raise BadValue(f"the export {self._folder} holds no graph to draw: compile the graph")
 
+    def definition(self) -> NoReturn:
+        raise BadValue(
+            f"graph: got the export {self._folder}, which holds no graph: pass the graph"
+        )
+
     def candidates(self) -> NoReturn:
         raise BadValue(f"the export {self._folder} holds no graph to plan: compile the graph")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from normc.api import binding, hooks, operands
 from normc.api.binding import Out
@@ -31,27 +31,29 @@ from normc.api.options import (
     tuner,
 )
 from normc.compiler.builder import Builder, Built
-from normc.compiler.problem import Problem, from_hints
+from normc.compiler.problem import Problem, from_hints, shape_of
 from normc.compiler.targets import TARGETS, available, default_target
 from normc.errors import BadType, BadValue
 from normc.ir.graph import Graph, finish
-from normc.ir.program import Program
+from normc.ir.layout import unusual_order
+from normc.ir.program import Program, substituted
 from normc.ir.serialization import to_plain
 from normc.ir.sizes import evaluate
 from normc.ir.symbolic import as_float
+from normc.passes.autodiff import backward_graph
 from normc.runtime import driver, interop, nvrtc
 from normc.runtime.arrays import HOST
 from normc.runtime.device_array import first_rows
 from normc.runtime.launch import Code
 from normc.schedules.layouts import VECTOR_BYTES
-from normc.schedules.schedule import Schedule, for_backward, general
+from normc.schedules.schedule import Schedule, Schedules, for_backward, general
 
 if TYPE_CHECKING:
     from normc.api.explain import Described
 
 
 def compile(
-    graph: Graph,
+    graph: Graph | Function,
     *,
     target: str | None = None,
     schedule: Schedule | Sequence[Schedule] | None = None,
@@ -65,9 +67,11 @@ def compile(
     fused regions, or a list with one for each. `sizes` gives the symbols' values for the variant
     that is built first and that `source` shows. `tune` times schedules on the GPU: the planner's
     best, or those of a list. With `batch_invariant`, a sample's bits do not depend on the rest of
-    the batch.
+    the batch. In place of a graph it takes a compiled function, as `vjp` and `export` do.
     """
-    program = finish(graph)
+    program, own_schedule, own_sizes = definition_of(graph)
+    schedule = own_schedule if schedule is None else schedule
+    sizes = own_sizes if sizes is None else sizes
     options = check_options(target, schedule, tune, batch_invariant)
     function = Function(program, replace(options, target=target or default_target()), sizes)
     toolchain = TARGETS[function.target].toolchain
@@ -76,6 +80,36 @@ def compile(
     elif toolchain:
         toolchain.limits(None)  # a missing GPU is reported now, not at the first call
     return function
+
+
+def vjp(graph: Graph | Function, wrt: str | Sequence[str] | None = None) -> Graph:
+    """The graph from `graph`'s inputs and its outputs' gradients to its inputs' gradients.
+
+    The gradient of float output i is the input `grad_i`, with underscores added if that name is
+    taken. `wrt` names the inputs to differentiate by, in the order wanted; by default they are
+    all the float arrays but the running statistics that `graph` updates. Nothing is updated here.
+    """
+    return backward_graph(definition_of(graph).program, wrt)
+
+
+class Definition(NamedTuple):
+    """What a graph or a compiled function computes, and the keywords that come with it."""
+
+    program: Program
+    schedule: Schedules | None = None
+    sizes: Mapping[str, int] | None = None
+
+
+def definition_of(graph: object) -> Definition:
+    if isinstance(graph, Function):
+        return graph.definition()
+    if isinstance(graph, Graph):
+        return Definition(finish(graph))
+    got = "a jit function" if hasattr(graph, "compiled") else type(graph).__name__
+    raise BadType(
+        f"graph: got {got}, expected a normc.Graph, or what a jit function's "
+        ".compiled(*arguments) returns"
+    )
 
 
 @dataclass(frozen=True)
@@ -275,6 +309,20 @@ class Function:
 
     def __deepcopy__(self, memo: object) -> Function:
         return self
+
+    def definition(self) -> Definition:
+        """The program has the layouts of the arguments of `compiled` as its hints."""
+        program, problem = self.program, self._problem()
+        hinted = {
+            node: replace(node, attr=unusual_order(shape_of(node, problem.values), strides))
+            for node, strides in zip(program.arrays, problem.strides, strict=False)
+            if self._example
+        }
+        program = replace(
+            substituted(program, hinted), batch_invariant=self.options.batch_invariant
+        )
+        sizes = {name: problem.values[name] for name in program.symbols}
+        return Definition(program, self.options.schedule, sizes)
 
     def derive(self, program: Program) -> Function:
         """A function with the same options, for autograd's forward or backward program."""

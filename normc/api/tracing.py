@@ -16,7 +16,7 @@ from normc.compiler.plan_cache import fingerprint
 from normc.errors import BadType, BadValue
 from normc.ir import shapes
 from normc.ir.graph import Graph, Value, finish
-from normc.ir.program import Node, Program
+from normc.ir.program import Node, Program, substituted
 from normc.ir.symbolic import Symbolic, standing_for
 from normc.runtime.interop import JAX, needs_xla
 
@@ -324,7 +324,7 @@ def structure(program: Program) -> object:
 
 def with_floats_as_inputs(program: Program) -> Program:
     """The program that takes its `own_floats` after its inputs. Each float keeps its slot."""
-    new: dict[Node, Node] = {node: node for node in program.inputs}
+    new: dict[Node, Node] = {}
     inputs = {node.name: node for node in program.inputs}
     for node in program.nodes:
         if node.op == "float":
@@ -332,12 +332,4 @@ def with_floats_as_inputs(program: Program) -> Program:
             while name in inputs:
                 name = f"{name}_{len(inputs)}"
             new[node] = inputs[name] = replace(node, op="scalar", attr=None, name=name)
-        elif node not in new:
-            new[node] = replace(node, args=tuple(new[arg] for arg in node.args))
-    return replace(
-        program,
-        inputs=tuple(inputs.values()),
-        nodes=tuple(new[node] for node in program.nodes),
-        outputs=tuple(replace(out, node=new[out.node]) for out in program.outputs),
-        updates=tuple((state, new[value]) for state, value in program.updates),
-    )
+    return replace(substituted(program, new), inputs=tuple(inputs.values()))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from normc.compiler.problem import Problem, from_strides, shape_of
 from normc.errors import BadType, BadValue
-from normc.ir.layout import dense_strides, memory_order
+from normc.ir.layout import unusual_order
 from normc.ir.program import Output, Program
 from normc.passes.autodiff import varying
 from normc.passes.partition import partition
@@ -47,7 +47,9 @@ def steps(program: Program, problem: Problem, needed: Sequence[int]) -> tuple[Po
     arrays = {i: next(slots) for i, node in enumerate(program.inputs) if node.op == "input"}
     arrays |= dict(enumerate(slots, len(program.inputs)))
     used = [i for i in parts.differentiable if i < len(outputs)]
-    orders = [_order(shape_of(program.inputs[i], problem.values), arrays[i][0]) for i in needed]
+    orders = [
+        unusual_order(shape_of(program.inputs[i], problem.values), arrays[i][0]) for i in needed
+    ]
     backward = parts.backward(used, orders).program
     if not backward.outputs:
         return (parts.forward, forward), None
@@ -64,10 +66,3 @@ def _problem(program: Program, like: Problem, arrays: Sequence[_Array]) -> Probl
     strides = {slot: own for slot, (own, _) in enumerate(arrays)}
     unaligned = [slot for slot, (_, aligned) in enumerate(arrays) if not aligned]
     return from_strides(program, values, strides, unaligned, {}, like.ordinal)
-
-
-def _order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
-    """None for contiguous, which an axis of size 1 has no say in."""
-    steps = zip(shape, strides, dense_strides(shape, range(len(shape))), strict=True)
-    contiguous = 0 in shape or all(size == 1 or own == dense for size, own, dense in steps)
-    return None if contiguous else memory_order(shape, strides)

@@ -61,3 +61,10 @@ def output_strides(
             order = memory_order(shape, (named[order] if order else leads[output.node]).strides)
         result.append(dense_strides(shape, order))
     return result
+
+
+def unusual_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
+    """The memory order, or None for contiguous, which an axis of size 1 has no say in."""
+    steps = zip(shape, strides, dense_strides(shape, range(len(shape))), strict=True)
+    contiguous = 0 in shape or all(size == 1 or own == dense for size, own, dense in steps)
+    return None if contiguous else memory_order(shape, strides)

@@ -11,7 +11,7 @@ A node's op is elementwise (`ops.OPS`), structural (`structural.STRUCTURAL`), or
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -185,6 +185,21 @@ class Program:
                 lines.append(f"  {label[node]} = {node.op}({', '.join(operands)}): {node.type}")
         lines += [f"  {label[state]} <- {label[new]}" for state, new in self.updates]
         return "\n".join([*lines, f"  return {', '.join(label[o.node] for o in self.outputs)}"])
+
+
+def substituted(program: Program, given: Mapping[Node, Node]) -> Program:
+    """`program` with other nodes in place of some of its leaves."""
+    new = {node: node for node in program.inputs} | dict(given)
+    for node in program.nodes:
+        if node not in new:
+            new[node] = replace(node, args=tuple(new[arg] for arg in node.args))
+    return replace(
+        program,
+        inputs=tuple(new[node] for node in program.inputs),
+        nodes=tuple(new[node] for node in program.nodes),
+        outputs=tuple(replace(out, node=new[out.node]) for out in program.outputs),
+        updates=tuple((new[state], new[value]) for state, value in program.updates),
+    )
 
 
 def printed(name: str) -> str:

@@ -84,6 +84,7 @@ def quantize(
         scaled, scales = _nvfp4(blocks, amax, chosen, second_level)
     values = scaled.named("scaled")._reshape(x._node.shape).astype(chosen.values)
     laid_out = scale_layouts.arranged(scales.flatten(-2), chosen.scales, scale_layout)
+    x._graph._names[laid_out._node] = ""  # as an output it has only a name that the user gives
     return values.contiguous(), laid_out
 
 

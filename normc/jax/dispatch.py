@@ -13,7 +13,7 @@ from normc.api.binding import bind_sizes
 from normc.api.function import Function
 from normc.errors import BadType, BadValue
 from normc.ir.dtypes import DType, as_dtype
-from normc.ir.program import Node, Program, live
+from normc.ir.program import Node, Program, live, substituted
 from normc.ir.sizes import evaluate
 from normc.jax import gradients, primitive  # noqa: F401 (the first adds its rules to the second)
 from normc.runtime.arrays import NUMPY
@@ -57,14 +57,10 @@ def _with_floats_as_arrays(
     for i, dtype in traced:
         inputs[i] = Node("input", (), (), dtype, name=inputs[i].name)
         new[program.inputs[i]] = replace(program.inputs[i], op="retype", args=(inputs[i],), name="")
-    nodes = [inputs[i] for i, _ in traced]
-    for node in program.nodes:
-        if not new.keys().isdisjoint(node.args):
-            new[node] = replace(node, args=tuple(new.get(arg, arg) for arg in node.args))
-        nodes.append(new.get(node, node))
-    outputs = tuple(replace(out, node=new.get(out.node, out.node)) for out in program.outputs)
-    used = live(nodes, (out.node for out in outputs))
-    return replace(program, inputs=tuple(inputs), nodes=used, outputs=outputs), None
+    result = substituted(program, new)
+    nodes = (*(inputs[i] for i, _ in traced), *result.nodes)
+    used = live(nodes, (out.node for out in result.outputs))
+    return replace(result, inputs=tuple(inputs), nodes=used), None
 
 
 def _operand(node: Node, x: Any) -> Any:

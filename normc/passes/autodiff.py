@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from normc.errors import BadType, BadValue
 from normc.ir.dtypes import ARITHMETIC, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT64, INTEGERS, DType
 from normc.ir.functions import where
-from normc.ir.graph import Graph, Value, finish, reopen
+from normc.ir.graph import Graph, Value, reopen
 from normc.ir.ops import OPS, Exact
 from normc.ir.program import CUSTOM_GRADIENT, Node, Program
 from normc.ir.sizes import Shape
@@ -20,14 +20,8 @@ _LAST_FINITE = {FLOAT8_E4M3: 464, FLOAT8_E5M2: 61440 - 2**-8}
 _WIDENED = (*ARITHMETIC, *INTEGERS)  # any op reads these in the type that holds them
 
 
-def vjp(graph: Graph, wrt: str | Sequence[str] | None = None) -> Graph:
-    """The graph from `graph`'s inputs and its outputs' gradients to its inputs' gradients.
-
-    The gradient of float output i is the input `grad_i`, with underscores added if that name is
-    taken. `wrt` names the inputs to differentiate by, in the order wanted; by default they are
-    all the float arrays but the running statistics that `graph` updates. Nothing is updated here.
-    """
-    program = finish(graph)
+def backward_graph(program: Program, wrt: str | Sequence[str] | None) -> Graph:
+    """What `normc.vjp` gives."""
     chosen = _chosen(program, wrt)
     backward = reopen(program, f"{program.name}_backward")
     floats = [i for i, output in enumerate(program.outputs) if output.node.dtype.is_float]

@@ -16,12 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from normc.aot.exporting import DEFAULT_SPREAD, DEFAULT_TARGETS, export
-from normc.api.function import Function, compile
+from normc.api.function import Function, compile, vjp
 from normc.api.version import VERSION
 from normc.compiler.targets import TARGETS
 from normc.errors import BadType, BadValue, NormcError
 from normc.ir.graph import Graph
-from normc.passes.autodiff import vjp
 from normc.runtime import cache, driver, hostcc, nvrtc, nvrtc_library
 from normc.schedules.schedule import Schedule, Schedules, listed
 from normc.schedules.text import parse
@@ -54,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     explain = command("explain", _explain, "say what fused, and what each kernel costs")
     export = command("export", _export, "write cubins, a C launcher and a manifest to a folder")
     for add in (emit, explain, export):
-        add("graph", metavar="FILE:NAME", help="a Graph, or a function that returns one")
+        add("graph", metavar="FILE:NAME", help="a Graph, a compiled form, or what returns one")
         repeated = functools.partial(add, action="append", default=[])
         repeated("--sizes", type=_sizes, metavar="NAME=N,...", help="the symbols' values")
         repeated("--schedule", help="its code, or a file with that or JSON; once for each region")
@@ -97,7 +96,7 @@ def _as_script(file: str) -> Iterator[None]:
         os.chdir(folder)
 
 
-def _graph(options: Any) -> Graph:
+def _graph(options: Any) -> Graph | Function:
     file, _, name = options.graph.rpartition(":")
     if not file or not name:
         raise BadValue(f"graph: got {options.graph!r}, expected FILE:NAME, as in model.py:graph")
@@ -106,16 +105,16 @@ def _graph(options: Any) -> Graph:
     with _as_script(file):
         names = runpy.run_path(file)
         if name not in names:
-            graphs = ", ".join(key for key, x in names.items() if isinstance(x, Graph))
+            graphs = ", ".join(key for key, x in names.items() if isinstance(x, Graph | Function))
             raise BadValue(f"graph: {file} has no {name!r}" + (graphs and f"; it has {graphs}"))
         graph = names[name]
         if inspect.isfunction(graph):
             parameters = inspect.signature(graph).parameters.values()
             graph = graph() if all(p.default is not p.empty for p in parameters) else graph
-    if not isinstance(graph, Graph):
+    if not isinstance(graph, Graph | Function):
         raise BadType(
-            f"graph: got {type(graph).__name__} from {options.graph}, expected a normc.Graph, "
-            "or a function that needs no arguments and returns one"
+            f"graph: got {type(graph).__name__} from {options.graph}, expected a normc.Graph, a "
+            "jit function's .compiled(*arguments), or a function of no arguments that returns one"
         )
     return vjp(graph) if options.backward else graph
 
@@ -145,7 +144,7 @@ def _compiled(options: Any) -> Function:
     sizes = {name: n for given in options.sizes for name, n in given.items()}
     if len(sizes) < sum(map(len, options.sizes)):
         raise BadValue("--sizes: got a name twice, expected each once; only export takes several")
-    keywords = {"target": target, "sizes": sizes, **_keywords(options)}
+    keywords = {"target": target, "sizes": sizes or None, **_keywords(options)}
     return compile(_graph(options), **keywords)
 
 

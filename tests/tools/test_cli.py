@@ -12,6 +12,7 @@ from normc.tools import cli
 from tests.runtime.fake_driver import FakeDriver, fake  # noqa: F401
 
 MODEL = """
+import numpy
 import normc as nc
 from width_of_model import WIDTH
 
@@ -21,6 +22,9 @@ def build(width=WIDTH):
     return g
 
 graph = build()
+pixels = numpy.zeros((2, 4, 4, 64), "float16").transpose(0, 3, 1, 2)
+jitted = nc.jit(lambda x: nc.group_norm(x, 8), target="sm_90", schedule=nc.Schedule().threads(96))
+form = lambda: jitted.compiled(pixels)
 assert __name__ != "__main__"
 """
 
@@ -53,6 +57,9 @@ def run(tmp_path, monkeypatch, capsys):
         ("explain model.py:graph --backward --target numpy", "grad_0"),
         ("explain model.py:graph --schedule nc.Schedule().threads(96)", "of 96 threads"),
         ("explain model.py:graph --dot", "subgraph cluster_0"),
+        ("explain model.py:form", "of 96 threads"),
+        ("emit model.py:form --backward", "grad_x"),
+        ("export model.py:form out --target sm_90", "out"),
     ],
 )
 def test_it_shows_a_graph(run, line, expected):
@@ -80,6 +87,7 @@ def test_it_exports(run, tmp_path):
         ("emit model.py", 1, "expected FILE:NAME"),
         ("emit missing.py:graph", 1, "no file missing.py"),
         ("emit model.py:g", 1, "has no 'g'; it has graph"),
+        ("emit model.py:jitted", 1, ".compiled(*arguments)"),
         ("emit model.py:WIDTH", 1, "got int from model.py:WIDTH"),
         ("emit model.py:graph --sizes n=1,n=2", 2, "each name once"),
         ("emit model.py:graph --sizes m=1", 1, "sizes: got 'm'"),
