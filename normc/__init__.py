@@ -25,23 +25,87 @@ from normc.ir.functions import (
 from normc.ir.graph import Graph
 from normc.ir.indexing import concatenate, dropout, pad, repeat, rope, scatter, stack
 from normc.ir.norms import (
-    batch_norm, group_norm, instance_norm, l2_norm, layer_norm, normalize, rms_norm,
+    batch_norm, group_moments, group_norm, instance_norm, l2_norm, layer_norm, moments, normalize,
+    rms_norm,
 )  # fmt: skip
 from normc.ir.quantization import dequantize, quantize
+from normc.ir.statistics import Moments, merge_moments
 from normc.runtime.cache import cache_info
 from normc.schedules.schedule import Schedule
 
 __version__ = VERSION
 
 __all__ = [
-    "Graph", "NormcError", "Schedule", "abs", "batch_norm", "cache_info", "ceil", "clip", "compile",
-    "concatenate", "cos", "custom_gradient", "define_op", "dequantize", "dropout", "elu", "erf",
-    "exp", "exp2", "export", "floor",
-    "gelu", "group_norm", "hardswish", "instance_norm", "jit", "l2_norm", "layer_norm",
-    "leaky_relu", "load", "log", "log1p", "log2", "max", "maximum", "mean", "min", "minimum",
-    "mish", "normalize", "pad", "prelu", "quantize", "relu", "relu6", "repeat", "rms_norm", "rope",
-    "round", "rsqrt", "scatter", "sigmoid", "sign", "silu", "sin", "softplus", "sqrt", "square",
-    "stack", "stop_gradient", "sum", "tanh", "to_device", "var", "vjp", "where",
+    "Graph",
+    "Moments",
+    "NormcError",
+    "Schedule",
+    "abs",
+    "batch_norm",
+    "cache_info",
+    "ceil",
+    "clip",
+    "compile",
+    "concatenate",
+    "cos",
+    "custom_gradient",
+    "define_op",
+    "dequantize",
+    "dropout",
+    "elu",
+    "erf",
+    "exp",
+    "exp2",
+    "export",
+    "floor",
+    "gelu",
+    "group_moments",
+    "group_norm",
+    "hardswish",
+    "instance_norm",
+    "jit",
+    "l2_norm",
+    "layer_norm",
+    "leaky_relu",
+    "load",
+    "log",
+    "log1p",
+    "log2",
+    "max",
+    "maximum",
+    "mean",
+    "merge_moments",
+    "min",
+    "minimum",
+    "mish",
+    "moments",
+    "normalize",
+    "pad",
+    "prelu",
+    "quantize",
+    "relu",
+    "relu6",
+    "repeat",
+    "rms_norm",
+    "rope",
+    "round",
+    "rsqrt",
+    "scatter",
+    "sigmoid",
+    "sign",
+    "silu",
+    "sin",
+    "softplus",
+    "sqrt",
+    "square",
+    "stack",
+    "stop_gradient",
+    "sum",
+    "tanh",
+    "to_device",
+    "var",
+    "vjp",
+    "where",
 ]  # fmt: skip
 
 
@@ -59,6 +123,13 @@ def _autograd() -> Any:
     from normc.torch.dispatch import call
 
     return call
+
+
+@functools.cache
+def _collectives() -> Any:
+    from normc.torch.collectives import run
+
+    return run
 
 
 def _dynamo() -> Any:
@@ -94,3 +165,4 @@ def _timer() -> Any:
 TARGETS.update(cpu=CPU, emulator=EMULATOR)
 hooks.tensors, hooks.autograd, hooks.dynamo = _tensors, _autograd, _dynamo
 hooks.symbolic, hooks.jax, hooks.tuner, hooks.timer = _symbolic, _jax, _tuner, _timer
+hooks.collectives = _collectives

@@ -209,6 +209,8 @@ class Function:
                 key = (key, tuple(out), *map(pointers.index, pointers))
             if (warm := self._warm.get(key)) and (results := warm(values, pointers)) is not None:
                 return results
+        if self.program.crosses_ranks:
+            return self._run_in_stages(values, out)
         results, call, given = self._run_operands(values[: self._arity], out or {})
         if key and call and given:
             keep(self._warm, key, operands.tensors.warm(self.program, call, given))
@@ -343,9 +345,18 @@ class Function:
     def retargeted(self, target: str) -> Function:
         return Function(self.program, replace(self.options, target=target), limits=self._limits)
 
+    def part(self, program: Program) -> Function:
+        """A function for one stage of this one's program, whose kernels a schedule cannot name."""
+        return Function(program, narrowed(self.options, general), limits=self._limits)
+
     def check_writes(self, arguments: Sequence[Any]) -> None:
         """Raise unless each array that the program writes has memory of its own."""
         operands.check_writes(self._read(arguments, {})[0], self._updated, len(self.program.arrays))
+
+    def _run_in_stages(self, values: Sequence[Any], out: Out | None) -> tuple[Any, ...]:
+        if out:
+            raise BadValue("out: got it with a process_group, expected none")
+        return hooks.collectives()(self, values)
 
     def _run_operands(
         self, arguments: Sequence[Any], out: Out

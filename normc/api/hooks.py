@@ -18,6 +18,9 @@ tensors: Callable[[], Any]
 autograd: Callable[[], Callable[..., tuple[Any, ...]]]
 """Takes a `Function` and its arguments, and runs it where autograd and tracers see it."""
 
+collectives: Callable[[], Callable[..., tuple[Any, ...]]]
+"""Takes a `Function` whose statistics cross ranks and its arguments, and runs it."""
+
 dynamo: Callable[[], Callable[..., Any]]
 """Takes a jit function's handle and its arguments, while torch.compile traces the call."""
 

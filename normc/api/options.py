@@ -12,6 +12,7 @@ from normc.compiler.builder import Tuner
 from normc.compiler.targets import check_target
 from normc.errors import BadType, BadValue
 from normc.ir.program import Program
+from normc.ir.structural.statistics import normalized_axes
 from normc.ir.symbolic import as_bool
 from normc.schedules.layouts import dense
 from normc.schedules.schedule import Schedule, Schedules, as_schedules
@@ -96,8 +97,10 @@ def _has_batch_statistics(program: Program) -> bool:
     from normc.schedules.invariance import mixes_samples
 
     # A batch norm is refused in a batch of 1 too, where the batch has no axis to follow.
-    norms = (node for node in program.nodes if node.op == "normalize")
-    if any(0 in node.attr and len(node.attr) < len(node.shape) for node in norms):
+    norms = [(normalized_axes(node), len(node.shape)) for node in program.nodes if node.op != "sum"]
+    if any(0 in axes and len(axes) < rank for axes, rank in norms):
         return True
+    if program.crosses_ranks:  # each of its stages is asked in turn
+        return False
     _, task = lowered(program, [dense(node.shape) for node in program.buffers], ShapeEnv(None))
     return bool(task.stores) and mixes_samples(task)

@@ -12,7 +12,7 @@ from normc.codegen.operands import Addresses
 from normc.codegen.signature import Signature, added, held_type, stored_type
 from normc.ir.philox import PER_COUNTER
 from normc.passes.access import extent
-from normc.passes.task import Store, Term, toposort
+from normc.passes.task import Store, Term, counts_all, toposort
 from normc.schedules.geometry import Table, numbered, team_of
 from normc.schedules.kernel import Kernel
 from normc.schedules.work import Pass
@@ -115,8 +115,10 @@ class Body:
             name, value = self._names.new(term.name or op), f"<{held_type(term.type)}>"
             type, running = _RESULT_TYPES[op] + value, self._names.new(f"running_{name}")
             running_type, result = type, running + self._per_row
-            if op == "moments":
+            if counts_all(term):
                 running_type, result = f"Shifted{value}", f"{result}.moments(count)"
+            elif op == "moments":
+                running_type, result = f"Selected{value}", f"{result}.moments()"
             is_moments = op not in ("sum", "max")
             members.append(parts.Member(name, type, running, running_type, result, is_moments))
             place = f"{struct}.{name}" if struct else name
@@ -177,7 +179,7 @@ class Body:
             if kernel.vectors.ragged
             else [],
             aggregate=aggregate,
-            counts=any(term.op == "moments" for term in each.reductions),
+            counts=any(map(counts_all, each.reductions)),
             reloads=bool(weights) and not kernel.geometry.preloads,
             flush_period=kernel.template.flush_period(kernel.geometry, number),
             groups=self._groups(number + 1),
@@ -274,10 +276,9 @@ class Body:
             each.reductions, aggregate.members if aggregate else (), strict=True
         ):
             values = ", ".join(scope[arg] for arg in term.args)
-            call = {"merge": f"merge({{{values}}})", "moments": f"add({values}, {first}count == 0)"}
-            lines.append(
-                f"{member.accumulator}{self._per_row}.{call.get(term.op, f'add({values})')};"
-            )
+            values += f", {first}count == 0" * counts_all(term)
+            call = f"merge({{{values}}})" if term.op == "merge" else f"add({values})"
+            lines.append(f"{member.accumulator}{self._per_row}.{call};")
         for term in each.column_sums:
             place = "[UNROLL][0]" if edge else "[i][j]"
             lines.append(f"{self._column_sums[term].name}{place} += {scope[term.args[0]]};")
@@ -296,11 +297,7 @@ class Body:
 
     def _group(self, terms: Sequence[Term], table: str) -> parts.GroupReduction:
         before = self._define([arg for term in terms for arg in term.args])
-        values = [", ".join(self._scalars[arg] for arg in term.args) for term in terms]
-        own = [
-            f"{{1, {value}, 0}}" if term.op == "moments" else f"{{{value}}}"
-            for term, value in zip(terms, values, strict=True)
-        ]
+        own = [_alone(term, [self._scalars[arg] for arg in term.args]) for term in terms]
         aggregate = self._aggregate(terms, "group_results")
         return parts.GroupReduction(before, aggregate, aggregate.of(own), table)
 
@@ -329,3 +326,13 @@ class Body:
                 lines.append(self._addresses.scalar_store(store.access, scope[unrounded(store)]))
             found.append((condition, lines))
         return found
+
+
+def _alone(reduction: Term, operands: Sequence[str]) -> str:
+    """The reduction's result for one element, in braces."""
+    if reduction.op != "moments":
+        return f"{{{', '.join(operands)}}}"
+    *wanted, value = operands
+    if wanted:
+        return f"{{{held_type(reduction.type)}({wanted[0]}), ({wanted[0]}) ? {value} : 0, 0}}"
+    return f"{{1, {value}, 0}}"

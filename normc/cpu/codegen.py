@@ -15,7 +15,7 @@ from normc.cpu.kernel import CpuKernel, Loop, Prefetch, is_dense, repeats
 from normc.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from normc.ir.ops import OPS
 from normc.passes.access import Access, Affine, Axis, Buffer, extent
-from normc.passes.task import FIELDS, Term, apply
+from normc.passes.task import FIELDS, Term, apply, counts_all
 from normc.schedules.mapping import Axes
 from normc.schedules.work import Pass
 
@@ -88,7 +88,8 @@ class _VectorScope(Scope):
 
 
 def _accumulator_type(reduction: Term) -> str:
-    return f"{_ACCUMULATORS[reduction.op]}<{_VECTORS[reduction.type]}>"
+    selects = reduction.op == "moments" and not counts_all(reduction)
+    return f"{'Selected' if selects else _ACCUMULATORS[reduction.op]}<{_VECTORS[reduction.type]}>"
 
 
 def _converted(text: str, cast: Term) -> str:
@@ -252,7 +253,7 @@ class _Body:
         for term, accumulator in zip(each.reductions, accumulators, strict=True):
             args = ", ".join(["WIDTH" if column else "count", *(scope[arg] for arg in term.args)])
             effects.append(f"{accumulator.name}.add({args});")
-            if term.op in ("moments", "merge"):
+            if counts_all(term):
                 seeds.append(f"{accumulator.name}.seed({args})")
         sums = [self._work.column_stores[term] for term in each.column_sums]
         for term, access in zip(each.column_sums, sums, strict=True):

@@ -19,6 +19,7 @@ from normc.errors import BadValue
 from normc.ir import sizes
 from normc.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDICES, INT64, INTEGERS, DType
 from normc.ir.ops import OPS
+from normc.ir.ranks import ALL_TO_ALL
 from normc.ir.sizes import Dim, Shape, Size
 
 STATISTIC = "statistic"  # the `attr` of the detach that a running statistic is updated with
@@ -125,6 +126,10 @@ class Program:
         """Whether it has an op or a gradient that a user has defined."""
         ops = {node.op for node in self.nodes}
         return CUSTOM_GRADIENT in ops or any(op in OPS and OPS[op].definition for op in ops)
+
+    @cached_property
+    def crosses_ranks(self) -> bool:
+        return any(node.op == ALL_TO_ALL for node in self.computed)
 
     @cached_property
     def arrays(self) -> tuple[Node, ...]:

@@ -11,6 +11,7 @@ from normc.ir.sizes import Ceiling, Size, Sum
 from normc.ir.verify import verify
 
 _NAMING = ("layout", "detach")  # the ops whose `attr` may be a str
+_CROSSING = ("all_to_all", "normalize_counted")  # those whose `attr` may name a process group
 
 
 def to_plain(program: Program) -> dict[str, Any]:
@@ -45,7 +46,7 @@ def from_plain(fields: dict[str, Any]) -> Program:
     nodes: list[Node] = []
     for op, args, shape, dtype, attr, *rest in fields["nodes"]:
         operands = tuple(nodes[i] for i in args)
-        attr = attr if op in _NAMING and isinstance(attr, str) else _value(attr)
+        attr = attr if op in _NAMING and isinstance(attr, str) else _value(attr, op in _CROSSING)
         nodes.append(Node(op, operands, _value(shape), as_dtype(dtype), attr, *rest))
     outputs = (
         Output(nodes[i], order if isinstance(order, str) else _value(order), name, _value(rows))
@@ -79,12 +80,14 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _value(plain: Any) -> Any:
+def _value(plain: Any, names: bool = False) -> Any:
     match plain:
         case None | int():
             return plain
+        case str() if names:
+            return plain
         case list():
-            return tuple(map(_value, plain))
+            return tuple(_value(item, names) for item in plain)
         case {"float": str(digits)}:
             return float.fromhex(digits)
         case {"size": [int(top), int(bottom), list(parts)]}:

@@ -51,6 +51,7 @@ class Reduced(NamedTuple):
     count: Term  # of the elements along `axes`
     repeats: Dim  # of each of them along the other reduced axes, over which x is broadcast
     ops: Collection[str]  # all the program's reductions of x over the same axes
+    mask: Term = None  # a second operand, which says what counts; `axes` then covers it too
 
 
 class TaskBuilder(Protocol):

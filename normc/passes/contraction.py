@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from normc.ir.ops import OPS
 from normc.ir.program import CUSTOM_GRADIENT, Node, Program
-from normc.ir.structural import COPYING
+from normc.ir.structural import COPYING, NORMALIZING
 
-_PRODUCTS = ("mul", "square", "normalize", "silu", "gelu", "gelu_tanh", "mish")
+_PRODUCTS = ("mul", "square", *NORMALIZING, "silu", "gelu", "gelu_tanh", "mish")
 # Ops whose result can have the very magnitude of an operand.
 _PASSING = (
     *COPYING, CUSTOM_GRADIENT, "retype", "neg", "abs", "max", "mean", "maximum", "minimum", "where",
@@ -30,5 +30,7 @@ def may_contract(program: Program, batch_invariant: bool) -> bool:
         # A variance subtracts its operand's values from each other.
         cancels = node.op == "var" or (node.op in ("add", "sub") and not node.builtin)
         if cancels and products.issuperset(node.args):
+            return False
+        if node.op == "masked_var" and node.args[0] in products:
             return False
     return True

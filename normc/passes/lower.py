@@ -216,6 +216,13 @@ class _Lowering:
         self.solver.own(tuple(dims))
         return value
 
+    def joined(self, node: Node) -> tuple[Dims, list[_Value]]:
+        """The node's operands, broadcast together."""
+        dims: list[tuple[Var, ...]] = [()] * len(node.shape)
+        join = partial(self.join, dims)
+        args = [self.attempt(arg, join, "is used in two arrangements") for arg in node.args]
+        return tuple(dims), args
+
     def strided(self, node: Node, dimensions: Iterable[int], what: str) -> Memory:
         """The node's value in memory, where these dimensions step evenly."""
 
@@ -282,10 +289,8 @@ class _Lowering:
         return self.values.get(node)
 
     def elementwise(self, node: Node, rule: Callable[..., Term]) -> _Value:
-        dims: list[tuple[Var, ...]] = [()] * len(node.shape)
-        join = partial(self.join, dims)
-        args = [self.attempt(arg, join, "is used in two arrangements") for arg in node.args]
-        return self.value(tuple(dims), lambda: rule(*(self.terms[a.step] for a in args)), *args)
+        dims, args = self.joined(node)
+        return self.value(dims, lambda: rule(*(self.terms[a.step] for a in args)), *args)
 
     def combined(self, value: _Value, other: _Value, rule: Callable[[Term, Term], Term]) -> _Value:
         def thunk() -> Term:
@@ -294,20 +299,25 @@ class _Lowering:
         return self.value(value.dims, thunk, value, other)
 
     def reduction(self, node: Node, rule: Callable[[Reduced], Term]) -> _Value:
-        value = self.operand(node)
+        value, masks = self.operand(node), list[_Value]()
+        if node.args[1:]:
+            dims, (value, *masks) = self.joined(node)
+            value = replace(value, dims=dims)
         over = tuple(value.dims[i] for i in node.attr)
-        ops = self.reductions.setdefault((value.step, over), set())
+        ops = self.reductions.setdefault((value.step, over, *(m.step for m in masks)), set())
         ops.add(node.op)
 
         def thunk() -> Term:
             x = self.converted(self.resolved(value), node.dtype.held)
             every = frozenset(map(self.axis, flat(over)))
-            axes = every & x.axes
-            return rule(Reduced(x, axes, self.number(extent(axes), x), extent(every - axes), ops))
+            mask = self.resolved(*masks) if masks else None
+            axes = every & (x.axes | mask.axes if mask else x.axes)
+            count, repeats = self.number(extent(axes), x), extent(every - axes)
+            return rule(Reduced(x, axes, count, repeats, ops, mask))
 
         kept = tuple(() if i in node.attr else dim for i, dim in enumerate(value.dims))
         self.solver.note_reduction(kept, over)
-        return self.value(kept, thunk, value)
+        return self.value(kept, thunk, value, *masks)
 
     def window(
         self, value: _Value, axis: int, start: Dim, step: int, count: Dim, masked: bool = False

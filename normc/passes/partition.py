@@ -14,7 +14,8 @@ from normc.ir import sizes
 from normc.ir.dtypes import FLOAT32
 from normc.ir.graph import Graph, Value, reopen
 from normc.ir.program import Node, Output, Program, live
-from normc.ir.structural import INVERTIBLE, REDUCTIONS, STRUCTURAL
+from normc.ir.structural import INVERTIBLE, NORMALIZING, REDUCTIONS, STRUCTURAL
+from normc.ir.structural.statistics import FILLED
 from normc.ir.verify import verify
 from normc.passes.autodiff import (
     gradient_name,
@@ -138,7 +139,10 @@ def partition(program: Program, needed: Iterable[int]) -> Partition:
     for node in _statistics(program) - unapplied(program):
         costs.setdefault(node, _COST * _bytes(node, node.dtype.held.itemsize))
     # A second derivative passes through a norm's statistics, which takes x and not only xhat.
-    cut = _cheapest_cut(program, reads, {n: c for n, c in costs.items() if n.op != "normalize"})
+    barred = {node for node in program.nodes if node.op in NORMALIZING}
+    barred |= {n.args[0] for n in barred if n.args[0].builtin and n.args[0].name == FILLED}
+    costs = {node: cost for node, cost in costs.items() if node not in barred}
+    cut = _cheapest_cut(program, reads, costs)
 
     # Forward overwrites an updated input, so that is saved as a copy.
     kept = sorted((n for n in cut if n in places and n not in updated), key=places.__getitem__)

@@ -20,6 +20,7 @@ from normc.passes.task import (
     Task,
     Term,
     apply,
+    counts_all,
     rebuilt,
     toposort,
 )
@@ -156,7 +157,7 @@ def rfactor(
             return apply(term.op, _times(first, constant) or first, attr=rest, name=term.name)
         first = term.pool.inherit_origin(term, apply(term.op, *args, attr=inner, name=term.name))
         count, mean, m2 = (apply("field", first, attr=name) for name in ("count", "mean", "m2"))
-        if term.op == "moments":
+        if counts_all(term):
             count = term.pool.const(extent(inner), term.type)
         return apply("merge", count, mean, m2, attr=rest, name=term.name)
 

@@ -16,7 +16,8 @@ Beside the elementwise ops of `ir.ops.OPS`, a term is one of:
                count needs no p. If `attr` is FINITE, NaN may stand for an infinite result.
     pick       its operand's element `attr.number` along `attr.axes`: see `passes.picks`
     sum max    reduce over the axes `attr`
-    moments    the count, mean and sum of squared deviations (m2) over the axes `attr`
+    moments    the count, mean and sum of squared deviations (m2) over the axes `attr`. Of
+               (wanted, x), they are those of the elements that are wanted, and zeros if none is.
     merge      (count, mean, m2): the moments of several such groups together
     inline_reduce   the sum, max or merge `attr.op` over `attr.axis`, of a few partial results in
                memory. Each block of a map works it out for itself, which saves a launch.
@@ -156,6 +157,11 @@ class Pool:
 
     def const(self, number: float | Dim, type: DType) -> Term:
         return self.make("const", (), type, number)
+
+
+def counts_all(term: Term) -> bool:
+    """Whether it is the moments of every element, whose count thus follows from the sizes."""
+    return term.op == "moments" and len(term.args) == 1
 
 
 def apply(op: str, *args: Term, attr: Any = None, name: str = "") -> Term:

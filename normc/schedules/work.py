@@ -17,6 +17,7 @@ from normc.passes.task import (
     Task,
     Term,
     apply,
+    counts_all,
     rebuilt,
     toposort,
 )
@@ -221,7 +222,7 @@ def assign_work(task: Task, mapping: AxisMapping, parts: Dim = 1, each: int | No
             else [apply("field", term, attr=f, name=f) for f in FIELDS]
         )
         first = (term.attr == mapping.group and _first_stage(term)) or term
-        count = each and first.op == "moments" and extent(first.axes - term.axes) * each
+        count = each and counts_all(first) and extent(first.axes - term.axes) * each
         counts = [pool.const(count, term.type)] if count else []
         loads = counts + [send(field, order) for field in fields[len(counts) :]]
         op = "merge" if loads[1:] else term.op

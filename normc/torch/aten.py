@@ -23,7 +23,7 @@ from normc.ir.program import CUSTOM_GRADIENT, Node, Program, live
 from normc.ir.structural.rules import gradient_pairs
 from normc.passes.derivatives import transposed
 from normc.passes.rules import is_linear
-from normc.torch import fakes
+from normc.torch import fakes, private
 
 _WORD = 0xFFFFFFFF
 _Known = dict[Node, Tensor]
@@ -212,6 +212,26 @@ def _variance(x: Tensor, axes: tuple[int, ...], keepdim: bool) -> Tensor:
     return (x - x.mean(axes, keepdim=True)).square().mean(axes, keepdim=keepdim)
 
 
+def _masked_mean(shape: Any, axes: tuple[int, ...], x: Tensor, mask: Tensor) -> Tensor:
+    total, count = (v.sum(axes, keepdim=True) for v in (torch.where(mask != 0, x, 0), mask))
+    return total / count.clamp(min=1)
+
+
+def _masked_variance(shape: Any, axes: tuple[int, ...], x: Tensor, mask: Tensor) -> Tensor:
+    centered = torch.where(mask != 0, x - _masked_mean(shape, axes, x, mask), 0)
+    return _masked_mean(shape, axes, centered.square(), mask)
+
+
+def _all_to_all(shape: Any, attr: tuple[str], x: Tensor) -> Tensor:
+    exchange = private.functional_collectives.all_to_all_single_autograd
+    rows: Tensor = exchange(x.movedim(-1, 0).contiguous(), None, None, attr[0])
+    return rows.movedim(0, -1)
+
+
+def _normalized(shape: Any, attr: object, x: Tensor, rstd: Tensor, *mean: Tensor) -> Tensor:
+    return (x - mean[0] if mean else x) * rstd
+
+
 def _sliced(shape: Any, cuts: Sequence[tuple[int, Any, int, Any]], x: Tensor) -> Tensor:
     for axis, start, step, count in cuts:
         if step < 0:
@@ -248,7 +268,12 @@ STRUCTURAL: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("retype", "layout", "placeholder", CUSTOM_GRADIENT), lambda shape, attr, x: x),
     **dict.fromkeys(("slice", "crop"), _sliced),
     "detach": lambda shape, attr, x: _detached(x),
-    "normalize": lambda shape, axes, x, rstd, *mean: (x - mean[0] if mean else x) * rstd,
+    "normalize": _normalized,
+    "normalize_counted": lambda *given: _normalized(*given[:-1]),
+    "all_to_all": _all_to_all,
+    "masked_count": lambda shape, axes, x, mask: mask.sum(axes, keepdim=True),
+    "masked_mean": _masked_mean,
+    "masked_var": _masked_variance,
     "broadcast": lambda shape, attr, x: x.expand(shape),
     "reshape": lambda shape, attr, x: x.reshape(shape),
     "permute": lambda shape, order, x: x.permute(order),

@@ -107,13 +107,13 @@ def is_leaf(norm: nn.Module, cls: type[nn.Module], input: fx.Proxy) -> bool:
     return inside and type(norm).forward is cls.forward and "forward" not in vars(norm)
 
 
-def record_call(norm: nn.Module, input: Any) -> Any:
-    tracer = input.tracer
+def record_call(norm: nn.Module, input: Any, mask: Any) -> Any:
+    tracer, keywords = input.tracer, {} if mask is None else {"mask": mask}
     path = tracer.path_of_module(norm)
     if norm._forward_hooks or norm._forward_pre_hooks:  # the tracer is recording what they do
         module = tracer.create_proxy("get_attr", path, (), {})
-        return tracer.create_proxy("call_method", "forward", (module, input), {})
-    return tracer.create_proxy("call_module", path, (input,), {})
+        return tracer.create_proxy("call_method", "forward", (module, input), keywords)
+    return tracer.create_proxy("call_module", path, (input,), keywords)
 
 
 def extend_fusers(ours: Mapping[Any, type], as_torchs: Callable[[nn.Module], nn.Module]) -> None:

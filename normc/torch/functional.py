@@ -1,4 +1,8 @@
-"""Drop-in functions with torch's arguments and an optional activation, and bias + activation."""
+"""Drop-in functions with torch's arguments and an optional activation, and bias + activation.
+
+Each norm also takes the `mask` and `process_group` of `normc.normalize`. torch has no op to fall
+back on for those, so such a call is always ours.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn import functional as F
 
 from normc.api.jit import jit
@@ -14,6 +19,7 @@ from normc.errors import BadShape, BadType, BadValue
 from normc.ir import norms, sizes
 from normc.ir.dtypes import FLOAT32
 from normc.ir.graph import Value
+from normc.ir.ranks import Ranks, ranks_of
 from normc.torch import private, small
 from normc.torch.fallback import REFUSALS, bare, by_torch, normc_takes
 from normc.torch.layouts import layout_for
@@ -26,6 +32,7 @@ _ACTIVATIONS = {
     "leaky_relu": 0.01,
     "elu": 1.0,
 }
+_NOT_ZERO_AT_ZERO = ("sigmoid", "softplus")
 _MODULES = {
     nn.ReLU: "relu", nn.SiLU: "silu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh", nn.Mish: "mish",
 }  # fmt: skip
@@ -64,9 +71,13 @@ def default_eps(double: bool) -> float:
     return 2.0**-52 if double else 2.0**-23
 
 
-def finished(y: Value, activation: str | None, slope: Any, layout: str | None) -> Value:
+def finished(
+    y: Value, activation: str | None, slope: Any, layout: str | None, mask: Value | None = None
+) -> Value:
     if activation:
         y = y._apply(activation) if slope is None else y._apply(activation, slope)
+    if mask is not None and activation in _NOT_ZERO_AT_ZERO:
+        y = mask._apply("where", y, 0)
     return y.with_layout(layout) if layout else y
 
 
@@ -108,52 +119,71 @@ def _rank(what: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
     return rank
 
 
+def _ranks(process_group: Any) -> tuple[str, int] | None:
+    """As plain values, which a graph of Dynamo's can hold."""
+    ranks = ranks_of(process_group)
+    return ranks and (ranks.name, ranks.size)
+
+
+def _over(mask: Value | None, ranks: Any) -> dict[str, Any]:
+    return {"mask": mask, "process_group": ranks and Ranks(*ranks)}
+
+
+def _recorded(function: Callable[..., Tensor], arguments: dict[str, Any]) -> Any:
+    """`torch.fx` keeps a masked norm whole, since torch has no op for it."""
+    return arguments["mask"].tracer.create_proxy("call_function", function, (), dict(arguments))
+
+
 @jit
 def _layer_norm(
     x: Value, rank: int, weight: Any, bias: Any, eps: Any, widen: bool,
-    activation: Any, slope: Any, layout: Any,
+    activation: Any, slope: Any, layout: Any, mask: Any, ranks: Any,
 ) -> Value:  # fmt: skip
     x = x._retype(FLOAT32) if widen else x
-    y = norms.layer_norm(x, weight, bias, axes=range(-rank, 0), eps=eps)
-    return finished(y, activation, slope, layout)
+    y = norms.layer_norm(x, weight, bias, axes=range(-rank, 0), eps=eps, **_over(mask, ranks))
+    return finished(y, activation, slope, layout, mask)
 
 
 @jit
 def _rms_norm(
     x: Value, rank: int, weight: Any, eps: Any, widen: bool,
-    activation: Any, slope: Any, layout: Any,
+    activation: Any, slope: Any, layout: Any, mask: Any, ranks: Any,
 ) -> Value:  # fmt: skip
     x = x._retype(FLOAT32) if widen else x
-    y = norms.rms_norm(x, weight, axes=range(-rank, 0), eps=eps)
-    return finished(y, activation, slope, layout)
+    y = norms.rms_norm(x, weight, axes=range(-rank, 0), eps=eps, **_over(mask, ranks))
+    return finished(y, activation, slope, layout, mask)
 
 
 @jit
 def _group_norm(
     x: Value, groups: int, weight: Any, bias: Any, eps: Any, widen: bool,
-    activation: Any, slope: Any, layout: Any,
+    activation: Any, slope: Any, layout: Any, mask: Any, ranks: Any,
 ) -> Value:  # fmt: skip
     x = x._retype(FLOAT32) if widen else x
-    y = norms.group_norm(x, groups, weight, bias, eps=eps)
+    y = norms.group_norm(x, groups, weight, bias, eps=eps, **_over(mask, ranks))
     message = "group_norm: got one sample with 1 value in each group, expected more than 1 value"
-    x._graph._require(sizes.product(x._node.shape), range(groups, groups + 1), message)
-    return finished(y, activation, slope, layout)
+    if mask is None and not ranks:
+        x._graph._require(sizes.product(x._node.shape), range(groups, groups + 1), message)
+    return finished(y, activation, slope, layout, mask)
 
 
 @jit
-def _normalize(x: Value, axes: Any, eps: Any, widen: bool, activation: Any, slope: Any) -> Value:
+def _normalize(
+    x: Value, axes: Any, eps: Any, widen: bool, activation: Any, slope: Any, mask: Any, ranks: Any
+) -> Value:
     x = x._retype(FLOAT32) if widen else x
-    return finished(norms.l2_norm(x, axes=axes, eps=eps), activation, slope, None)
+    y = norms.l2_norm(x, axes=axes, eps=eps, **_over(mask, ranks))
+    return finished(y, activation, slope, None, mask)
 
 
 def _with_statistics(norm: Callable[..., Value]) -> Any:
     def function(
         x: Value, running_mean: Any, running_var: Any, weight: Any, bias: Any, training: bool,
-        momentum: Any, eps: Any, activation: Any, slope: Any, layout: Any,
+        momentum: Any, eps: Any, activation: Any, slope: Any, layout: Any, mask: Any, ranks: Any,
     ) -> Value:  # fmt: skip
-        state = {"running_mean": running_mean, "running_var": running_var}
+        state = {"running_mean": running_mean, "running_var": running_var, **_over(mask, ranks)}
         y = norm(x, weight, bias, eps=eps, training=training, momentum=momentum, **state)
-        return finished(y, activation, slope, layout)
+        return finished(y, activation, slope, layout, mask)
 
     function.__name__ = norm.__name__
     return jit(function)
@@ -171,20 +201,28 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     activation: Activation = None,
+    mask: Tensor | None = None,
+    process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`, then `activation`."""
-    if activation is None and (limit := small.limit_for("layer", input, weight, bias)):
+    if isinstance(mask, Proxy):
+        return _recorded(layer_norm, locals())
+    ours = mask is not None or process_group is not None
+    if activation is None and not ours and (limit := small.limit_for("layer", input, weight, bias)):
         y = small.layer_norm(limit, input, normalized_shape, weight, bias, eps)
         if y is not None:
             return y
     name, slope = parse_activation(activation)
     refusal = None
     try:
-        if normc_takes(input, weight, bias):
+        if ours or normc_takes(input, weight, bias):
             rank, layout = _rank("layer_norm", input, normalized_shape), layout_for(input)
             widen = _widens("layer_norm", input)
-            return _layer_norm(input, rank, weight, bias, eps, widen, name, slope, layout)
+            over = (mask, _ranks(process_group) if ours else None)
+            return _layer_norm(input, rank, weight, bias, eps, widen, name, slope, layout, *over)
     except REFUSALS as error:
+        if ours:
+            raise
         refusal = bare(error)
     y = by_torch(refusal, F.layer_norm, input, normalized_shape, weight, bias, eps)
     return activate(y, activation)
@@ -197,20 +235,30 @@ def rms_norm(
     eps: float | None = None,
     *,
     activation: Activation = None,
+    mask: Tensor | None = None,
+    process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, then `activation`."""
-    if activation is None and (limit := small.limit_for("rms", input, weight, None)):
+    if isinstance(mask, Proxy):
+        return _recorded(rms_norm, locals())
+    ours = mask is not None or process_group is not None
+    if activation is None and not ours and (limit := small.limit_for("rms", input, weight, None)):
         y = small.rms_norm(limit, input, normalized_shape, weight, eps)
         if y is not None:
             return y
     name, slope = parse_activation(activation)
     refusal = None
     try:
-        if normc_takes(input, weight):
+        if ours or normc_takes(input, weight):
             rank, widen = _rank("rms_norm", input, normalized_shape), _widens("rms_norm", input)
             least = default_eps(input.dtype is torch.float64) if eps is None else eps
-            return _rms_norm(input, rank, weight, least, widen, name, slope, layout_for(input))
+            over = (mask, _ranks(process_group) if ours else None)
+            return _rms_norm(
+                input, rank, weight, least, widen, name, slope, layout_for(input), *over
+            )
     except REFUSALS as error:
+        if ours:
+            raise
         refusal = bare(error)
     y = by_torch(refusal, F.rms_norm, input, normalized_shape, weight, eps)
     return activate(y, activation)
@@ -224,19 +272,29 @@ def group_norm(
     eps: float = 1e-5,
     *,
     activation: Activation = None,
+    mask: Tensor | None = None,
+    process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, then `activation`."""
-    if activation is None and (limit := small.limit_for("group", input, weight, bias)):
+    if isinstance(mask, Proxy):
+        return _recorded(group_norm, locals())
+    ours = mask is not None or process_group is not None
+    if activation is None and not ours and (limit := small.limit_for("group", input, weight, bias)):
         y = small.group_norm(limit, input, num_groups, weight, bias, eps)
         if y is not None:
             return y
     name, slope = parse_activation(activation)
     refusal = None
     try:
-        if normc_takes(input, weight, bias):
+        if ours or normc_takes(input, weight, bias):
             widen, layout = _widens("group_norm", input), layout_for(input)
-            return _group_norm(input, num_groups, weight, bias, eps, widen, name, slope, layout)
+            over = (mask, _ranks(process_group) if ours else None)
+            return _group_norm(
+                input, num_groups, weight, bias, eps, widen, name, slope, layout, *over
+            )
     except REFUSALS as error:
+        if ours:
+            raise
         refusal = bare(error)
     y = by_torch(refusal, F.group_norm, input, num_groups, weight, bias, eps)
     return activate(y, activation)
@@ -253,19 +311,31 @@ def instance_norm(
     eps: float = 1e-5,
     *,
     activation: Activation = None,
+    mask: Tensor | None = None,
+    process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, then `activation`."""
+    if isinstance(mask, Proxy):
+        return _recorded(instance_norm, locals())
+    ours = mask is not None or process_group is not None
     given = (input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
-    if activation is None and (limit := small.limit_for("instance", input, weight, bias)):
+    if (
+        activation is None
+        and not ours
+        and (limit := small.limit_for("instance", input, weight, bias))
+    ):
         y = small.instance_norm(limit, *given)
         if y is not None:
             return y
     name, slope = parse_activation(activation)
     refusal = None
     try:
-        if normc_takes(input, running_mean, running_var, weight, bias):
-            return _instance_norm(*given, name, slope, layout_for(input))
+        if ours or normc_takes(input, running_mean, running_var, weight, bias):
+            over = (mask, _ranks(process_group) if ours else None)
+            return _instance_norm(*given, name, slope, layout_for(input), *over)
     except REFUSALS as error:
+        if ours:
+            raise
         refusal = bare(error)
     return activate(by_torch(refusal, F.instance_norm, *given), activation)
 
@@ -281,20 +351,28 @@ def batch_norm(
     eps: float = 1e-5,
     *,
     activation: Activation = None,
+    mask: Tensor | None = None,
+    process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, then `activation`."""
+    if isinstance(mask, Proxy):
+        return _recorded(batch_norm, locals())
+    ours = mask is not None or process_group is not None
     given = (input, running_mean, running_var, weight, bias, training, momentum, eps)
-    if activation is None and (limit := small.limit_for("batch", input, weight, bias)):
+    if activation is None and not ours and (limit := small.limit_for("batch", input, weight, bias)):
         y = small.batch_norm(limit, *given)
         if y is not None:
             return y
     name, slope = parse_activation(activation)
     refusal = None
     try:
-        if normc_takes(input, running_mean, running_var, weight, bias) and input.ndim > 1:
+        if ours or (normc_takes(input, running_mean, running_var, weight, bias) and input.ndim > 1):
             check_batch_eps(eps, training)
-            return _batch_norm(*given, name, slope, layout_for(input))
+            over = (mask, _ranks(process_group) if ours else None)
+            return _batch_norm(*given, name, slope, layout_for(input), *over)
     except REFUSALS as error:
+        if ours:
+            raise
         refusal = bare(error)
     momentum = float(momentum) if isinstance(momentum, Tensor) else momentum
     return activate(by_torch(refusal, F.batch_norm, *given[:6], momentum, eps), activation)
@@ -308,15 +386,25 @@ def normalize(
     out: Tensor | None = None,
     *,
     activation: Activation = None,
+    mask: Tensor | None = None,
+    process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.normalize`, then `activation`. normc's kernels are for `p=2`."""
+    if isinstance(mask, Proxy):
+        return _recorded(normalize, locals())
+    ours = mask is not None or process_group is not None
+    if ours and (p != 2 or out is not None):
+        raise BadValue("normalize: got a mask or a process_group, expected p=2 and no out with it")
     name, slope = parse_activation(activation)
     refusal = None
     try:
-        if p == 2 and out is None and normc_takes(input) and input.ndim:
+        if ours or (p == 2 and out is None and normc_takes(input) and input.ndim):
             widen = _widens("linalg_vector_norm", input)
-            return _normalize(input, dim, eps, widen, name, slope)
+            over = (mask, _ranks(process_group) if ours else None)
+            return _normalize(input, dim, eps, widen, name, slope, *over)
     except REFUSALS as error:
+        if ours:
+            raise
         refusal = bare(error)
     y = activate(by_torch(refusal, F.normalize, input, p, dim, eps, out), activation)
     return y if out is None or y is out else out.copy_(y)

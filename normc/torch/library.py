@@ -20,7 +20,7 @@ from normc.api.function import Function
 from normc.errors import BadValue
 from normc.ir.dtypes import FLOAT8_E8M0
 from normc.ir.program import Program
-from normc.torch import fakes, writes
+from normc.torch import collectives, fakes, writes
 from normc.torch.copies import to_tensor
 from normc.torch.stored import function_of, text_of
 
@@ -33,6 +33,8 @@ _MOST_OUTPUTS = 8  # beside writes in place
 def call(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """As `function.run`, but through the dispatcher. The arguments are tensors and floats."""
     program, exporting = function.program, torch.compiler.is_exporting()
+    if program.crosses_ranks and not exporting:  # a compiler must see the collectives
+        return collectives.run(function, arguments)
     text, inputs, scalars, written = operands(function, arguments)
     if not written:
         return tuple((EXPORTED if exporting else LAUNCH)(text, inputs, scalars))

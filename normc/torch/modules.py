@@ -18,9 +18,9 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.utils import parametrize
 
 from normc.errors import BadShape, BadType, BadValue
-from normc.torch import compatibility, functional, scripting, synchronized
+from normc.torch import compatibility, functional, scripting
 from normc.torch.functional import Activation
-from normc.torch.modes import PLAIN
+from normc.torch.modes import PLAIN, is_distributed
 
 Model = TypeVar("Model", bound=nn.Module)
 Class = TypeVar("Class", bound=type[nn.Module])
@@ -181,14 +181,14 @@ class LayerNorm(_Activated, nn.LayerNorm):
             compatibility.refuse_scripted_fast_path(self)
         return self
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if is_scripting():
+            scripting.refuse_mask(mask)
             return self._scripted(self._torch_forward(input))
         if isinstance(input, Proxy) and compatibility.is_leaf(self, LayerNorm, input):
-            return compatibility.record_call(self, input)
-        return functional.layer_norm(
-            input, self.normalized_shape, self.weight, self.bias, self.eps, activation=self._fused()
-        )
+            return compatibility.record_call(self, input, mask)
+        given = (input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return functional.layer_norm(*given, activation=self._fused(), mask=mask)
 
 
 @register(nn.RMSNorm)
@@ -197,14 +197,14 @@ class RMSNorm(_Activated, nn.RMSNorm):
 
     _torch_forward = scripting.renamed(nn.RMSNorm.forward, "_torch_forward")
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if is_scripting():
+            scripting.refuse_mask(mask)
             return self._scripted(self._torch_forward(x))
         if isinstance(x, Proxy) and compatibility.is_leaf(self, RMSNorm, x):
-            return compatibility.record_call(self, x)
-        return functional.rms_norm(
-            x, self.normalized_shape, self.weight, self.eps, activation=self._fused()
-        )
+            return compatibility.record_call(self, x, mask)
+        given = (x, self.normalized_shape, self.weight, self.eps)
+        return functional.rms_norm(*given, activation=self._fused(), mask=mask)
 
 
 @register(nn.GroupNorm)
@@ -214,14 +214,14 @@ class GroupNorm(_Activated, nn.GroupNorm):
     affine = compatibility.guarded("affine")
     _torch_forward = scripting.renamed(nn.GroupNorm.forward, "_torch_forward")
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if is_scripting():
+            scripting.refuse_mask(mask)
             return self._scripted(self._torch_forward(input))
         if isinstance(input, Proxy) and compatibility.is_leaf(self, GroupNorm, input):
-            return compatibility.record_call(self, input)
-        return functional.group_norm(
-            input, self.num_groups, self.weight, self.bias, self.eps, activation=self._fused()
-        )
+            return compatibility.record_call(self, input, mask)
+        given = (input, self.num_groups, self.weight, self.bias, self.eps)
+        return functional.group_norm(*given, activation=self._fused(), mask=mask)
 
 
 class _Instance(_Activated, _InstanceNorm):
@@ -229,31 +229,41 @@ class _Instance(_Activated, _InstanceNorm):
     _torch_forward = scripting.renamed(_InstanceNorm.forward, "_torch_forward")
     _torch_apply = scripting.renamed(_InstanceNorm._apply_instance_norm, "_torch_apply")
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if is_scripting():
+            scripting.refuse_mask(mask)
             return self._torch_forward(input)
         if isinstance(input, Proxy) and compatibility.is_leaf(self, _Instance, input):
-            return compatibility.record_call(self, input)
-        return _InstanceNorm.forward(self, input)
+            return compatibility.record_call(self, input, mask)
+        if mask is None:
+            return _InstanceNorm.forward(self, input)
+        self._check_input_dim(input)
+        if input.ndim == self._get_no_batch_dim():
+            return self._normalize(input.unsqueeze(0), mask).squeeze(0)
+        return self._normalize(input, mask)
 
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
         if is_scripting():
             return self._scripted(self._torch_apply(input))
+        return self._normalize(input, None)
+
+    def _normalize(self, input: Tensor, mask: Tensor | None) -> Tensor:
         own = self.training or not self.track_running_stats
         given = (input, self.running_mean, self.running_var, self.weight, self.bias, own)
-        momentum = self.momentum or 0.0
-        return functional.instance_norm(*given, momentum, self.eps, activation=self._fused())
+        rest = (self.momentum or 0.0, self.eps)
+        return functional.instance_norm(*given, *rest, activation=self._fused(), mask=mask)
 
 
 class _Batch(_Activated, _BatchNorm):
     eps = compatibility.guarded("eps")
     _torch_forward = scripting.renamed(_BatchNorm.forward, "_torch_forward")
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if is_scripting():
+            scripting.refuse_mask(mask)
             return self._scripted(self._torch_forward(input))
         if isinstance(input, Proxy) and compatibility.is_leaf(self, _Batch, input):
-            return compatibility.record_call(self, input)
+            return compatibility.record_call(self, input, mask)
         self._check_input_dim(input)
         momentum: Any = self.momentum or 0.0
         count = self.num_batches_tracked if self.training and self.track_running_stats else None
@@ -264,14 +274,12 @@ class _Batch(_Activated, _BatchNorm):
                 momentum = count.to(wide).reciprocal()
         tracked = self.track_running_stats or not self.training
         state = (self.running_mean, self.running_var) if tracked else (None, None)
-        return self._normalize(input, state, momentum)
+        own = self.training or state[0] is None
+        given = (input, *state, self.weight, self.bias, own, momentum, self.eps)
+        return self._normalize(given, mask)
 
-    def _normalize(self, input: Tensor, state: tuple[Any, Any], momentum: Any) -> Tensor:
-        mean, var = state
-        own, activation = self.training or mean is None, self._fused()
-        return functional.batch_norm(
-            input, mean, var, self.weight, self.bias, own, momentum, self.eps, activation=activation
-        )
+    def _normalize(self, given: tuple[Any, ...], mask: Tensor | None) -> Tensor:
+        return functional.batch_norm(*given, activation=self._fused(), mask=mask)
 
 
 @register(nn.InstanceNorm1d)
@@ -341,15 +349,15 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
                 f"{self.num_features} channels"
             )
 
-    def _normalize(self, input: Tensor, state: tuple[Any, Any], momentum: Any) -> Tensor:
-        group = self.process_group
+    def _normalize(self, given: tuple[Any, ...], mask: Tensor | None) -> Tensor:
+        x, group = given[0], self.process_group
         joined = self.training and distributed.is_available() and distributed.is_initialized()
-        if not joined or distributed.get_world_size(group) == 1:
-            return super()._normalize(input, state, momentum)
-        functional.check_batch_eps(self.eps, training=True)
-        given = (input, self.weight, self.bias, *state, momentum, self.eps, group)
-        y = synchronized.BatchNorm.apply(*given, *functional.parse_activation(self._fused()))
-        return y if type(input) in PLAIN else y.as_subclass(type(input))
+        # A DTensor stands for the whole batch already.
+        if not joined or distributed.get_world_size(group) == 1 or is_distributed(x):
+            return super()._normalize(given, mask)
+        group = distributed.group.WORLD if group is None else group
+        y = functional.batch_norm(*given, activation=self._fused(), mask=mask, process_group=group)
+        return y if type(x) in PLAIN else y.as_subclass(type(x))
 
 
 def _synchronized_class(name: str, norm: nn.Module, sync: Any) -> type[nn.Module]:

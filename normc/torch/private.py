@@ -52,6 +52,7 @@ PATHS = {
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
     "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     "pytree": "torch.utils._pytree",
+    "functional_collectives": "torch.distributed._functional_collectives",
     # Dynamo's graphs
     "OpOverload": "torch._ops:OpOverload",
     "schemas_of": "torch._C:_jit_get_schemas_for_operator",

@@ -15,6 +15,11 @@ def renamed(method: Any, name: str) -> Any:
     return copy
 
 
+def refuse_mask(mask: Tensor | None) -> None:
+    if mask is not None:
+        raise ValueError("mask: TorchScript has no masked norm; use torch.export or torch.compile")
+
+
 def activate(y: Tensor, name: str, slope: float) -> Tensor:
     """`functional.activate`, in the Python that TorchScript takes. The name "" is for none."""
     if name == "relu":

@@ -4,7 +4,8 @@ The text is `name:version:data`. The name is only for those who read a graph. Th
 compressed and in base64, so that no tool has to quote it.
 
 Version 2 is written only for a program with a custom gradient or a user's op. It holds the rules,
-which are nodes like any other, but only the names of the ops.
+which are nodes like any other, but only the names of the ops. Version 3 is written only for one
+with the ops of masks and ranks. It holds the name and size of a process group.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ from normc.ir.serialization import from_plain, to_plain
 from normc.runtime import hostcc
 from normc.schedules.schedule import Schedule, Schedules
 
-_VERSIONS = ("1", "2")
+_VERSIONS = ("1", "2", "3")
+_THIRD = {"masked_count", "masked_mean", "masked_var", "normalize_counted", "all_to_all"}
 _MOST_BYTES = 2**26  # of JSON, which is many times what the largest graph takes
 _FUNCTIONS: dict[tuple[str, bool], Function] = {}  # by text, and whether the tensors are on a GPU
 
@@ -44,7 +46,7 @@ def text_of(function: Function) -> str:
         ops = {node.op for node in function.program.nodes}
         if defined := {op: found.module for op in sorted(ops) if (found := _definition(op))}:
             fields["modules"] = defined
-        version = 2 if function.program.is_extended else 1
+        version = 3 if ops & _THIRD else 2 if function.program.is_extended else 1
         data = base64.b64encode(zlib.compress(json.dumps(fields).encode())).decode()
         function.derived["text"] = f"{name}:{version}:{data}"
     text: str = function.derived["text"]
@@ -92,7 +94,7 @@ def _read(text: str, on_gpu: bool) -> Function:
     if version not in _VERSIONS:
         newer = "; upgrade normc" if version.isdigit() else ""
         raise BadValue(
-            f"normc::call: got a program of version {version[:20]!r}, expected 1 or 2{newer}"
+            f"normc::call: got a program of version {version[:20]!r}, expected 1 to 3{newer}"
         )
     try:
         fields: dict[str, Any] = json.loads(

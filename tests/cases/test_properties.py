@@ -46,7 +46,10 @@ def test_random_graphs_use_every_kind_of_node():
     # These are exact, so test_block_properties.py and test_encodings.py compare their bytes.
     exact = {*BITWISE, "bitcast", "crop", *(name for name, op in OPS.items() if op.encodes)}
     users = {"custom_gradient", "placeholder", *(name for name, op in OPS.items() if op.definition)}
-    assert seen == {*OPS, *LEAVES, *STRUCTURAL} - exact - users - {"scatter"}  # see test_indices.py
+    # These have random cases of their own, with the tests of indices, masks and sharding.
+    apart = {"scatter", "all_to_all", "normalize_counted"}
+    apart |= {name for name in STRUCTURAL if name.startswith("masked_")}
+    assert seen == {*OPS, *LEAVES, *STRUCTURAL} - exact - users - apart
 
 
 def test_the_bounds_would_catch_an_error_of_two_percent():

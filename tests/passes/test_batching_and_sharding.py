@@ -9,8 +9,10 @@ import pytest
 
 from normc.api.binding import bind_sizes
 from normc.ir.interpreter import interpret
+from normc.ir.ranks import Ranks
 from normc.passes.batching import batched
 from normc.passes.sharding import Share, localized
+from normc.passes.stages import staged
 from tests.random_graphs import INDEXING, Case
 
 COUNT = int(os.environ.get("NORMC_SEEDS", "60"))
@@ -44,25 +46,45 @@ def check_batched(seed):
     return True
 
 
+def run_together(programs, arguments):
+    """Each rank's outputs, with the ranks going through their stages in step."""
+    plans, arrays = [*map(staged, programs)], [[] for _ in programs]
+    for stages in zip(*(plan.stages for plan in plans), strict=True):
+        for stage, given, own in zip(stages, arguments, arrays, strict=True):
+            given = [*given, *(own[i] for i in stage.reads)]
+            sizes = bind_sizes(stage.program, [x.shape for x in given if not isinstance(x, float)])
+            own += interpret(stage.program, given, sizes)[0]
+        messages = [own[-1] for own in arrays]
+        for rank, own in enumerate(arrays if stages[0].ranks else ()):
+            own[-1] = np.stack([each if each.ndim == 1 else each[rank] for each in messages])
+    return [[own[i] for i in plan.outputs] for plan, own in zip(plans, arrays, strict=True)]
+
+
 def check_sharded(seed):
+    case = Case(seed, scale=0.05, mode=("forward", "vjp")[seed % 2])
     program, given, values = drawn(seed)
     expected, checked = interpret(program, given, values)[0], False
     for place, x in enumerate(given):
         for axis, size in enumerate(np.shape(x)):
-            ranks = next((n for n in range(2, size + 1) if size % n == 0), 0)
-            rank = seed % max(ranks, 1)
-            found = ranks and localized(program, {place: axis}, Share(rank, 1, ranks), values)
-            if found:
-                local = [*given[:place], np.split(x, ranks, axis)[rank], *given[place + 1 :]]
-                shapes = [y.shape for y in local if not isinstance(y, float)]
-                results, _ = interpret(found.program, local, bind_sizes(found.program, shapes))
-                for y, along, whole in zip(results, found.axes, expected, strict=True):
-                    assert_same(y, np.split(whole, ranks, along)[rank])
-                checked = True
+            count = next((n for n in range(2, min(size, 5) + 1) if size % n == 0), 0)
+            shares, ranks = [Share(rank, 1, count) for rank in range(count)], Ranks("all", count)
+            found = [localized(program, {place: axis}, share, values, ranks) for share in shares]
+            if not found or not found[0]:
+                continue
+            local = [[*given[:place], own, *given[place + 1 :]] for own in np.split(x, count, axis)]
+            results = zip(*run_together([each.program for each in found], local), strict=True)
+            pairs = zip(results, found[0].axes, expected, case.bounds(), strict=False)
+            for parts, along, whole, ball in pairs:
+                for y in parts if along is None else [np.concatenate(parts, along)]:
+                    if found[0].program.crosses_ranks:  # it sums in another order
+                        assert y.shape == whole.shape and not ball.excludes(y.astype(float)).any()
+                    else:
+                        assert_same(y, whole)
+            checked = True
     return checked
 
 
-@pytest.mark.parametrize(("check", "share"), [(check_batched, 0.8), (check_sharded, 0.2)])
+@pytest.mark.parametrize(("check", "share"), [(check_batched, 0.8), (check_sharded, 0.5)])
 def test_random_programs(check, share):
     passed = []
     for seed in SEEDS:

@@ -64,10 +64,6 @@ def refusals(rank):
     x = sample(3, rank).requires_grad_()
     with pytest.raises(ValueError, match="eps: got 0"):
         nt.SyncBatchNorm(4, eps=0).double()(x)
-    y = nt.SyncBatchNorm(4).double()(x) + x.square()
-    (dx,) = torch.autograd.grad(y, x, sample(3, 2), create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        torch.autograd.grad(dx.sum(), x)
 
 
 def data_parallel(rank, wrap, norm):

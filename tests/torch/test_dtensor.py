@@ -132,9 +132,17 @@ def sequence_parallel(line):
             assert [norm.reason for norm in nt.report()] == [None, None]
 
     nt.report(clear=True)
-    y = compiled(lambda x: torch.layer_norm(x, (8,)))(distribute_tensor(x, line, [Shard(2)]))
+    by_features = distribute_tensor(x, line, [Shard(2)])
+    y = compiled(lambda x: torch.layer_norm(x, (8,)))(by_features)
+    assert y.placements == (Shard(2),)
     assert_close(y.full_tensor(), torch.layer_norm(x, (8,)))
-    assert [norm.reason for norm in nt.report()] == ["a rank would need another's shards"]
+    assert [norm.reason for norm in nt.report(clear=True)] == [None]
+
+    def unwrapped(x):  # it may rely on the placement that torch's norm gives
+        return torch.layer_norm(x, (8,)).sin().to_local()
+
+    assert_close(compiled(unwrapped)(by_features), unwrapped(by_features))
+    assert ["takes local tensors" in norm.reason for norm in nt.report()] == [True]
 
 
 def process(rank, folder):

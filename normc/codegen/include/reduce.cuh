@@ -77,6 +77,22 @@ template <class T> __device__ __forceinline__ Moments<T> Shifted<T>::moments(int
   return {T(count), pivot + offset, max_nan(fma(-offset, sum, squares), T(0))};
 }
 
+//: Selected
+// As `Shifted`, for only the values that are wanted. The others may be anything.
+template <class T> struct Selected {
+  Shifted<T> sums;
+  int count = 0;
+  __device__ void add(bool wanted, T x);
+  __device__ Moments<T> moments() const { return count ? sums.moments(count) : Moments<T>(); }
+};
+template <class T> __device__ __forceinline__ void Selected<T>::add(bool wanted, T x) {
+  if (count == 0) sums.pivot = x;
+  const T difference = wanted ? x - sums.pivot : 0;
+  sums.sum += difference;
+  sums.squares = fma(difference, difference, sums.squares);
+  count += wanted;
+}
+
 //: map_words
 // A copy of a struct with each 32-bit word w replaced by change(word, w).
 template <class T, class F> __device__ __forceinline__ T map_words(T value, F change) {

@@ -74,21 +74,39 @@ template <class V> struct Moments {
   INLINE void finish() { m2 = m2 < 0 ? V{} : m2; }
   INLINE void across() {
     const V all = lane_sum(count), first = splat(mean[0]);
-    const V moved = first + lane_sum(count * (mean - first) + drift) / all;
+    const V moved = first + lane_sum(count * (mean - first) + drift) / (all > 1 ? all : 1);
     m2 = lane_sum(m2 + gain(moved - mean)), count = all, mean = moved;
   }
 };
 
 //: Merged
-// The moments of groups, each given by its own.
+// The moments of groups, each given by its own. A lane starts from the first group that is not empty.
 template <class V> struct Merged : Moments<V> {
-  INLINE void seed(int lanes, V, V mean, V) { Moments<V>::seed(lanes, mean); }
   INLINE void add(int lanes, V count, V mean, V m2) {
+    this->mean = this->count > 0 ? this->mean : padded(mean, lanes);
     const V difference = mean - this->mean;
     this->count += padded(count, lanes), this->sums.add(padded(count * difference, lanes));
     this->squares.add(padded(m2 + count * difference * difference, lanes));
   }
   INLINE void flush(int) { Moments<V>::flush(0); }
+  INLINE void across() {
+    int lane = 0;
+    while (lane < WIDTH - 1 && this->count[lane] == 0) ++lane;
+    this->mean = this->count > 0 ? this->mean : splat(this->mean[lane]);
+    Moments<V>::across();
+  }
+};
+
+//: Selected
+// The moments of only the values that are wanted. The others may be anything.
+template <class V> struct Selected : Merged<V> {
+  INLINE void add(int lanes, Bools wanted, V x) {
+    wanted = padded(wanted, lanes);
+    this->mean = this->count > 0 ? this->mean : choose(wanted, x, V{});
+    const V difference = choose(wanted, x - this->mean, V{});
+    this->count += choose(wanted, V{} + 1, V{});
+    this->sums.add(difference), this->squares.add(difference * difference);
+  }
 };
 
 //: reduce_group
@@ -101,7 +119,7 @@ template <class Accumulator, int SIZE, bool CONSECUTIVE, class F, class... V> IN
     const auto read = [&](auto* table) INLINE {
       return CONSECUTIVE ? load(&cell(table, member(k)), WIDTH) : gather(&cell(table, 0), count, [&](int j) { return member(k + j); });
     };
-    if (k == 0) result.seed(count, read(tables)...);
+    if constexpr (sizeof...(tables) == 1) if (k == 0) result.seed(count, read(tables)...);
     result.add(count, read(tables)...);
   }
   result.flush((SIZE + WIDTH - 1) / WIDTH), result.across(), result.finish();

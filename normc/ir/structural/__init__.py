@@ -5,11 +5,12 @@ gradient, how it carries memory order, and the lowering. To add an op, subclass 
 of this package's modules.
 """
 
-from normc.ir.structural import indexing, reductions, rules
+from normc.ir.structural import indexing, reductions, rules, statistics
 from normc.ir.structural.basic import STRUCTURAL, Structural
 
-__all__ = ["STRUCTURAL", "Structural", "indexing", "reductions", "rules"]
+__all__ = ["STRUCTURAL", "Structural", "indexing", "reductions", "rules", "statistics"]
 
 REDUCTIONS = tuple(name for name, op in STRUCTURAL.items() if op.reduces)
 COPYING = tuple(name for name, op in STRUCTURAL.items() if op.copies)
 INVERTIBLE = tuple(name for name, op in STRUCTURAL.items() if op.is_invertible)
+NORMALIZING = ("normalize", "normalize_counted")

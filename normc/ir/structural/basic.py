@@ -182,12 +182,12 @@ class Normalize(OverAxes, name="normalize"):
         return rstd * (centered - xhat * (g * xhat)._reduce("mean", axes))
 
     def lower(self, b: TaskBuilder, node: Node) -> Lowered:
-        def rule(*operands: Term) -> Term:
-            x, rstd, *mean = (b.converted(term, node.dtype.held) for term in operands)
-            centered = b.apply("sub", x, *mean, name="centered") if mean else x
-            return b.apply("mul", centered, rstd, attr=BUILTIN, name=node.name)
+        return b.elementwise(node, lambda *operands: self.term(b, node, *operands))
 
-        return b.elementwise(node, rule)
+    def term(self, b: TaskBuilder, node: Node, *operands: Term) -> Term:
+        x, rstd, *mean = (b.converted(term, node.dtype.held) for term in operands)
+        centered = b.apply("sub", x, *mean, name="centered") if mean else x
+        return b.apply("mul", centered, rstd, attr=BUILTIN, name=node.name)
 
 
 class ViewOp(Structural):

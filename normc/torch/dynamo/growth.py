@@ -7,6 +7,7 @@ import functools
 import torch
 from torch.fx import Node
 
+from normc.ir.structural.statistics import normalized_axes
 from normc.torch import fakes
 from normc.torch.dynamo import nodes, views
 from normc.torch.dynamo.assignments import assignment
@@ -185,7 +186,7 @@ def _is_along_rows(norm: Node) -> bool:
         return False
     translation = Translation([norm])
     x, graph = example(translation.inputs[0]), translation.graph
-    axes = next(n.attr for n in graph._nodes if n.op == "normalize" or n.name == "squares")
+    axes = next(filter(None, map(normalized_axes, graph._nodes)))
     return any(fakes.hint(x.stride(axis)) == 1 for axis in axes)
 
 

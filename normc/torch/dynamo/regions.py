@@ -16,6 +16,8 @@ import torch
 from torch.fx import Node
 
 from normc.ir.graph import finish
+from normc.ir.structural.statistics import normalized_axes
+from normc.torch import private
 from normc.torch.dynamo import nodes
 from normc.torch.dynamo.assignments import assignment
 from normc.torch.dynamo.nodes import elements, example, op_of
@@ -67,9 +69,9 @@ class Region:
         if any(EXCLUDED in norm.meta for norm in self.norms):
             raise Unsupported("the option `exclude` names it")
         reductions = {
-            (len(n.args[0].shape), n.attr, *(n.args[0].shape[axis] for axis in n.attr))
+            (len(n.args[0].shape), axes, *(n.args[0].shape[axis] for axis in axes))
             for n in self.translation.graph._nodes
-            if n.op == "normalize" or n.name == "squares"
+            if (axes := normalized_axes(n))
         }
         if len(self.members) > MAX_MEMBERS or len(self.norms) > MAX_NORMS or len(reductions) > 1:
             raise Unsupported("it would not be one pass over memory")
@@ -94,7 +96,7 @@ class Region:
                 raise Unsupported(f"it cannot move past {node}")
 
     def _check_shards(self) -> None:
-        """On DTensors a region must need no collective, and leave eager's placements."""
+        """On DTensors a region gathers no input, and changes no placement that the model uses."""
         from normc.torch import sharded
 
         translation, tensors = self.translation, [*map(example, self.translation.inputs)]
@@ -107,15 +109,32 @@ class Region:
         if (program := finish(graph)).symbols:
             raise Unsupported("it takes DTensors whose sizes vary")
         plan = sharded.plan(program, tensors)
-        placements = [x.placements for x in (*tensors, *map(example, self.outputs))]
-        if placements != [*plan.inputs, *plan.outputs]:
+        if [x.placements for x in tensors] != plan.inputs:
             raise Unsupported("a rank would need another's shards")
+        for node, placements in zip(self.outputs, plan.outputs, strict=True):
+            if example(node).placements != placements and _is_unwrapped(node):
+                raise Unsupported("the model takes local tensors that torch's norm would gather")
 
     def extended(self, *more: Node) -> Region | None:
         try:
             return Region([*self.members, *more])
         except Unsupported:
             return None
+
+
+def _is_unwrapped(node: Node) -> bool:
+    """Whether the graph reads the local part of this DTensor, or of one that follows from it."""
+    pending, seen = list(node.users), set[Node]()
+    while pending:
+        user = pending.pop()
+        if user in seen or user.op == "output" or user.target == "full_tensor":
+            continue
+        seen.add(user)
+        values = private.pytree.tree_leaves(example(user))
+        if not values or not all(map(is_distributed, values)):
+            return True
+        pending += user.users
+    return False
 
 
 def _has_effects(node: Node) -> bool:

@@ -1,0 +1,42 @@
+"""Runs a program whose statistics cross ranks: each stage's kernels, and a collective between."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from normc.api.function import Function
+from normc.ir.ranks import Ranks
+from normc.passes.stages import staged
+from normc.torch import private
+
+
+def run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """As `function.run`, but any tracer sees the stages and the collectives."""
+    if "stages" not in function.derived:
+        stages, outputs = staged(function.program)
+        parts = [(function.part(stage.program), stage.reads, stage.ranks) for stage in stages]
+        function.derived["stages"] = parts, outputs
+    parts, outputs = function.derived["stages"]
+    arrays: list[Tensor] = []
+    for part, reads, ranks in parts:
+        if part.program.outputs or part.program.updates:
+            arrays += part.call([*arguments, *[arrays[i] for i in reads]])
+        if ranks:
+            arrays[-1] = exchanged(arrays[-1], ranks)
+    return tuple([arrays[i] for i in outputs])
+
+
+def exchanged(message: Tensor, ranks: Ranks) -> Tensor:
+    """A row from each rank. `message` has one for each, or is the one for them all."""
+    # The module's own functions wrap these operators' results, which costs time and gains nothing.
+    functional = private.functional_collectives.torch.ops._c10d_functional
+    if message.ndim == 1:
+        pending = functional.all_gather_into_tensor(message.unsqueeze(0), ranks.size, ranks.name)
+    else:
+        rows = [1] * ranks.size
+        pending = functional.all_to_all_single(message, rows, rows, ranks.name)
+    result: Tensor = functional.wait_tensor(pending)
+    return result
