@@ -133,7 +133,7 @@ def normc_tiles(row: Row) -> Callable[..., Tensor]:
 
 def contenders(row: Row, compiled: bool) -> dict[str, Callable[..., Tensor]]:
     """The one called "plain" is normc's norm of the same array, with no mask, ranks or tiles."""
-    group = distributed.group.WORLD
+    group = distributed.group.WORLD  # None unless this process has joined one
     normc = {
         "mask": nc.jit(lambda x, w, b, mask: ours(row, x, w, b, mask=mask)),
         "ranks": nc.jit(lambda x, w, b, mask: ours(row, x, w, b, process_group=group)),
@@ -187,7 +187,7 @@ def measure(row: Row, mode: str, compiled: bool, folder: str) -> str:
     torch._dynamo.reset()
     count = max(ROTATED_BYTES // (2 * math.prod(row.shape)), FEWEST_SETS)
     sets, functions = [draw(row) for _ in range(count)], contenders(row, compiled)
-    results = (step(functions[name], mode, sets[0]) for name in ("normc", "eager"))
+    results = (step(functions[name], mode, sets[0])[:2] for name in ("normc", "eager"))
     for found, expected in zip(*results, strict=True):
         error = (found.float() - expected.float()).norm() / expected.float().norm()
         assert error < 0.01, f"{row}: normc and eager differ by {error:.3g}"

@@ -31,10 +31,10 @@ _SPELLINGS = {
 }
 # Those that are functions of normc's by the same name.
 FUNCTIONS = """
-abs batch_norm ceil clip concatenate cos dequantize dropout elu erf exp exp2 floor gelu group_norm
-hardswish instance_norm l2_norm layer_norm leaky_relu log log1p log2 max maximum mean min
-minimum mish normalize pad prelu quantize relu relu6 rms_norm rope round rsqrt scatter sigmoid sign
-silu sin softplus sqrt square stack stop_gradient sum tanh var where
+abs batch_norm ceil clip concatenate cos dequantize dropout elu erf exp exp2 floor gelu
+group_moments group_norm hardswish instance_norm l2_norm layer_norm leaky_relu log log1p log2 max
+maximum mean min minimum mish moments normalize pad prelu quantize relu relu6 rms_norm rope round
+rsqrt scatter sigmoid sign silu sin softplus sqrt square stack stop_gradient sum tanh var where
 """.split()  # noqa: SIM905
 
 
