@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from normc.errors import BadType, BadValue
 from normc.ir import shapes, sizes
@@ -12,24 +12,24 @@ from normc.ir.dtypes import ARITHMETIC, FLOAT64
 from normc.ir.functions import Axes, Operand, checks_keywords, graph_of, where
 from normc.ir.graph import Value
 from normc.ir.program import Node
-from normc.ir.ranks import Ranks, ranks_of, summed
-from normc.ir.sizes import Dim, Shape, Size, show
-from normc.ir.statistics import Moments, across, checked, filled, lined_up, of_part
+from normc.ir.ranks import summed
+from normc.ir.sizes import Dim, Size, show
+from normc.ir.statistics import (
+    ALL,
+    Moments,
+    Source,
+    filled,
+    lined_up,
+    of_norm,
+    of_part,
+    of_source,
+    source_of,
+    without,
+)  # fmt: skip
 from normc.ir.structural.statistics import FILLED
 from normc.ir.symbolic import as_bool, as_float, as_int
 
 MAX_EPS = 1e38  # one that overflows float32 would pass for a variance that has, and give NaN
-
-
-class _Source(NamedTuple):
-    """Where a norm's statistics come from, if not from all of `x` and nothing else."""
-
-    mask: Value | None = None
-    ranks: Ranks | None = None
-    given: Moments | None = None  # with the normalized axes kept
-
-
-_ALL = _Source()
 
 
 @checks_keywords
@@ -50,7 +50,7 @@ def normalize(
     in for `x`'s own.
     """
     over = _axes(_data(x, "normalize"), axes, "normalize")
-    source = _source(x, over, "normalize", mask, process_group, moments)
+    source = source_of(x, over, "normalize", mask, process_group, moments)
     xhat, _ = _standardize(x, over, eps, source, as_bool(center, "normalize: center"))
     return _affine(x, xhat, None, None, over, source.mask, "normalize")
 
@@ -69,7 +69,7 @@ def layer_norm(
 ) -> Value:
     """Normalize over `axes`, then scale and shift by parameters that have the shape of `axes`."""
     over = _axes(_data(x, "layer_norm"), axes, "layer_norm")
-    source = _source(x, over, "layer_norm", mask, process_group, moments)
+    source = source_of(x, over, "layer_norm", mask, process_group, moments)
     xhat, _ = _standardize(x, over, eps, source)
     return _affine(x, xhat, weight, bias, over, source.mask, "layer_norm")
 
@@ -87,7 +87,7 @@ def rms_norm(
 ) -> Value:
     """Divide by the root mean square over `axes`, then scale."""
     over = _axes(_data(x, "rms_norm"), axes, "rms_norm")
-    source = _source(x, over, "rms_norm", mask, process_group, moments)
+    source = source_of(x, over, "rms_norm", mask, process_group, moments)
     xhat, _ = _standardize(x, over, eps, source, center=False)
     return _affine(x, xhat, weight, None, over, source.mask, "rms_norm")
 
@@ -104,7 +104,7 @@ def l2_norm(
 ) -> Value:
     """Divide by the Euclidean length over `axes`, or by `eps` if that is more, as `F.normalize`."""
     over = _axes(_data(x, "l2_norm"), axes, "l2_norm")
-    mask, ranks, given = _source(x, over, "l2_norm", mask, process_group, moments)
+    mask, ranks, given = source_of(x, over, "l2_norm", mask, process_group, moments)
     wide, least = x._retype(x._node.dtype.held), _eps(x, eps)
     with x._graph._builtin():
         wide = filled(wide, mask)
@@ -136,7 +136,7 @@ def group_norm(
     """Normalize each sample's groups of channels, then scale and shift each channel."""
     axis = _channel(_data(x, "group_norm"), channel_axis, "group_norm")
     grouped, over, by_group = _grouped(x, groups, axis, mask, "group_norm")
-    source = _source(grouped, over, "group_norm", by_group, process_group, moments)
+    source = source_of(grouped, over, "group_norm", by_group, process_group, moments)
     xhat = _standardize(grouped, over, eps, source)[0]._reshape(x._node.shape)
     return _affine(x, xhat, weight, bias, [axis], mask, "group_norm")
 
@@ -193,10 +193,10 @@ def moments(
 ) -> Moments:
     """The count, mean and variance over `axes`, which they do not keep, in full precision."""
     over = _axes(_data(x, "moments"), axes, "moments")
-    source = _source(x, over, "moments", mask, process_group, None)
+    source = source_of(x, over, "moments", mask, process_group, None)
     with x._graph._builtin():
-        found = _moments(x._retype(x._node.dtype.held), over, source)
-    return Moments(*(field._reshape(_without(x, over)) for field in found))
+        found = of_source(x._retype(x._node.dtype.held), over, source)
+    return Moments(*(field._reshape(without(x, over)) for field in found))
 
 
 @checks_keywords
@@ -259,7 +259,7 @@ def _tracked(
             "running_mean and running_var, or in training neither"
         )
     over = [i for i in range(x.ndim) if i != axis and not (per_sample and i == 0)]
-    source = _source(x, over, what, *keywords)
+    source = source_of(x, over, what, *keywords)
     if given and source.given:
         raise BadValue(f"{what}: got moments and running statistics, expected one or the other")
     states = [graph._operand(s, f"{what}: running statistics") for s in running if s is not None]
@@ -274,7 +274,7 @@ def _tracked(
             return _affine(x, xhat, weight, bias, [axis], source.mask, what)
 
     count = sizes.product(shape[i] for i in over)
-    if source is _ALL:
+    if source is ALL:
         message = f"{what}: got x of shape {show(shape)}, expected more than 1 value per channel"
         graph._require(count, range(1, 2), message + " when training")
     xhat, (counts, mean, var) = _standardize(x, over, eps, source)
@@ -313,59 +313,21 @@ def _unless_empty(new: Value, old: Value, seen: Dim) -> Value:
 def normalize_by_var(x: Value, axes: Axes, eps: Operand) -> Value:
     """`normalize`, with the statistics of `mean` and `var`, whose sums do not overflow."""
     over = _axes(_data(x, "normalize"), axes, "normalize")
-    return _standardize(x, over, eps, _ALL, builtin=False)[0]._retype(x._node.dtype)
-
-
-def _source(
-    x: Value, axes: Sequence[int], what: str, mask: object, process_group: object, given: object
-) -> _Source:
-    if mask is None and process_group is None and given is None:
-        return _ALL
-    source = _Source(lined_up(x, mask, what), ranks_of(process_group))
-    if given is None:
-        return source
-    if source.ranks:
-        raise BadValue(f"{what}: got moments and a process_group, expected one or the other")
-    kept, dtype = shapes.reduced(x._node.shape, axes), x._node.dtype.held
-    fields = checked(given, _without(x, axes), f"{what}: moments")
-    return source._replace(given=Moments(*(f._retype(dtype)._reshape(kept) for f in fields)))
-
-
-def _without(x: Value, axes: Sequence[int]) -> Shape:
-    return tuple(size for i, size in enumerate(x._node.shape) if i not in axes)
-
-
-def _moments(x: Value, axes: Sequence[int], source: _Source) -> Moments:
-    own = of_part(x, axes, source.mask)
-    return across(own, source.ranks) if source.ranks else own
-
-
-def _statistics(x: Value, axes: Sequence[int], source: _Source, center: bool) -> Moments:
-    """Without `center`, `var` is the mean square. `count` is None where x's shape gives it."""
-    if given := source.given:
-        return given if center else given._replace(var=given.var + given.mean**2)
-    if source is _ALL and center:
-        return Moments(None, x._reduce("mean", axes, "mean"), x._reduce("var", axes, "var"))
-    if source is _ALL:
-        return Moments(None, None, x._apply("square")._reduce("mean", axes, "ms"))
-    if center:
-        return _moments(x, axes, source)
-    count, squares, _ = _moments(filled(x, source.mask)._apply("square"), axes, source)
-    return Moments(count, None, squares)
+    return _standardize(x, over, eps, ALL, builtin=False)[0]._retype(x._node.dtype)
 
 
 def _standardize(
     x: Value,
     axes: Sequence[int],
     eps: Operand,
-    source: _Source,
+    source: Source,
     center: bool = True,
     builtin: bool = True,
 ) -> tuple[Value, Moments]:
     """The normalized value and its statistics, all in full precision."""
     x = x._retype(x._node.dtype.held)
     with x._graph._builtin(builtin):
-        count, mean, var = found = _statistics(x, axes, source, center)
+        count, mean, var = found = of_norm(x, axes, source, center)
     with x._graph._builtin():
         shift = _eps(x, eps)
         spread = var if count is None else where(count > 0, var, 1)  # eps may be 0

@@ -1,4 +1,4 @@
-"""The moments of some elements, and how those of several parts merge into the whole's."""
+"""Where a norm's statistics come from: all of its input, a mask, several ranks, or the caller."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from normc.ir.functions import graph_of, where
 from normc.ir.graph import Value
 from normc.ir.indexing import stack
 from normc.ir.program import Node
-from normc.ir.ranks import Ranks, gathered
+from normc.ir.ranks import Ranks, gathered, ranks_of
 from normc.ir.sizes import Shape, show
 
 
@@ -25,6 +25,17 @@ class Moments(NamedTuple):
     count: Any  # type: ignore[assignment]
     mean: Any
     var: Any
+
+
+class Source(NamedTuple):
+    """Where a norm's statistics come from, if not from all of `x` and nothing else."""
+
+    mask: Value | None = None
+    ranks: Ranks | None = None
+    given: Moments | None = None  # with the normalized axes kept
+
+
+ALL = Source()
 
 
 def lined_up(x: Value, mask: object, what: str) -> Value | None:
@@ -46,7 +57,7 @@ def filled(x: Value, mask: Value | None) -> Value:
     return x if mask is None else where(mask, x, 0)
 
 
-def counted(x: Value, axes: Sequence[int]) -> Value:
+def _counted(x: Value, axes: Sequence[int]) -> Value:
     """The number of elements in each of `x`'s rows, as their mean would be shaped."""
     shape = x._node.shape
     count = x._graph._operand(sizes.product(shape[i] for i in axes), "count")
@@ -57,7 +68,7 @@ def counted(x: Value, axes: Sequence[int]) -> Value:
 def of_part(x: Value, axes: Sequence[int], mask: Value | None) -> Moments:
     """The moments of `x` alone, with `axes` kept."""
     if mask is None or all(mask._node.shape[i] == 1 for i in axes):  # rows count whole, or not
-        count, x = filled(counted(x, axes), mask), filled(x, mask)
+        count, x = filled(_counted(x, axes), mask), filled(x, mask)
         return Moments(count, *(where(count > 0, x._reduce(op, axes), 0) for op in ("mean", "var")))
     args, over = (x._node, mask._broadcast(x._node.shape)._node), tuple(sorted(axes))
     shape = shapes.reduced(x._node.shape, over)
@@ -84,7 +95,47 @@ def across(own: Moments, ranks: Ranks) -> Moments:
     return merged(Moments(*(gathered(field, ranks) for field in own)))
 
 
-def checked(given: Any, shape: Shape | None, what: str) -> Moments:
+def source_of(
+    x: Value, axes: Sequence[int], what: str, mask: object, process_group: object, given: object
+) -> Source:
+    """Check a norm's keywords."""
+    if mask is None and process_group is None and given is None:
+        return ALL
+    source = Source(lined_up(x, mask, what), ranks_of(process_group))
+    if given is None:
+        return source
+    if source.ranks:
+        raise BadValue(f"{what}: got moments and a process_group, expected one or the other")
+    kept, dtype = shapes.reduced(x._node.shape, axes), x._node.dtype.held
+    fields = _checked(given, without(x, axes), f"{what}: moments")
+    return source._replace(given=Moments(*(f._retype(dtype)._reshape(kept) for f in fields)))
+
+
+def without(x: Value, axes: Sequence[int]) -> Shape:
+    """The shape of a user's moments."""
+    return tuple(size for i, size in enumerate(x._node.shape) if i not in axes)
+
+
+def of_source(x: Value, axes: Sequence[int], source: Source) -> Moments:
+    own = of_part(x, axes, source.mask)
+    return across(own, source.ranks) if source.ranks else own
+
+
+def of_norm(x: Value, axes: Sequence[int], source: Source, center: bool) -> Moments:
+    """Without `center`, `var` is the mean square. `count` is None where x's shape gives it."""
+    if given := source.given:
+        return given if center else given._replace(var=given.var + given.mean**2)
+    if source is ALL and center:
+        return Moments(None, x._reduce("mean", axes, "mean"), x._reduce("var", axes, "var"))
+    if source is ALL:
+        return Moments(None, None, x._apply("square")._reduce("mean", axes, "ms"))
+    if center:
+        return of_source(x, axes, source)
+    count, squares, _ = of_source(filled(x, source.mask)._apply("square"), axes, source)
+    return Moments(count, None, squares)
+
+
+def _checked(given: Any, shape: Shape | None, what: str) -> Moments:
     """A user's moments. With a `shape`, they must have it."""
     if not isinstance(given, tuple | list) or len(given) != len(Moments._fields):
         raise BadType(f"{what}: got {type(given).__name__}, expected (count, mean, var)")
@@ -104,7 +155,7 @@ def merge_moments(*parts: Moments) -> Moments:
     """The moments of several parts of an array together, from those of each."""
     if not parts:
         raise BadValue("merge_moments: got no moments, expected one part's or more")
-    shape = checked(parts[0], None, "merge_moments").mean._node.shape
-    fields = zip(*(checked(part, shape, "merge_moments") for part in parts), strict=True)
+    shape = _checked(parts[0], None, "merge_moments").mean._node.shape
+    fields = zip(*(_checked(part, shape, "merge_moments") for part in parts), strict=True)
     with graph_of("merge_moments", *parts[0])._builtin():
         return merged(Moments(*(stack(list(field), -1) for field in fields)))

@@ -16,10 +16,9 @@ from normc.ir.graph import Graph, Value, reopen
 from normc.ir.indexing import concatenate
 from normc.ir.program import Node, Output, Program, live
 from normc.ir.ranks import ALL_TO_ALL, Ranks
-from normc.ir.sizes import Dim
+from normc.ir.sizes import Dim, Shape
 from normc.ir.structural import REDUCTIONS
 from normc.ir.verify import verify
-from normc.ir.views import underlying
 from normc.passes.autodiff import unused_name
 
 
@@ -41,79 +40,89 @@ class Stages(NamedTuple):
 
 
 def staged(program: Program) -> Stages:
-    program = _without_rules(program)
-    rounds, ready = _rounds(program)
-    last = len(rounds)
-    # A layout is chosen from what an output depends on, which is the same in any stage.
-    owners = [ready[output.node] for output in program.outputs]
-    stages: list[Stage] = []
-    arrays: list[Node] = []  # a node for each output so far, as a later stage would declare it
-    held: dict[Node, tuple[int, Dim | None]] = {}  # in which, and where in it if that is a message
-    places: dict[int, int] = {}
-    for number, crossing in enumerate([*rounds, []]):
-        own = [i for i, owner in enumerate(owners) if owner == number]
-        results = [program.outputs[i].node for i in own]
-        updates = program.updates if number == last else ()
-        later = [o.node for o, owner in zip(program.outputs, owners, strict=True) if owner > number]
-        later += [node.args[0] for rest in rounds[number + 1 :] for node in rest]
-        later += [new for _, new in program.updates if number < last]
-        kept = {
-            underlying(program.outputs[i].node): len(arrays) + k
-            for k, i in enumerate(own)
-            if program.outputs[i].rows is None and underlying(results[k]) is results[k]
-        }
-        sent = [node.args[0] for node in crossing]
-        now = live(program.nodes, [*results, *sent, *(new for _, new in updates)], held)
-        reductions = {n for n in now if n.op in REDUCTIONS and n not in held and n not in kept}
-        stops = {*held, *kept, *reductions, *crossing}
-        carried = [node for node in live(program.nodes, later, stops) if node in reductions]
+    return _Stager(_without_rules(program)).run()
 
+
+class _Stager:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.rounds, self.ready = _rounds(program)
+        self.arrays: list[Node] = []  # each output so far, as a later stage would declare it
+        # The array that holds a node's value, and where in a row of it if that is a message.
+        self.held: dict[Node, tuple[int, Dim | None]] = {}
+        self.places: dict[int, int] = {}  # the array of each of the program's outputs
+
+    def run(self) -> Stages:
+        stages = [self.stage(number) for number in range(len(self.rounds) + 1)]
+        return Stages(stages, tuple(self.places[i] for i in range(len(self.places))))
+
+    def sent(self, number: int) -> list[Node]:
+        return [node.args[0] for crossing in self.rounds[number : number + 1] for node in crossing]
+
+    def roots(self, number: int) -> list[Node]:
+        """What a stage works out. Only the last writes to inputs, which each of them may read."""
+        program = self.program
+        written = [new for _, new in program.updates if number == len(self.rounds)]
+        outputs = [out.node for out in program.outputs if self.ready[out.node] == number]
+        return [*outputs, *self.sent(number), *written]
+
+    def stage(self, number: int) -> Stage:
+        program, is_last = self.program, number == len(self.rounds)
         graph = reopen(replace(program, nodes=()), program.name)
+        new, reads = self.copied(graph, live(program.nodes, self.roots(number), self.held))
+        outputs: list[Output] = []
+
+        def add(output: Output, shape: Shape, name: str) -> int:
+            outputs.append(output)
+            self.arrays.append(Node("input", (), shape, output.node.dtype, name=name or "kept"))
+            return len(self.arrays) - 1
+
+        for i, output in enumerate(program.outputs):
+            if self.ready[node := output.node] == number:
+                self.places[i] = add(replace(output, node=new[node]), node.shape, output.name)
+                if node.args and output.rows is None:
+                    self.held[node] = self.places[i], None
+        ranks = None
+        if not is_last:
+            crossing = self.rounds[number]
+            reductions = {node for node in new if node.op in REDUCTIONS} - {*self.held}
+            later = [node for k in range(number, len(self.rounds)) for node in self.roots(k + 1)]
+            for node in live(program.nodes, later, {*self.held, *reductions, *crossing}):
+                if node in reductions:
+                    unrounded = Value(graph, new[node])._retype(node.dtype.held)._node
+                    self.held[node] = add(Output(unrounded), node.shape, node.name), None
+            ranks = Ranks(*crossing[0].attr, crossing[0].shape[-1])  # type: ignore[call-arg]
+            message, starts = _packed(graph, [new[node] for node in self.sent(number)], ranks)
+            dense = Output(message, tuple(range(len(message.shape))), "message")
+            place = add(dense, (ranks.size, message.shape[-1]), "gathered")
+            self.held |= {node: (place, at) for node, at in zip(crossing, starts, strict=True)}
+
+        updates = tuple((state, new[value]) for state, value in program.updates if is_last)
+        nodes = live(graph._nodes, [*(out.node for out in outputs), *(v for _, v in updates)])
+        inputs = tuple(graph._inputs.values())
+        part = replace(program, inputs=inputs, nodes=nodes, outputs=tuple(outputs), updates=updates)
+        verify(part)
+        return Stage(part, reads, ranks)
+
+    def copied(
+        self, graph: Graph, nodes: Sequence[Node]
+    ) -> tuple[dict[Node, Node], tuple[int, ...]]:
+        """Each node's form in `graph`, and the arrays that it has come to take as inputs."""
         declared: dict[int, Value] = {}
-        new: dict[Node, Node] = {}
-        for node in now:
-            if node in held:
-                place, start = held[node]
+        new = {node: node for node in self.program.inputs}
+        for node in nodes:
+            if node in self.held:
+                place, start = self.held[node]
                 if place not in declared:
-                    name = unused_name(arrays[place].name, graph._inputs)
-                    declared[place] = graph._declare(replace(arrays[place], name=name))
-                found = (
-                    declared[place] if start is None else _unpacked(declared[place], start, node)
-                )
+                    name = unused_name(self.arrays[place].name, graph._inputs)
+                    declared[place] = graph._declare(replace(self.arrays[place], name=name))
+                array = declared[place]
+                found = array if start is None else _unpacked(array, start, node)
                 new[node] = found._retype(node.dtype)._node
-            elif node in program.inputs:
-                new[node] = node
-            else:
+            elif node not in new:
                 args = tuple(new[arg] for arg in node.args)
                 new[node] = graph._add(replace(node, args=args))._node
-
-        outputs = [replace(program.outputs[i], node=new[program.outputs[i].node]) for i in own]
-        places |= {i: len(arrays) + k for k, i in enumerate(own)}
-        held |= {node: (place, None) for node, place in kept.items() if node.args}
-        for node in carried:
-            held[node] = len(arrays) + len(outputs), None
-            unrounded = Value(graph, new[node])._retype(node.dtype.held)._node
-            outputs.append(Output(unrounded, tuple(range(len(node.shape))), node.name))
-        arrays += [_array(out.node, out.node.shape, out.name or "kept") for out in outputs]
-        ranks = None
-        if crossing:
-            ranks = Ranks(crossing[0].attr[0], int(crossing[0].shape[-1]))  # type: ignore[arg-type]
-            message, starts = _packed(graph, [new[node] for node in sent], ranks)
-            held |= {node: (len(arrays), at) for node, at in zip(crossing, starts, strict=True)}
-            outputs.append(Output(message, tuple(range(len(message.shape))), "message"))
-            arrays.append(_array(message, (ranks.size, message.shape[-1]), "gathered"))
-        updates = tuple((state, new[value]) for state, value in updates)
-        roots = [*(output.node for output in outputs), *(value for _, value in updates)]
-        part = replace(
-            program,
-            inputs=tuple(graph._inputs.values()),
-            nodes=live(graph._nodes, roots),
-            outputs=tuple(outputs),
-            updates=updates,
-        )
-        verify(part)
-        stages.append(Stage(part, tuple(declared), ranks))
-    return Stages(stages, tuple(places[i] for i in range(len(owners))))
+        return new, tuple(declared)
 
 
 def _without_rules(program: Program) -> Program:
@@ -146,10 +155,6 @@ def _rounds(program: Program) -> tuple[list[list[Node]], dict[Node, int]]:
             number += 1
         ready[node] = number
     return rounds, ready
-
-
-def _array(like: Node, shape: sizes.Shape, name: str) -> Node:
-    return Node("input", (), shape, like.dtype, name=name)
 
 
 def _packed(graph: Graph, sent: Sequence[Node], ranks: Ranks) -> tuple[Node, list[Dim]]:

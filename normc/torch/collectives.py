@@ -31,8 +31,7 @@ def run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
 
 def exchanged(message: Tensor, ranks: Ranks) -> Tensor:
     """A row from each rank. `message` has one for each, or is the one for them all."""
-    # The module's own functions wrap these operators' results, which costs time and gains nothing.
-    functional = private.functional_collectives.torch.ops._c10d_functional
+    functional = private.collective_operators
     if message.ndim == 1:
         pending = functional.all_gather_into_tensor(message.unsqueeze(0), ranks.size, ranks.name)
     else:

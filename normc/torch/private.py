@@ -52,7 +52,9 @@ PATHS = {
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
     "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     "pytree": "torch.utils._pytree",
+    # Collectives. Importing that module gives the operators their rules for fake tensors.
     "functional_collectives": "torch.distributed._functional_collectives",
+    "collective_operators": "torch.distributed._functional_collectives:torch.ops._c10d_functional",
     # Dynamo's graphs
     "OpOverload": "torch._ops:OpOverload",
     "schemas_of": "torch._C:_jit_get_schemas_for_operator",
