@@ -81,7 +81,7 @@ def git_url(source: Path) -> str:
     author = ("-c", "user.name=normc", "-c", "user.email=normc@example.invalid")
     for words in (("init",), ("add", *FOLDERS, *FILES), (*author, "commit", "-m", "All")):
         run("git", *words, cwd=source)
-    return f"normc @ git+{source.as_uri()}"
+    return f"git+{source.as_uri()}"
 
 
 def beside_torch(wheel: Path, home: Path, version: str) -> None:

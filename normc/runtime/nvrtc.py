@@ -88,7 +88,7 @@ def _architecture(chip: str) -> str:
     if (first := f"{plain[:-1]}0") not in chips:
         raise BadValue(
             f"the target is {chip!r}; expected a chip that NVRTC {version()} can build for: "
-            f'{", ".join(chips)}. A newer chip needs: pip install --upgrade "cuda-toolkit[nvrtc]"'
+            f"{', '.join(chips)}. A newer chip needs: pip install --upgrade nvidia-cuda-nvrtc"
         )
     # The suffix f allows the instructions that the whole family has.
     return f"{first}f" if chip != plain and nvrtc_library.version() >= _HAS_FAMILIES else first

@@ -10,6 +10,7 @@ import normc as nc
 from normc.aot import manifest
 from normc.errors import BackendError, BadValue
 from normc.ir.dtypes import BFLOAT16
+from normc.runtime import nvrtc
 from tests.aot.c_launcher import STRICT, Launcher, described, gcc
 from tests.aot.test_export import chip_of, export, no_nvrtc, place  # noqa: F401
 from tests.cases.test_quantization import after_norm, check_after_norm
@@ -43,6 +44,8 @@ def layout(request):
 
 @pytest.fixture(scope="module")
 def folder(layout, tmp_path_factory):
+    if "sm_100" not in nvrtc._chips():
+        pytest.skip(f"NVRTC {nvrtc.version()} is older than Blackwell")
     return export(graph(layout), tmp_path_factory.mktemp("export") / "q", targets=[*CHIPS.values()])
 
 

@@ -93,7 +93,8 @@ import sys, normc as nc
 g = nc.Graph()
 g.output(nc.rms_norm(g.input("x", (4, 64), "float32")))
 (kernel,) = nc.compile(g, target="sm_90").kernels
-print(kernel.registers, nc.cache_info().compiles, *{"cuda", "jinja2", "networkx"} & {*sys.modules})
+slow = {"cuda.bindings", "cuda.pathfinder", "jinja2", "networkx"}
+print(kernel.registers, nc.cache_info().compiles, *slow & {*sys.modules})
 """
     outputs = [process.communicate()[0].split() for process in [start(code) for _ in range(8)]]
     (registers,) = {output[0] for output in outputs}

@@ -41,7 +41,8 @@ def test_default_plans_fit_the_chip_and_do_not_spill(name, kind):
         assert device.capability >= 90 or not step.dependent_launch
 
 
-WITHOUT_CLUSTERS = [n for n in PLANS if "cluster" not in n and n != "persistent"]
+# The others need clusters, or more shared memory.
+ON_A_T4 = [name for name in PLANS if "cluster" not in name and "persistent" not in name]
 
 
 @pytest.mark.parametrize("name", ["shared", "gang", "persistent column"])
@@ -52,7 +53,7 @@ def test_copies_to_shared_memory_and_gangs_build_for_a_t4(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", WITHOUT_CLUSTERS)
+@pytest.mark.parametrize("name", ON_A_T4)
 def test_each_kind_of_kernel_runs_with_a_t4s_instructions(name, monkeypatch):
     imitate("sm_75", monkeypatch)
     check(PLANS[name], "cuda", "cuda")
