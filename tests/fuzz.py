@@ -18,12 +18,12 @@ from tests.random_graphs import MODES, random_schedule
 CASE_SECONDS = 300  # past this a case counts as hung
 
 
-def _family(seed):
+def _drawn_by(seed):
     return random_graphs if seed < random_quantized.QUANTIZING else random_quantized
 
 
 def _check(seed, options):
-    run = partial(_family(seed).check, seed, options.target, options.scale, options.mode)
+    run = partial(_drawn_by(seed).check, seed, options.target, options.scale, options.mode)
     try:
         run(schedule=random_schedule(seed) if options.schedules else None)
     except ValueError as error:
@@ -85,7 +85,7 @@ def _work(seeds, options, deadline):
         worker = worker if worker.process.is_alive() else _Worker(options)
         error = errors[seed] = worker.check(seed)
         if error:
-            case = _family(seed).Case(seed, options.scale, options.mode)
+            case = _drawn_by(seed).Case(seed, options.scale, options.mode)
             print(f"=== seed {seed}\n{case}\n{error}", flush=True)
             if options.target == "cuda" and "AssertionError" not in error:
                 worker.stop()  # a GPU fault spoils the rest of its process
