@@ -5,9 +5,12 @@ The structures are the leading fields of those in `xla/ffi/api/c_api.h`, which j
 
 from __future__ import annotations
 
+import atexit
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Generator, Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -23,6 +26,7 @@ Launcher = Callable[[list[int], int], None]
 LAUNCHERS: dict[int, Mapping[int, Launcher]] = {}
 """By a custom call's `key`, and then by device. They stay, since an executable may."""
 
+_APIS: dict[bool, Any] = {}  # the GPU's plugin has a copy of XLA of its own
 _VERSION = (0, 3)
 _METADATA = 1  # the type of the extension by which XLA asks about a handler
 _COMMAND_BUFFER_COMPATIBLE = 1  # XLA may capture the launches in a CUDA graph
@@ -110,27 +114,62 @@ def _execute(frame: Any, on_gpu: bool) -> None:
     lists = (frame.operands, frame.results)
     pointers = [buffer[0].data for each in lists for buffer in each.items[: each.size]]
     if on_gpu:
-        api = frame.api[0]
+        api = _APIS[on_gpu]
         stream = _ask(api.get_stream, _Stream, frame) or LEGACY_STREAM
         launchers[_ask(api.get_device, _Device, frame)](pointers, stream)
     else:
         launchers[HOST](pointers, 0)
 
 
-def _handler(on_gpu: bool) -> Any:
-    def handle(address: int) -> int | None:
-        frame = _Frame.from_address(address)
+def _serve(on_gpu: bool) -> Generator[int | None, int, None]:
+    """Is sent each call frame's address, and yields None or an error's."""
+    result = None
+    while True:
         try:
-            _execute(frame, on_gpu)
-        except BaseException as error:  # ctypes would only print it
+            while True:
+                frame, result = _Frame.from_address((yield result)), None
+                if on_gpu not in _APIS:
+                    _APIS[on_gpu] = frame.api[0]
+                _execute(frame, on_gpu)
+        except GeneratorExit:
+            return
+        except BaseException as error:
             message = f"normc: {str(error) or type(error).__name__}".encode(errors="replace")
             created = _Error(ctypes.sizeof(_Error), None, message, _UNKNOWN_ERROR)
-            return frame.api[0].create_error(ctypes.byref(created))
-        return None
-
-    return ctypes.CFUNCTYPE(c_void_p, c_void_p)(handle)
+            result = _APIS[on_gpu].create_error(ctypes.byref(created))
 
 
-_HANDLERS = {"cpu": _handler(False), "CUDA": _handler(True)}
+class _Handler(threading.local):
+    """Calling it resumes this thread's `_serve`, with no Python function in between.
+
+    A Ctrl-C is raised as soon as any Python code runs, which in a function is before its `try`.
+    When an exception escapes, ctypes gives XLA an undefined result, and XLA crashes.
+    """
+
+    __call__ = property(attrgetter("send"))
+
+    def __init__(self, on_gpu: bool) -> None:
+        next(server := _serve(on_gpu))
+        self.send = server.send
+
+
+@atexit.register
+def _finish() -> None:
+    """Wait for what XLA has queued for the CPU, which would hang once Python has shut down.
+
+    XLA runs each device's own computations in order, and likewise those that span devices.
+    """
+    if any(HOST in launchers for launchers in LAUNCHERS.values()):
+        devices = jax.local_devices(backend="cpu")
+        spanning = jax.NamedSharding(jax.sharding.Mesh(devices, ("all",)), jax.P())
+        with jax.set_mesh(None):
+            for place in (*devices, spanning):
+                (-jax.device_put(numpy.float32(0), place)).block_until_ready()
+
+
+_HANDLERS = {
+    platform: ctypes.CFUNCTYPE(c_void_p, c_void_p)(_Handler(platform == "CUDA"))
+    for platform in ("cpu", "CUDA")
+}
 for _platform, _pointer in _HANDLERS.items():
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_pointer), platform=_platform)

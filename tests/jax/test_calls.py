@@ -1,6 +1,10 @@
 """What XLA's runtime does with a call, and what is refused."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +53,37 @@ def test_a_call_that_was_lowered_elsewhere_is_an_error(monkeypatch):
     monkeypatch.setattr(ffi, "LAUNCHERS", {})
     with pytest.raises(Exception, match="lowered in another process"):
         jax.block_until_ready(step(*rows()))
+
+
+SCRIPT = """
+import os, signal, threading, jax
+from tests.jax.pairs import add_rms, rows
+
+def layers(x, residual, weight):
+    return jax.lax.fori_loop(0, 5000, lambda _, state: add_rms(*state, weight), (x, residual))
+
+step, arguments = jax.jit(layers), rows()
+expected = step(*arguments)[0].tolist()
+"""
+INTERRUPTS = """
+for _ in range(8):
+    try:
+        threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT)).start()
+        while True:
+            assert step(*arguments)[0].tolist() == expected
+    except BaseException as error:
+        assert "KeyboardInterrupt" in repr(error), error
+"""
+
+
+@pytest.mark.parametrize("ending", [INTERRUPTS, "step(*arguments)"], ids=["ctrl-c", "unfinished"])
+def test_the_process_ends_well(platform, ending):
+    settings = {
+        "JAX_PLATFORMS": platform.replace("gpu", "cuda"),
+        "JAX_CPU_ENABLE_ASYNC_DISPATCH": str(ending != INTERRUPTS),
+    }
+    command, root = [sys.executable, "-c", SCRIPT + ending], Path(__file__).parents[2]
+    subprocess.run(command, env=os.environ | settings, cwd=root, check=True, timeout=120)
 
 
 def test_an_export_runs_but_has_no_gradient(platform, tmp_path):
