@@ -73,11 +73,9 @@ def _operand(node: Node, x: Any) -> Any:
             "JAX or NumPy"
         )
     _, dtype, _ = kind.describe(x, node.name)
-    if dtype != node.dtype.stored.name:
-        raise BadType(f"{node.name}: got dtype {dtype}, expected {node.dtype.stored}")
-    # A kernel takes whole arrays. Where a mesh's axes are explicit, XLA must be told so.
-    sharding = jax.typeof(x := jax.numpy.asarray(x)).sharding
-    return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+    if dtype not in (node.dtype.name, node.dtype.stored.name):
+        raise BadType(f"{node.name}: got dtype {dtype}, expected {node.dtype}")
+    return jax.numpy.asarray(x)
 
 
 def _varying_alike(arguments: Sequence[Any]) -> list[Any]:

@@ -102,6 +102,18 @@ def _transposed(
     ]
 
 
+def _call_transposed(grads: Sequence[Any], *operands: Any, **parameters: Any) -> list[Any]:
+    """For a forward derivative that `vmap` has turned into a plain call."""
+    linear = {i: x for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+
+    def call(given: dict[int, Any]) -> Any:
+        return CALL.bind(*(given.get(i, x) for i, x in enumerate(operands)), **parameters)
+
+    _, pull = jax.vjp(call, {i: ad.zeros_like_aval(x.aval) for i, x in linear.items()})
+    (found,) = pull([*map(ad.instantiate_zeros, grads)])
+    return [*map(found.get, range(len(operands)))]
+
+
 def _tangents(*operands: Any, step: Step, floats: Floats, types: Sequence[Any]) -> list[Any]:
     """Backward is linear in the gradients that it takes, and its own derivative is this one."""
     derivatives.check_linear(step.function.program, step.parts.needed)
@@ -137,6 +149,7 @@ def _tangents_mapped(operands: Sequence[Any], axes: Sequence[Any], **parameters:
 
 
 ad.primitive_jvps[CALL] = _jvp
+ad.primitive_transposes[CALL] = _call_transposed
 TANGENT.def_abstract_eval(lambda *operands, step, floats, types: types)
 TANGENT.def_impl(_tangents)
 mlir.register_lowering(TANGENT, mlir.lower_fun(_tangents))

@@ -16,7 +16,7 @@ from normc.compiler.targets import TARGETS
 from normc.compiler.variant import WORKSPACE_ALIGNMENT
 from normc.errors import BackendError, BadValue
 from normc.jax import ffi
-from normc.runtime.arrays import HOST, row_major
+from normc.runtime.arrays import HOST, numpy_dtype, row_major
 from normc.schedules.layouts import VECTOR_BYTES
 
 
@@ -33,7 +33,9 @@ def custom_call(function: Function, arguments: Sequence[Any], platform: str) -> 
     calls = {i: function.bind(problem._replace(ordinal=i)) for i in ordinals}
 
     pairs = zip(program.outputs, shapes[len(arrays) :], strict=True)
-    results = [jax.ShapeDtypeStruct(shape, out.node.dtype.numpy) for out, shape in pairs]
+    results = [
+        jax.ShapeDtypeStruct(shape, numpy_dtype(out.node.dtype.name)) for out, shape in pairs
+    ]
     if workspace := max(call.workspace for call in calls.values()):
         results.append(jax.ShapeDtypeStruct((workspace + WORKSPACE_ALIGNMENT,), "uint8"))
     # The same call has the same key in each process, so JAX's compilation cache serves it.

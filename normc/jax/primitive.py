@@ -13,9 +13,10 @@ from jax.interpreters import batching, mlir
 from normc.api.binding import bind_sizes
 from normc.api.function import Function
 from normc.compiler.problem import shape_of
-from normc.errors import BadType
+from normc.errors import BadType, BadValue
 from normc.jax.lowering import custom_call
 from normc.passes.batching import batched
+from normc.runtime.arrays import numpy_dtype
 
 Floats = tuple[str, ...]
 """The scalar arguments, as text: JAX's caches would take 0.0 for -0.0, and never find a NaN."""
@@ -53,6 +54,12 @@ def places(function: Function, chosen: Sequence[bool]) -> tuple[int, ...]:
 def _types(*arrays: Any, function: Function, floats: Floats) -> list[Any]:
     program = function.program
     values = bind_sizes(program, [x.shape for x in arrays])
+    for node, x in zip(program.arrays, arrays, strict=True):
+        if any(x.sharding.spec):
+            raise BadValue(
+                f"{node.name}: got an array that is sharded along a mesh's explicit axes, as "
+                f"{x.sharding.spec}: call {program.name} inside jax.shard_map"
+            )
     for node in program.buffers:
         if jax.dtypes.canonicalize_dtype(node.dtype.numpy) != node.dtype.numpy:
             raise BadType(
@@ -64,7 +71,7 @@ def _types(*arrays: Any, function: Function, floats: Floats) -> list[Any]:
     return [
         jax.core.ShapedArray(
             shape_of(output.node, values),
-            output.node.dtype.numpy,
+            numpy_dtype(output.node.dtype.name),
             sharding=like.sharding.update(spec=jax.P()),
             manual_axis_type=like.manual_axis_type,
         )

@@ -65,6 +65,14 @@ def test_forward_mode():
     assert_alike(lambda f: lambda *given: jax.jvp(f, given, tangents), *rows())
 
 
+def test_a_mapped_forward_derivative_can_be_transposed():
+    def transposed(f):
+        derivative = jax.vmap(jax.linearize(f, *rows())[1], (0, 0, None))
+        return lambda *given: jax.linear_transpose(derivative, *given)(given[:2])
+
+    assert_alike(transposed, *rows(2))
+
+
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
 def test_second_derivatives(outer, inner):
@@ -103,15 +111,18 @@ def test_shard_map_sums_the_gradient_of_a_shared_weight(platform, checked):
     assert_close(sharded(*rows()), plain_add_rms(*rows()))
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-def test_sharded_arrays_outside_shard_map(platform, kind):
-    types = (getattr(jax.sharding.AxisType, kind),)
-    mesh = jax.sharding.Mesh(jax.devices(platform)[:2], ("rows",), axis_types=types)
-    specs = (P("rows"), P("rows"), P())
-    given = jax.device_put(rows(), tuple(jax.NamedSharding(mesh, spec) for spec in specs))
-    with jax.set_mesh(mesh):
-        results = add_rms(*given), jax.jit(jax.grad(loss(add_rms), ALL))(*given)
-    assert_close(results, (plain_add_rms(*rows()), jax.grad(loss(plain_add_rms), ALL)(*rows())))
+def test_outside_shard_map_automatic_axes_are_gathered_and_explicit_ones_refused(platform):
+    def placed(kind):
+        mesh = jax.sharding.Mesh(jax.devices(platform)[:2], ("rows",), axis_types=(kind,))
+        specs = (P("rows"), P("rows"), P())
+        return jax.device_put(rows(), tuple(jax.NamedSharding(mesh, spec) for spec in specs))
+
+    given = placed(jax.sharding.AxisType.Auto)
+    assert_close(add_rms(*given), plain_add_rms(*rows()))
+    assert_alike(lambda f: jax.jit(jax.grad(loss(f), ALL)), *given)
+    if len(jax.devices(platform)) > 1:
+        with pytest.raises(nc.NormcError, match=r"x: .* call add_rms inside jax.shard_map"):
+            add_rms(*placed(jax.sharding.AxisType.Explicit))
 
 
 def test_a_compiled_graph_takes_floats_that_are_fixed_or_traced():
@@ -159,9 +170,11 @@ def test_a_custom_gradient_need_not_be_linear_but_for_forward_mode():
         jax.jvp(function, (x,), (x,))
 
 
-@pytest.mark.parametrize("layout", ["row_major", "column_major_padded"])
-def test_quantized_results_are_those_of_a_plain_call(layout):
-    function = nc.jit(lambda x: nc.quantize(nc.rms_norm(x), "fp8_block128", scale_layout=layout))
+@pytest.mark.parametrize(
+    ("format", "layout"), [("mxfp4", "row_major"), ("fp8_block128", "column_major_padded")]
+)
+def test_quantized_results_are_those_of_a_plain_call(format, layout):
+    function = nc.jit(lambda x: nc.quantize(nc.rms_norm(x), format, scale_layout=layout))
     x = normal(2, 6, 256, dtype="bfloat16")
     expected = [function(each) for each in x]
     assert_close(jax.jit(function)(x[0]), expected[0], 0)
