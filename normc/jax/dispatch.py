@@ -23,6 +23,8 @@ from normc.runtime.interop import JAX
 def call(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """The outputs of `function`."""
     program = function.program
+    if program.crosses_ranks:
+        raise BadType("process_group: got one with JAX's arrays, expected torch tensors")
     for state, _ in program.updates:
         raise BadValue(
             f"{state.name}: the function writes it, which JAX cannot follow: return the new value"
