@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from normc.api.function import Function
+from normc.errors import BadType
 from normc.ir.ranks import Ranks
 from normc.passes.stages import staged
 from normc.torch import private
@@ -20,6 +21,10 @@ def run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
         parts = [(function.part(stage.program), stage.reads, stage.ranks) for stage in stages]
         function.derived["stages"] = parts, outputs
     parts, outputs = function.derived["stages"]
+    if not any(isinstance(x, Tensor) for x in arguments):
+        raise BadType(
+            "process_group: got one with another library's arrays, expected torch tensors"
+        )
     arrays: list[Tensor] = []
     for part, reads, ranks in parts:
         if part.program.outputs or part.program.updates:

@@ -119,6 +119,14 @@ def _rank(what: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
     return rank
 
 
+def _is_ours(x: object, mask: object, process_group: object) -> bool:
+    if mask is None and process_group is None:
+        return False
+    if not isinstance(x, Tensor):
+        raise BadType(f"input: got {type(x).__name__}, expected a tensor")
+    return True
+
+
 def _ranks(process_group: Any) -> tuple[str, int] | None:
     """As plain values, which a graph of Dynamo's can hold."""
     ranks = ranks_of(process_group)
@@ -207,7 +215,7 @@ def layer_norm(
     """`torch.nn.functional.layer_norm`, then `activation`."""
     if isinstance(mask, Proxy):
         return _recorded(layer_norm, locals())
-    ours = mask is not None or process_group is not None
+    ours = _is_ours(input, mask, process_group)
     if activation is None and not ours and (limit := small.limit_for("layer", input, weight, bias)):
         y = small.layer_norm(limit, input, normalized_shape, weight, bias, eps)
         if y is not None:
@@ -241,7 +249,7 @@ def rms_norm(
     """`torch.nn.functional.rms_norm`, then `activation`."""
     if isinstance(mask, Proxy):
         return _recorded(rms_norm, locals())
-    ours = mask is not None or process_group is not None
+    ours = _is_ours(input, mask, process_group)
     if activation is None and not ours and (limit := small.limit_for("rms", input, weight, None)):
         y = small.rms_norm(limit, input, normalized_shape, weight, eps)
         if y is not None:
@@ -278,7 +286,7 @@ def group_norm(
     """`torch.nn.functional.group_norm`, then `activation`."""
     if isinstance(mask, Proxy):
         return _recorded(group_norm, locals())
-    ours = mask is not None or process_group is not None
+    ours = _is_ours(input, mask, process_group)
     if activation is None and not ours and (limit := small.limit_for("group", input, weight, bias)):
         y = small.group_norm(limit, input, num_groups, weight, bias, eps)
         if y is not None:
@@ -317,7 +325,7 @@ def instance_norm(
     """`torch.nn.functional.instance_norm`, then `activation`."""
     if isinstance(mask, Proxy):
         return _recorded(instance_norm, locals())
-    ours = mask is not None or process_group is not None
+    ours = _is_ours(input, mask, process_group)
     given = (input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
     if (
         activation is None
@@ -357,7 +365,7 @@ def batch_norm(
     """`torch.nn.functional.batch_norm`, then `activation`."""
     if isinstance(mask, Proxy):
         return _recorded(batch_norm, locals())
-    ours = mask is not None or process_group is not None
+    ours = _is_ours(input, mask, process_group)
     given = (input, running_mean, running_var, weight, bias, training, momentum, eps)
     if activation is None and not ours and (limit := small.limit_for("batch", input, weight, bias)):
         y = small.batch_norm(limit, *given)
@@ -392,7 +400,7 @@ def normalize(
     """`torch.nn.functional.normalize`, then `activation`. normc's kernels are for `p=2`."""
     if isinstance(mask, Proxy):
         return _recorded(normalize, locals())
-    ours = mask is not None or process_group is not None
+    ours = _is_ours(input, mask, process_group)
     if ours and (p != 2 or out is not None):
         raise BadValue("normalize: got a mask or a process_group, expected p=2 and no out with it")
     name, slope = parse_activation(activation)

@@ -114,7 +114,7 @@ def refuse_jit_trace(what: str) -> None:
     if is_jit_tracing():
         raise BadValue(
             f"{what}: got a call under torch.jit.trace, which cannot record a normc function; "
-            "use torch.compile, or the modules and functions of normc.torch"
+            "use torch.compile, or normc.torch's norms with no mask or process group"
         )
 
 

@@ -142,7 +142,14 @@ def sequence_parallel(line):
         return torch.layer_norm(x, (8,)).sin().to_local()
 
     assert_close(compiled(unwrapped)(by_features), unwrapped(by_features))
-    assert ["takes local tensors" in norm.reason for norm in nt.report()] == [True]
+    assert ["takes local tensors" in norm.reason for norm in nt.report(clear=True)] == [True]
+
+    def placed(x):
+        y = torch.layer_norm(x, (8,))
+        return y.redistribute(placements=[Shard(2)]).to_local(), y.full_tensor()
+
+    assert_close(compiled(placed)(by_features), placed(by_features))
+    assert [norm.reason for norm in nt.report()] == [None]
 
 
 def process(rank, folder):

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import normc as nc
 import normc.torch as nt
+from normc.ir.ranks import Ranks
 from normc.torch.dynamo import inductor
 from tests import support
 from tests.support import randn
@@ -273,3 +274,13 @@ def test_nccl_carries_the_statistics_under_inductor_and_in_a_cuda_graph(tmp_path
 def test_a_process_group_must_be_one():
     with pytest.raises(TypeError, match=r"process_group: got int, expected a torch\.distributed"):
         nt.group_norm(randn(2, 4, 3), 2, process_group=-100)  # what a rank outside a group gets
+
+
+def test_what_cannot_hold_a_collective_refuses_a_process_group():
+    function, x = nc.jit(lambda x: nc.rms_norm(x, process_group=Ranks("0", 2))), randn(2, 4)
+    with pytest.raises(TypeError, match="another library's arrays"):
+        function(x.numpy())
+    with pytest.raises(ValueError, match="out: got it with a process_group"):
+        function(x, out=torch.empty_like(x))
+    with pytest.raises(ValueError, match="compiled, explained or exported whole"):
+        function.compiled(x)

@@ -27,6 +27,7 @@ from normc.torch.modes import is_distributed
 
 MAX_MEMBERS = 128
 MAX_NORMS = 2
+_PLACING = ("full_tensor", "redistribute", "prim_redistribute")  # they take any placements
 EXCLUDED = "normc_excluded"  # in the `meta` of a norm that the user wants left
 _EFFECTS: weakref.WeakKeyDictionary[Node, bool] = weakref.WeakKeyDictionary()
 
@@ -127,7 +128,8 @@ def _is_unwrapped(node: Node) -> bool:
     pending, seen = list(node.users), set[Node]()
     while pending:
         user = pending.pop()
-        if user in seen or user.op == "output" or user.target == "full_tensor":
+        name = getattr(user.target, "__name__", user.target)
+        if user in seen or user.op == "output" or name in _PLACING:
             continue
         seen.add(user)
         values = private.pytree.tree_leaves(example(user))
