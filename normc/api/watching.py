@@ -18,6 +18,7 @@ from normc.api.constants import STATELESS_MODULES, is_constant
 
 MAX_CONDITIONS = 256
 ITEMS = "[]"  # among `Watch.names`, the contents of any container
+_PROCESS_GROUP = "torch.distributed.distributed_c10d.ProcessGroup"
 
 _UNWATCHABLE = {
     "LOAD_BUILD_CLASS", "LOAD_NAME", "STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL",
@@ -219,6 +220,10 @@ class _Watcher:
         elif cls is types.BuiltinMethodType and type(value.__self__) in (dict, list):
             self._require(f"{found.source}.__name__ == {value.__name__!r}")
             parts = [found.attribute("__self__")]
+        elif f"{cls.__module__}.{cls.__name__}" == _PROCESS_GROUP:  # which is not kept alive
+            group, parts = found.source, []
+            seen = self.constant((value.group_name, value.size(), value.rank()))
+            self._require(f"({group}.group_name, {group}.size(), {group}.rank()) == {seen}")
         elif cls in (list, tuple) and len(value) < MAX_CONDITIONS:
             self._require(f"len({found.source}) == {len(value)}")
             parts = [found.item(i) for i in range(len(value))]

@@ -21,12 +21,13 @@ class Ranks(NamedTuple):
 def ranks_of(process_group: Any) -> Ranks | None:
     if process_group is None or isinstance(process_group, Ranks):
         return process_group
-    if not hasattr(process_group, "group_name"):
+    try:
+        return Ranks(process_group.group_name, process_group.size())
+    except AttributeError:
         raise BadType(
             f"process_group: got {type(process_group).__name__}, expected a "
             "torch.distributed.ProcessGroup that this rank is in"
-        )
-    return Ranks(process_group.group_name, process_group.size())
+        ) from None
 
 
 def gathered(value: Traced, ranks: Ranks) -> Traced:

@@ -142,7 +142,7 @@ def sequence_parallel(line):
         return torch.layer_norm(x, (8,)).sin().to_local()
 
     assert_close(compiled(unwrapped)(by_features), unwrapped(by_features))
-    assert ["takes local tensors" in norm.reason for norm in nt.report(clear=True)] == [True]
+    assert ["may rely on the gather" in norm.reason for norm in nt.report(clear=True)] == [True]
 
     def placed(x):
         y = torch.layer_norm(x, (8,))

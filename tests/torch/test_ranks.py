@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import normc as nc
 import normc.torch as nt
+from normc.api import tracing
 from normc.ir.ranks import Ranks
 from normc.torch.dynamo import inductor
 from tests import support
@@ -124,6 +126,21 @@ def bytes_sent(device):
     assert_close((y, h), tuple(own(t, sizes) for t in function(x, x, weight)))
 
 
+def two_groups(device):
+    """A jit function is traced once for each group that it is given."""
+    function = nc.jit(lambda x, group: nc.normalize(x, 2, process_group=group))
+    count, x = distributed.get_world_size(), operands(device)[0].detach()
+    alone = [distributed.new_group([rank]) for rank in range(count)][distributed.get_rank()]
+    part = own(x, sizes := [9 - 2 * (count - 1), *[2] * (count - 1)])
+    with mock.patch.object(tracing, "trace", wraps=tracing.trace) as traced:
+        for _ in range(2):
+            assert_close(function(part, alone), support.normalize(part, 2))
+            assert_close(
+                function(part, distributed.group.WORLD), own(support.normalize(x, 2), sizes)
+            )
+    assert traced.call_count == 2
+
+
 def compiled(device):
     for backend in ("aot_eager", "normc"):
         torch._dynamo.reset()
@@ -172,6 +189,10 @@ def replicated(module, mesh):
     return module
 
 
+def activated(norm):
+    return lambda x: F.silu(norm(x))
+
+
 def dtensors(device):
     count = distributed.get_world_size()
     line = DeviceMesh.from_group(distributed.group.WORLD, device.type)
@@ -193,13 +214,13 @@ def dtensors(device):
         norm = randomized(norm.to(device, torch.float64))
         check_dtensor(replicated(norm, line), x, line, [Shard(axis)], plain=norm)
 
-    torch._dynamo.reset()
-    nt.report(clear=True)
-    norm = randomized(nn.GroupNorm(2, 4).to(device, torch.float64))
-    shared = replicated(norm, line)
-    twin = torch.compile(lambda x: F.silu(shared(x)), backend="normc", fullgraph=True)
-    check_dtensor(twin, x, line, [Shard(3)], collectives=0, plain=lambda x: F.silu(norm(x)))
-    assert [norm.reason for norm in nt.report(clear=True)] == [None]
+    for norm in (nn.LayerNorm(8), nt.GroupNorm(2, 4)):
+        torch._dynamo.reset()
+        nt.report(clear=True)
+        norm = randomized(norm.to(device, torch.float64))
+        twin = torch.compile(activated(replicated(norm, line)), backend="normc", fullgraph=True)
+        check_dtensor(twin, x, line, [Shard(3)], collectives=0, plain=activated(norm))
+        assert [norm.reason for norm in nt.report(clear=True)] == [None]
 
     if count == 4:
         square = DeviceMesh(device.type, [[0, 1], [2, 3]])
@@ -224,7 +245,8 @@ def process(rank, count, folder, device):
         torch.cuda.init()
     join("gloo", rank, count, folder)
     inductor.compile_rest = lambda *args: torch._dynamo.lookup_backend("aot_eager")(*args[:2])
-    for part in (plain_tensors, large_mean, running_statistics, bytes_sent, compiled, dtensors):
+    plain = (plain_tensors, large_mean, running_statistics, bytes_sent, two_groups, compiled)
+    for part in (*plain, dtensors):
         part(device)
     distributed.destroy_process_group()
 

@@ -17,17 +17,18 @@ from torch.fx import Node
 
 from normc.ir.graph import finish
 from normc.ir.structural.statistics import normalized_axes
-from normc.torch import private
 from normc.torch.dynamo import nodes
 from normc.torch.dynamo.assignments import assignment
 from normc.torch.dynamo.nodes import elements, example, op_of
+from normc.torch.dynamo.rules import ELEMENTWISE
 from normc.torch.dynamo.translation import Translation, Unsupported, kind_of_norm
 from normc.torch.dynamo.views import is_bitcast, is_view, operands
 from normc.torch.modes import is_distributed
 
 MAX_MEMBERS = 128
 MAX_NORMS = 2
-_PLACING = ("full_tensor", "redistribute", "prim_redistribute")  # they take any placements
+_PLACING = ("full_tensor", "redistribute", "prim_redistribute")
+_PLACING_FOR_THEMSELVES = ("linear", "matmul", "sum", "mean")
 EXCLUDED = "normc_excluded"  # in the `meta` of a norm that the user wants left
 _EFFECTS: weakref.WeakKeyDictionary[Node, bool] = weakref.WeakKeyDictionary()
 
@@ -113,8 +114,8 @@ class Region:
         if [x.placements for x in tensors] != plan.inputs:
             raise Unsupported("a rank would need another's shards")
         for node, placements in zip(self.outputs, plan.outputs, strict=True):
-            if example(node).placements != placements and _is_unwrapped(node):
-                raise Unsupported("the model takes local tensors that torch's norm would gather")
+            if example(node).placements != placements and (user := _relying_on_placement(node)):
+                raise Unsupported(f"{user} may rely on the gather that torch's norm makes")
 
     def extended(self, *more: Node) -> Region | None:
         try:
@@ -123,8 +124,8 @@ class Region:
             return None
 
 
-def _is_unwrapped(node: Node) -> bool:
-    """Whether the graph reads the local part of this DTensor, or of one that follows from it."""
+def _relying_on_placement(node: Node) -> Node | None:
+    """A later node that could fail, or mean something else, if this DTensor lay otherwise."""
     pending, seen = list(node.users), set[Node]()
     while pending:
         user = pending.pop()
@@ -132,11 +133,11 @@ def _is_unwrapped(node: Node) -> bool:
         if user in seen or user.op == "output" or name in _PLACING:
             continue
         seen.add(user)
-        values = private.pytree.tree_leaves(example(user))
-        if not values or not all(map(is_distributed, values)):
-            return True
+        known = op_of(user) in (*ELEMENTWISE, *_PLACING_FOR_THEMSELVES) or nodes.is_cast(user)
+        if nodes.is_in_place(user) or not (known or kind_of_norm(user)):
+            return user
         pending += user.users
-    return False
+    return None
 
 
 def _has_effects(node: Node) -> bool:
