@@ -97,7 +97,7 @@ def version() -> tuple[int, int] | None:
         status, number = driver.cuDriverGetVersion()
     except (ImportError, OSError, RuntimeError):
         return None
-    return None if status else (number // 1000, number % 1000 // 10)
+    return None if status or not number else (number // 1000, number % 1000 // 10)
 
 
 def dotted(numbers: tuple[int, int]) -> str:
