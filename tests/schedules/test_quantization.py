@@ -10,6 +10,7 @@ from normc.compiler.problem import from_hints
 from normc.ir.graph import finish
 from normc.ir.quantization import FORMATS
 from normc.ir.scale_layouts import NAMES
+from normc.runtime import nvrtc
 from normc.schedules.device import chip
 
 WIDTHS = (384, 1024, 2304, 2560, 3584, 4096, 5120, 7168, 8192, 12288, 16384)
@@ -71,6 +72,8 @@ def test_the_search_keeps_a_plan_that_reads_less(rows, width):
     ],
 )
 def test_blackwell_converts_in_hardware(chip, native):
+    if chip.removesuffix("a") not in nvrtc._chips():
+        pytest.skip(f"NVRTC {nvrtc.version()} is older than {chip}")
     (kernel,) = nc.compile(graph(4096, 4096, "mxfp4", "swizzled"), target=chip).kernels
     assert tuple(name for name in ("e2m1x2", "ue8m0x2") if name in kernel.ptx) == native
     assert kernel.spills == 0

@@ -101,10 +101,10 @@ __device__ __forceinline__ unsigned encode_e2m1(float x) {
 }
 
 //: e2m1_pair
-// Blackwell has the instruction, on a target with a suffix such as sm_100a.
+// Blackwell has the instruction, on a target with a suffix such as sm_100a. CUDA 12.8 has only the FEAT macros.
 __device__ __forceinline__ long long e2m1_pair(float low, float high) {
   low = low == low ? low : 1.5f, high = high == high ? high : 1.5f;  // the format has no NaN
-  #if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000
+  #if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000 || defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM120_ALL)
   unsigned pair;
   asm("{ .reg .b8 byte; cvt.rn.satfinite.e2m1x2.f32 byte, %1, %2; cvt.u32.u8 %0, byte; }" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
@@ -116,7 +116,7 @@ __device__ __forceinline__ long long e2m1_pair(float low, float high) {
 //: e8m0_above
 // The byte of the least power of two that is at least |x|. It saturates, and NaN is 255.
 __device__ __forceinline__ long long e8m0_above(float x) {
-  #if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000
+  #if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000 || defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM120_ALL)
   unsigned short pair;
   asm("cvt.rp.satfinite.ue8m0x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(fabs(x)));
   return pair & 0xff;
