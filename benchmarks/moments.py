@@ -184,7 +184,8 @@ def measure(row: Row, mode: str, compiled: bool, folder: str) -> str:
     if row.over == "ranks":
         _join(folder)
     torch.manual_seed(0)
-    torch._dynamo.reset()
+    if compiled:
+        torch.compiler.reset()
     count = max(ROTATED_BYTES // (2 * math.prod(row.shape)), FEWEST_SETS)
     sets, functions = [draw(row) for _ in range(count)], contenders(row, compiled)
     results = (step(functions[name], mode, sets[0])[:2] for name in ("normc", "eager"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, distributed
 
 from normc.api.function import Function
 from normc.errors import BadType
@@ -36,6 +36,8 @@ def run(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
 
 def exchanged(message: Tensor, ranks: Ranks) -> Tensor:
     """A row from each rank. `message` has one for each, or is the one for them all."""
+    if message.is_cuda and _is_gloo(ranks):  # its functional all-gather reads only host memory
+        return exchanged(message.cpu(), ranks).to(message.device)
     functional = private.collective_operators
     if message.ndim == 1:
         pending = functional.all_gather_into_tensor(message.unsqueeze(0), ranks.size, ranks.name)
@@ -44,3 +46,8 @@ def exchanged(message: Tensor, ranks: Ranks) -> Tensor:
         pending = functional.all_to_all_single(message, rows, rows, ranks.name)
     result: Tensor = functional.wait_tensor(pending)
     return result
+
+
+def _is_gloo(ranks: Ranks) -> bool:
+    backend = distributed.get_backend(private.process_group_named(ranks.name))
+    return backend == "gloo" or "cuda:gloo" in backend

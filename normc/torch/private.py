@@ -55,6 +55,7 @@ PATHS = {
     # Collectives. Importing that module gives the operators their rules for fake tensors.
     "functional_collectives": "torch.distributed._functional_collectives",
     "collective_operators": "torch.distributed._functional_collectives:torch.ops._c10d_functional",
+    "process_group_named": "torch.distributed.distributed_c10d:_resolve_process_group",
     # Dynamo's graphs
     "OpOverload": "torch._ops:OpOverload",
     "schemas_of": "torch._C:_jit_get_schemas_for_operator",

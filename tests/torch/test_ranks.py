@@ -85,6 +85,9 @@ def plain_tensors(device):
         check(norm, norm, device, second=name in ("group", "rms"))
     mask = randn(2, 1, 9, device=device) > -0.5
     check(NORMS["group"], NORMS["group"], device, mask=mask, second=True)
+    no_rows = torch.empty(0, 4, 3, device=device, requires_grad=True)
+    y = nt.group_norm(no_rows, 2, process_group=distributed.group.WORLD)
+    assert y.shape == torch.autograd.grad(y.sum(), no_rows)[0].shape == no_rows.shape
 
 
 def large_mean(device):
