@@ -6,12 +6,10 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import normc as nc
 
@@ -69,11 +67,10 @@ SMOKE = ((GROUP, (2, 4, 4, 64)), (RMS, (4, 64)))
 
 def input_sets(job: Job, shape: tuple[int, ...], count: int) -> list[Any]:
     """For each set, the arguments and the gradients of the results, in bfloat16."""
-    rng = np.random.default_rng(0)
+    keys = iter(range(5 * count))
 
     def normal(shape: tuple[int, ...]) -> Any:
-        values = rng.standard_normal(65521).astype(jnp.bfloat16)  # a prime, so that rows differ
-        return jax.device_put(np.resize(values, shape))
+        return jax.random.normal(jax.random.key(next(keys)), shape, "bfloat16")
 
     shapes = [shape if i < job.full_size else shape[-1:] for i in range(3)]
     sets = [[*map(normal, shapes)] for _ in range(count)]
@@ -81,16 +78,25 @@ def input_sets(job: Job, shape: tuple[int, ...], count: int) -> list[Any]:
     return [(given, jax.tree.map(lambda y: normal(y.shape), results)) for given in sets]
 
 
-def compiled(function: Callable[..., Any], trains: bool, sets: list[Any]) -> Any:
+def compiled(function: Callable[..., Any], sets: list[Any]) -> Any:
+    @jax.jit
     def step(arguments: Sequence[Any], gradients: Any) -> Any:
-        if not trains:
+        if gradients is None:
             return function(*arguments)
         results, pull = jax.vjp(function, *arguments)
-        # In a model other layers come between the two, so XLA cannot fuse one with the other.
-        results, pull, gradients = jax.lax.optimization_barrier((results, pull, gradients))
+        # As in a model, backward comes after forward, and XLA chooses what to keep for it.
+        results, gradients = jax.lax.optimization_barrier((results, gradients))
         return results, pull(gradients)
 
-    return jax.jit(lambda sets: [step(*each) for each in sets]).lower(sets).compile()
+    def in_turn(sets: list[Any]) -> list[Any]:
+        """The barriers keep XLA from merging the sets' kernels."""
+        results = [step(*sets[0])]
+        for each in sets[1:]:
+            results[-1], each = jax.lax.optimization_barrier((results[-1], each))
+            results.append(step(*each))
+        return results
+
+    return jax.jit(in_turn).lower(sets).compile()
 
 
 def microseconds(steps: Sequence[Any], sets: list[Any], calls: int) -> list[float]:
@@ -121,27 +127,26 @@ def _relative(a: Any, b: Any) -> Any:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.xla", description=__doc__)
     parser.add_argument("--smoke", action="store_true", help="on any device, with tiny arrays")
-    smoke = parser.parse_args(argv).smoke
+    parser.add_argument("--only", default="", help="the jobs whose names have this text")
+    smoke = (options := parser.parse_args(argv)).smoke
     if not smoke and jax.default_backend() != "gpu":
         parser.error("JAX found no GPU; --smoke runs on the CPU")
-
-    def prepare(job: Job, shape: tuple[int, ...]) -> tuple[list[Any], dict[str, list[Any]]]:
-        count = math.ceil(COLD_BYTES / (2 * job.full_size * math.prod(shape)))
-        sets = input_sets(job, shape, 1 if smoke else min(max(count, FEWEST_SETS), MOST_SETS))
-        pair, modes = (nc.jit(job.ours), job.theirs), {"forward": False, "training": True}
-        return sets, {mode: [compiled(f, modes[mode], sets) for f in pair] for mode in modes}
-
-    cases = SMOKE if smoke else CASES
-    with ThreadPoolExecutor() as pool:
-        prepared = list(pool.map(lambda case: prepare(*case), cases))
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}\n")
     print("| Job | Shape | Mode | normc, µs | XLA, µs | Speedup | Difference |")
     print("|---|---|---|--:|--:|--:|--:|")
-    for (job, shape), (sets, modes) in zip(cases, prepared, strict=True):
-        for mode, steps in modes.items():
-            ours, theirs = microseconds(steps, sets, 1 if smoke else CALLS)
+    for job, shape in SMOKE if smoke else CASES:
+        if options.only not in job.name:
+            continue
+        count = math.ceil(COLD_BYTES / (2 * job.full_size * math.prod(shape)))
+        sets = input_sets(job, shape, 2 if smoke else min(max(count, FEWEST_SETS), MOST_SETS))
+        for mode in ("forward", "training"):
+            given = sets if mode == "training" else [(arguments, None) for arguments, _ in sets]
+            steps = [compiled(f, given) for f in (nc.jit(job.ours), job.theirs)]
+            ours, theirs = microseconds(steps, given, 1 if smoke else CALLS)
             figures = f"{ours:.1f} | {theirs:.1f} | {theirs / ours:.2f}"
-            row = f"{job.name} | {list(shape)} | {mode} | {figures} | {difference(steps, sets):.1e}"
+            row = (
+                f"{job.name} | {list(shape)} | {mode} | {figures} | {difference(steps, given):.1e}"
+            )
             print(f"| {row} |", flush=True)
     return 0
 

@@ -58,13 +58,15 @@ class Loaded(Function):
 
     def derive(self, program: Program) -> NoReturn:
         raise BadValue(
-            f"got an array that requires grad, but the export {self._folder} has no backward: "
-            "call it under torch.no_grad() or on jax.lax.stop_gradient's results, and "
-            "export normc.vjp(graph) for the gradients"
+            f"got a tensor that requires grad, but the export {self._folder} has no backward: "
+            "call it under torch.no_grad(), and export normc.vjp(graph) for the gradients"
         )
 
     def transformed(self, transform: object, *how: object) -> None:
         return None  # no pass applies, since there is no graph
+
+    def retargeted(self, target: str) -> NoReturn:
+        raise BadValue(f"{self._folder} is an export, which runs only on a GPU")
 
     @property
     def identity(self) -> str:

@@ -21,7 +21,7 @@ from normc.ir.program import Program
 from normc.jax.primitive import CALL, Floats, bind, joined, places
 from normc.passes import derivatives
 from normc.passes.autodiff import varying
-from normc.passes.partition import Backward, partition
+from normc.passes.partition import Backward, Partition, partition
 
 TANGENT = Primitive("normc_tangent")
 TANGENT.multiple_results = True
@@ -31,9 +31,9 @@ class Step:
     """A function's forward for the gradients of the inputs `needed`, and its backwards."""
 
     def __init__(self, function: Function, needed: tuple[int, ...]) -> None:
-        _check_eps(function.program, needed)
-        self.function, self.parts = function, partition(function.program, needed)
-        self.forward = function.derive(self.parts.forward)
+        if not (found := function.transformed(_partitioned, needed)):
+            raise BadValue("an export has no backward: export normc.vjp(graph) for the gradients")
+        self.function, (self.forward, self.parts) = function, found
         self.moving = [i for i in self.parts.differentiable if i < len(function.program.outputs)]
         self._backwards: dict[tuple[int, ...], tuple[Function | None, Backward]] = {}
 
@@ -49,8 +49,8 @@ class Step:
         return repr(self.function)
 
 
-def _check_eps(program: Program, needed: Sequence[int]) -> None:
-    """A norm that was traced with a float for eps has a rule that passes it no gradient."""
+def _partitioned(program: Program, needed: Sequence[int]) -> tuple[Program, Partition]:
+    # A norm that was traced with a float for eps has a rule that passes it no gradient.
     wanted = varying(program, (program.inputs[i] for i in needed))
     roots = (node.args[1] for node in program.nodes if node.op == "normalize")
     if any(root.op == "inverse_std" and root.args[0].args[1] in wanted for root in roots):
@@ -58,6 +58,8 @@ def _check_eps(program: Program, needed: Sequence[int]) -> None:
             "eps: got a float that JAX differentiates, which has no gradient here: pass it through "
             "jax.lax.stop_gradient, or make it an array input with a dtype"
         )
+    parts = partition(program, needed)
+    return parts.forward, parts
 
 
 def _is_zero(tangent: object) -> bool:

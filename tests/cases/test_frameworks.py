@@ -104,7 +104,7 @@ def test_jax_arrays_come_back_in_order_with_jaxs_work(norm, shape, dtype, jax):
 
 def test_jax_running_statistics_are_refused(jax):
     x, mean, var = (jax.numpy.asarray(np.ones(s, np.float32)) for s in (SHAPE, SHAPE[1], SHAPE[1]))
-    with pytest.raises(nc.NormcError, match=r"mean|var"):
+    with pytest.raises(nc.NormcError, match="running statistics: got an immutable"):
         nc.jit(_tracked)(x, mean, var)
     assert np.asarray(mean).tolist() == [1] * SHAPE[1]
 

@@ -87,11 +87,14 @@ def test_the_process_ends_well(platform, ending):
 
 
 def test_an_export_runs_but_has_no_gradient(platform, tmp_path):
-    if platform == "cpu":
-        pytest.skip("exports are for GPUs")
-    loaded = nc.load(nc.export(add_rms.compiled(*rows()), tmp_path / "norm", targets=["cuda"]))
-    assert_close(jax.jit(loaded)(*rows()), plain_add_rms(*rows()))
-    assert_close(jax.vmap(loaded, (0, 0, None))(*rows(2)), plain_add_rms(*rows(2)))
+    targets = ["cuda" if platform == "gpu" else "sm_90"]
+    loaded = nc.load(nc.export(add_rms.compiled(*rows()), tmp_path / "norm", targets=targets))
+    if platform == "gpu":
+        assert_close(jax.jit(loaded)(*rows()), plain_add_rms(*rows()))
+        assert_close(jax.vmap(loaded, (0, 0, None))(*rows(2)), plain_add_rms(*rows(2)))
+    else:
+        with pytest.raises(nc.NormcError, match="an export, which runs only on a GPU"):
+            jax.jit(loaded)(*rows())
     with pytest.raises(nc.NormcError, match="has no backward"):
         jax.grad(loss(loaded))(*rows())
 
