@@ -78,7 +78,7 @@ def input_sets(job: Job, shape: tuple[int, ...], count: int) -> list[Any]:
     return [(given, jax.tree.map(lambda y: normal(y.shape), results)) for given in sets]
 
 
-def compiled(function: Callable[..., Any], sets: list[Any]) -> Any:
+def compiled(job: Job, function: Callable[..., Any], sets: list[Any]) -> Any:
     @jax.jit
     def step(arguments: Sequence[Any], gradients: Any) -> Any:
         if gradients is None:
@@ -86,7 +86,8 @@ def compiled(function: Callable[..., Any], sets: list[Any]) -> Any:
         results, pull = jax.vjp(function, *arguments)
         # As in a model, backward comes after forward, and XLA chooses what to keep for it.
         results, gradients = jax.lax.optimization_barrier((results, gradients))
-        return results, pull(gradients)
+        # x and a residual have one gradient, which would be copied to be returned twice.
+        return results, pull(gradients)[job.full_size - 1 :]
 
     def in_turn(sets: list[Any]) -> list[Any]:
         """The barriers keep XLA from merging the sets' kernels."""
@@ -141,7 +142,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sets = input_sets(job, shape, 2 if smoke else min(max(count, FEWEST_SETS), MOST_SETS))
         for mode in ("forward", "training"):
             given = sets if mode == "training" else [(arguments, None) for arguments, _ in sets]
-            steps = [compiled(f, given) for f in (nc.jit(job.ours), job.theirs)]
+            steps = [compiled(job, f, given) for f in (nc.jit(job.ours), job.theirs)]
             ours, theirs = microseconds(steps, given, 1 if smoke else CALLS)
             figures = f"{ours:.1f} | {theirs:.1f} | {theirs / ours:.2f}"
             row = (

@@ -98,10 +98,8 @@ def _ask(function: Any, question: Any, frame: Any) -> Any:
 
 
 def _execute(frame: Any, on_gpu: bool) -> None:
-    if (
-        frame.extension
-        and (extension := _Extension.from_address(frame.extension)).type == _METADATA
-    ):
+    extension = frame.extension and _Extension.from_address(frame.extension)
+    if extension and extension.type == _METADATA:
         metadata = _Metadata.from_address(extension.metadata)
         metadata.version = _Version(ctypes.sizeof(_Version), None, *_VERSION)
         metadata.traits = _COMMAND_BUFFER_COMPATIBLE if on_gpu else 0

@@ -53,7 +53,8 @@ def _partitioned(program: Program, needed: Sequence[int]) -> tuple[Program, Part
     # A norm that was traced with a float for eps has a rule that passes it no gradient.
     wanted = varying(program, (program.inputs[i] for i in needed))
     roots = (node.args[1] for node in program.nodes if node.op == "normalize")
-    if any(root.op == "inverse_std" and root.args[0].args[1] in wanted for root in roots):
+    sums = (root.args[0] for root in roots if root.op == "inverse_std")
+    if any(total.op == "add" and total.args[1] in wanted for total in sums):
         raise BadValue(
             "eps: got a float that JAX differentiates, which has no gradient here: pass it through "
             "jax.lax.stop_gradient, or make it an array input with a dtype"
