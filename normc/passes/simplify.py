@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from normc.ir import sizes
+from normc.ir.ops import OPS
 from normc.ir.sizes import Size
 from normc.ir.task_builder import BUILTIN
 from normc.passes.access import Axis, extent
@@ -45,7 +46,27 @@ def hoist(task: Task) -> Task:
             args = [apply("quotient", *args[0].args, attr=FINITE, name=args[0].name)]
         return rebuilt(term, args)
 
-    return _share_sums(task.rewrite(rule))
+    return _share_sums(task.rewrite(_select_once).rewrite(rule))
+
+
+def _select_once(term: Term, args: list[Term]) -> Term:
+    """What a norm selects by a condition need not select by it again, as a masked norm would."""
+    if not _is_builtin(term, "where"):
+        return rebuilt(term, args)
+    condition, yes, no = args
+
+    def is_apart(each: Term) -> bool:
+        return each.op not in OPS or each.axes != yes.axes
+
+    new: dict[Term, Term] = {}
+    for each in toposort([yes], stop=is_apart):
+        if is_apart(each):
+            new[each] = each
+        elif each.op == "where" and each.args[0] is condition and each.args[1].axes == yes.axes:
+            new[each] = new[each.args[1]]
+        else:
+            new[each] = rebuilt(each, [new[arg] for arg in each.args])
+    return rebuilt(term, [condition, new[yes], no])
 
 
 def _quotient(a: Term, b: Term, name: str) -> Term:

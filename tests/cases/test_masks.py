@@ -62,11 +62,14 @@ def test_a_padded_sample_gets_what_it_would_alone(name, last, target, device):
 
 
 @pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize("name", ["group", "batch"])
-def test_rows_that_blocks_share_count_only_true_elements(name, last, target, device):
+@pytest.mark.parametrize(
+    ("name", "sharing"),
+    [("group", "split"), ("batch", "split"), ("group", "cluster"), ("batch", "gang")],
+)
+def test_rows_that_blocks_share_count_only_true_elements(name, sharing, last, target, device):
     lengths = (9000, 70, 0)
     x, mask = padded(device, lengths)
-    schedule = nc.Schedule().split(3) if target in ("cuda", "emulator") else None
+    schedule = getattr(nc.Schedule(), sharing)(4) if target in ("cuda", "emulator") else None
     check(name, channels_last(x) if last else x, mask, lengths, target=target, schedule=schedule)
 
 

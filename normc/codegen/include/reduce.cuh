@@ -81,16 +81,13 @@ template <class T> __device__ __forceinline__ Moments<T> Shifted<T>::moments(int
 // As `Shifted`, for only the values that are wanted. The others may be anything.
 template <class T> struct Selected {
   Shifted<T> sums;
-  int count = 0;
+  T count = 0;
   __device__ void add(bool wanted, T x);
-  __device__ Moments<T> moments() const { return count ? sums.moments(count) : Moments<T>(); }
+  __device__ Moments<T> moments() const { return count > 0 ? sums.moments(int(count)) : Moments<T>(); }
 };
 template <class T> __device__ __forceinline__ void Selected<T>::add(bool wanted, T x) {
   if (count == 0) sums.pivot = x;
-  const T difference = wanted ? x - sums.pivot : 0;
-  sums.sum += difference;
-  sums.squares = fma(difference, difference, sums.squares);
-  count += wanted;
+  if (wanted) sums.add(x, false), count += 1;
 }
 
 //: map_words
