@@ -8,6 +8,7 @@ either way widens just the elements that it touches, and a cast that cannot must
 import itertools
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ EXACT = {
     "add", "sub", "mul", "neg", "abs", "square", "round", "floordiv", "where", "relu",
     "leaky_relu", "minimum", "maximum", "at_most", "at_least", "floor", "ceil", "sign", "relu6",
 }  # fmt: skip
-RELATIVE = {"div", "sqrt", "rsqrt", "inverse_std", "normalize"}
+RELATIVE = {"div", "sqrt", "rsqrt", "inverse_std", "normalize", "normalize_counted"}
 
 
 class Ball(NamedTuple):
@@ -81,9 +82,12 @@ def _evaluate(node, args, values):
     if op in ("eq", "ne"):
         equal = _equal(node, *args)
         return equal if op == "eq" else _ball(1 - equal.centre, equal.radius)
+    if op.startswith("masked_"):
+        return _masked(op.removeprefix("masked_"), *args, node.attr, ROUNDOFF[held])
     if op in REDUCTIONS:
         return _reduced(op, args[0], node.attr, ROUNDOFF[held])
-    if op == "normalize":
+    if op in ("normalize", "normalize_counted"):
+        args = args if op == "normalize" else args[:-1]
         ball = _through(lambda x, rstd, mean=0: (x - mean) * rstd, args)
     elif op in OPS:
         ball = _through(lambda *xs: OPS[op].numpy(np, *xs), args, OPS[op].conditions)
@@ -132,10 +136,18 @@ def _equal(node, a, b):
     return _ball(a.centre == b.centre, unsure.astype(float))
 
 
-def _reduced(op, x, axes, roundoff):
-    def over(op, array):
-        return STRUCTURAL[op].reduce(array, axes)
+def _masked(op, x, mask, axes, roundoff):
+    """The mask is an input, and so is exact."""
 
+    def over(op, array):
+        node = SimpleNamespace(attr=axes)
+        return STRUCTURAL[f"masked_{op}"].numpy(np, node, (), array, mask.centre)
+
+    return _ball(over(op, x.centre), 0) if op == "count" else _reduced(op, x, axes, roundoff, over)
+
+
+def _reduced(op, x, axes, roundoff, over=None):
+    over = over or (lambda op, array: STRUCTURAL[op].reduce(array, axes))
     centre = over(op, x.centre)
     if op == "max":
         low, high = over(op, x.centre - x.radius), over(op, x.centre + x.radius)

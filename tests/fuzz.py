@@ -1,6 +1,7 @@
 """Run many random cases and print those that fail: `python -m tests.fuzz --help`."""
 
 import argparse
+import itertools
 import multiprocessing
 import sys
 import time
@@ -104,9 +105,11 @@ def main(arguments=None):
     parser.add_argument(
         "--seeds",
         type=_seeds,
-        default=range(200),
-        help=f"A:B, or one seed. From {random_graphs.INDEXING} on, graphs also index, join, pad, "
-        f"write and drop out; from {random_quantized.QUANTIZING} on, they then quantize",
+        nargs="+",
+        default=[range(200)],
+        help=f"A:B, or one seed; several take turns. From {random_graphs.INDEXING} on, graphs also "
+        f"index, join, pad, write and drop out; from {random_graphs.MASKING} on, norms have masks; "
+        f"from {random_quantized.QUANTIZING} on, a forward pass ends by quantizing",
     )
     parser.add_argument("--chip", help="an older one, such as sm_75, for the GPU to imitate")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
@@ -118,7 +121,11 @@ def main(arguments=None):
     if options.chip and options.target != "cuda":
         parser.error("--chip needs --target cuda")
 
-    seeds, deadline = iter(options.seeds), time.monotonic() + options.seconds
+    turns = itertools.chain.from_iterable(itertools.zip_longest(*options.seeds))
+    seeds, deadline = (
+        iter([seed for seed in turns if seed is not None]),
+        time.monotonic() + options.seconds,
+    )
     with ThreadPoolExecutor(options.jobs) as pool:
         jobs = [pool.submit(_work, seeds, options, deadline) for _ in range(options.jobs)]
         errors = {seed: error for job in jobs for seed, error in job.result().items()}

@@ -22,6 +22,7 @@ QUANTIZED = ("float8_e4m3fn", "float8_e5m2", "int8")
 GUARD_BYTES = 256
 GUARD = 0xFF  # NaN in every float type, so that a stray read shows too
 INDEXING = 1_000_000  # seeds from here on also draw the ops that move elements, and writes
+MASKING = 1_500_000  # and from here on, masks
 ELEMENTS = 3000  # the most in a graph's main shape, at scale 1
 DIRECTIVES = {
     "template": ("row", "column"),
@@ -218,10 +219,11 @@ class Builder:
     def norm(self, x):
         rng, shape, axes = self.rng, x._node.shape, self.axes(x)
         eps = rng.choice((1e-5, 1e-3, 0.1)) if self.chance(0.93) else abs(self.scalar()) + 1e-3
+        usual = {"eps": eps, **self.mask(shape)}
         kinds = ["layer", "layer", "rms", "rms", "normalize", "by hand"]
         kind = rng.choice(kinds + ["group", "group", "instance", "batch", "batch"] * (x.ndim > 1))
         if kind == "normalize":
-            return nc.normalize(x, axes, eps=eps, center=self.chance(0.6))
+            return nc.normalize(x, axes, **usual, center=self.chance(0.6))
         if kind == "by hand":
             return self.norm_by_hand(x, axes, eps)
         if kind not in ("layer", "rms"):
@@ -231,13 +233,13 @@ class Builder:
             for odds in (0.8, 0 if kind == "rms" else 0.65)
         )
         if kind == "layer":
-            return nc.layer_norm(x, weight, bias, axes=axes, eps=eps)
+            return nc.layer_norm(x, weight, bias, axes=axes, **usual)
         if kind == "rms":
-            return nc.rms_norm(x, weight, axes=axes, eps=eps)
+            return nc.rms_norm(x, weight, axes=axes, **usual)
         (channel,) = axes
         if kind == "group":
             groups = rng.choice(_divisors(self.count(shape[channel])))
-            return nc.group_norm(x, groups, weight, bias, eps=eps, channel_axis=channel)
+            return nc.group_norm(x, groups, weight, bias, **usual, channel_axis=channel)
         over = [d for i, d in enumerate(shape) if i != channel and (i or kind == "batch")]
         options = {"training": self.count(*over) != 1 and self.chance(0.85)}
         if not options["training"] or self.chance(0.6):
@@ -245,10 +247,14 @@ class Builder:
             options["running_var"] = self.parameter([shape[channel]], "variance")
             options["momentum"] = rng.choice((0.1, 0.5))
         norm = nc.batch_norm if kind == "batch" else nc.instance_norm
-        y = norm(x, weight, bias, eps=eps, channel_axis=channel, **options)
+        y = norm(x, weight, bias, **usual, channel_axis=channel, **options)
         if options.get("momentum") == 0.5:  # read a statistic after its update
             y = y * options["running_var"].reshape(shape[channel], *[1] * (x.ndim - 1 - channel))
         return y
+
+    def mask(self, shape):
+        """The keyword that masks a norm, if it is to have one."""
+        return {}
 
     def norm_by_hand(self, x, axes, eps):
         h = x.astype("float32") if self.chance(0.5) and x.dtype != "float64" else x
@@ -370,6 +376,13 @@ class IndexingBuilder(Builder):
         return x + array if self.chance(0.4) else x
 
 
+class MaskingBuilder(IndexingBuilder):
+    def mask(self, shape):
+        if self.chance(0.35):
+            return {}
+        return {"mask": self.input([d if self.chance(0.7) else 1 for d in shape], "bool", "mask")}
+
+
 def _divisors(number):
     return [d for d in range(1, min(number, 64) + 1) if number % d == 0] or [1]
 
@@ -450,7 +463,8 @@ class Case:
         self.out = [self._buffer(o.node, written=True) for o in self.program.outputs if given]
 
     def build(self, seed, rng, scale):
-        return (Builder if seed < INDEXING else IndexingBuilder)(rng, scale)
+        kinds = (Builder, IndexingBuilder, MaskingBuilder)
+        return kinds[(seed >= INDEXING) + (seed >= MASKING)](rng, scale)
 
     def _order(self, rank):
         rng, axes = self._rng, list(range(rank))

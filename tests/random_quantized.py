@@ -46,7 +46,7 @@ def random_recipe(rng):
     return rng.choice(recipes)
 
 
-class Builder(random_graphs.IndexingBuilder):
+class Builder(random_graphs.MaskingBuilder):
     def main_shape(self, scale):
         *lead, width = super().main_shape(scale / 4)
         width = self.rng.choice((1, 1, 2, 5)) * BLOCK if self.chance(0.8) else width

@@ -8,10 +8,12 @@ from normc.ir.ops import BITWISE, OPS
 from normc.ir.program import LEAVES
 from normc.ir.structural import STRUCTURAL
 from tests import random_quantized
-from tests.random_graphs import INDEXING, Case, check
+from tests.random_graphs import INDEXING, MASKING, Case, check
+
+SEEDS = [*range(60), *range(INDEXING, INDEXING + 30), *range(MASKING, MASKING + 8)]
 
 
-@pytest.mark.parametrize("seed", [*range(60), *range(INDEXING, INDEXING + 30)])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_case_matches_the_interpreter(seed, target):
     try:
         check(seed, target)
@@ -40,15 +42,14 @@ def test_a_seed_always_draws_the_same_case():
 def test_random_graphs_use_every_kind_of_node():
     graphs = (
         Case(seed, scale=0.1, mode="vjp").graph
-        for seed in (*range(400), *range(INDEXING, INDEXING + 300))
+        for seed in (*range(400), *range(INDEXING, INDEXING + 300), *range(MASKING, MASKING + 20))
     )
     seen = {node.op for graph in graphs for node in finish(graph).nodes}
     # These are exact, so test_block_properties.py and test_encodings.py compare their bytes.
     exact = {*BITWISE, "bitcast", "crop", *(name for name, op in OPS.items() if op.encodes)}
     users = {"custom_gradient", "placeholder", *(name for name, op in OPS.items() if op.definition)}
-    # These have random cases of their own, with the tests of indices, masks and sharding.
-    apart = {"scatter", "all_to_all", "normalize_counted"}
-    apart |= {name for name in STRUCTURAL if name.startswith("masked_")}
+    # These have random cases of their own, with the tests of indices and of sharding.
+    apart = {"scatter", "all_to_all"}
     assert seen == {*OPS, *LEAVES, *STRUCTURAL} - exact - users - apart
 
 
