@@ -45,7 +45,7 @@ _ADVICE = {
     "SYSTEM_DRIVER_MISMATCH": "The driver and its kernel module differ: reboot, or reinstall it.",
     "INVALID_IMAGE": (
         "An export needs a driver for the CUDA version of the NVRTC that built it: "
-        "install NVIDIA driver 580 or later, or export it again on this machine."
+        "install NVIDIA driver 580 or later, or export it again with CUDA 12's NVRTC."
     ),
     "NO_BINARY_FOR_GPU": 'The kernel was built for another chip: use target="cuda".',
     "INVALID_HANDLE": "The current stream must belong to the arrays' GPU.",
