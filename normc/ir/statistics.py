@@ -92,6 +92,8 @@ def merged(parts: Moments) -> Moments:
 
 def across(own: Moments, ranks: Ranks) -> Moments:
     """The moments of every rank's part."""
+    # Some ranks know their count sooner than others, but all must send it with the mean.
+    own = own._replace(count=where(own.mean > 0, own.count, own.count))
     return merged(Moments(*(gathered(field, ranks) for field in own)))
 
 

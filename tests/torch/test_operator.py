@@ -103,7 +103,7 @@ def test_a_bad_program_is_refused_by_its_cause():
     next(node for node in fields["program"]["nodes"] if node[0] == "scalar")[4] = "1; exit()"
     with_code = base64.b64encode(zlib.compress(json.dumps(fields).encode())).decode()
     for text, message in (
-        (f"{name}:3:{data}", "upgrade normc"),
+        (f"{name}:4:{data}", "upgrade normc"),
         ("", "version ''"),
         (f"{name}:{version}:{data[:40]}", "damaged"),
         (f"{name}:{version}:{with_code}", "damaged"),

@@ -80,11 +80,19 @@ def check(norm, twin, device, *, mask=None, second=False):
     assert_close([total(g.detach()) for g in partial], gradients)
 
 
+@nc.jit
+def chained(x, weight, bias, mask, process_group=None):
+    """On a rank with one element of each row, the second count need not wait for the first norm."""
+    over = {"mask": mask, "process_group": process_group}
+    return nc.instance_norm(nc.instance_norm(x, weight, bias, **over).tanh(), **over)
+
+
 def plain_tensors(device):
     for name, norm in NORMS.items():
         check(norm, norm, device, second=name in ("group", "rms"))
     mask = randn(2, 1, 9, device=device) > -0.5
     check(NORMS["group"], NORMS["group"], device, mask=mask, second=True)
+    check(chained, chained, device, mask=mask)
     no_rows = torch.empty(0, 4, 3, device=device, requires_grad=True)
     y = nt.group_norm(no_rows, 2, process_group=distributed.group.WORLD)
     assert y.shape == torch.autograd.grad(y.sum(), no_rows)[0].shape == no_rows.shape
@@ -229,7 +237,7 @@ def dtensors(device):
         square = DeviceMesh(device.type, [[0, 1], [2, 3]])
         norm = nc.jit(lambda x: nc.group_norm(x, 2))
         check_dtensor(norm, x, square, [Shard(2), Shard(3)], collectives=2)
-        check_dtensor(norm, x, square, [Shard(0), Shard(2)])
+        check_dtensor(norm, x, square, [Shard(2), Shard(0)])
     with pytest.raises(ValueError, match="process_group: got one with a DTensor"):
         nt.group_norm(spread(x, line, [Shard(2)]), 2, process_group=distributed.group.WORLD)
 

@@ -16,6 +16,7 @@ import torch
 from torch.fx import Node
 
 from normc.ir.graph import finish
+from normc.ir.ranks import ALL_TO_ALL
 from normc.ir.structural.statistics import normalized_axes
 from normc.torch.dynamo import nodes
 from normc.torch.dynamo.assignments import assignment
@@ -77,6 +78,10 @@ class Region:
         }
         if len(self.members) > MAX_MEMBERS or len(self.norms) > MAX_NORMS or len(reductions) > 1:
             raise Unsupported("it would not be one pass over memory")
+        # A rank with other sizes may grow other regions, but must keep the collectives' order.
+        crosses = any(node.op == ALL_TO_ALL for node in self.translation.graph._nodes)
+        if crosses and self.norms[1:]:
+            raise Unsupported("a norm with a process group shares its region with no other")
         read = nodes.storages(inputs, self.members)
         updated = self.translation.updated
         written = nodes.storages(updated)
@@ -88,6 +93,8 @@ class Region:
             raise Unsupported("it reads the running statistics or other memory that it updates")
         node = self.members[0]
         while (node := node.next) < self.members[-1]:
+            if crosses and node.target is pending:
+                raise Unsupported(f"it cannot move past {node}")
             if node in self.inner or not (written or _has_effects(node)) or is_view(node):
                 continue
             if (
