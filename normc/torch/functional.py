@@ -119,16 +119,10 @@ def _rank(what: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
     return rank
 
 
-def _is_ours(x: object, mask: object, process_group: object) -> bool:
-    if mask is None and process_group is None:
-        return False
+def _ranks(x: object, process_group: Any) -> tuple[str, int] | None:
+    """The group as plain values, which a graph of Dynamo's can hold."""
     if not isinstance(x, Tensor):
         raise BadType(f"input: got {type(x).__name__}, expected a tensor")
-    return True
-
-
-def _ranks(process_group: Any) -> tuple[str, int] | None:
-    """As plain values, which a graph of Dynamo's can hold."""
     ranks = ranks_of(process_group)
     return ranks and (ranks.name, ranks.size)
 
@@ -213,9 +207,10 @@ def layer_norm(
     process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`, then `activation`."""
-    if isinstance(mask, Proxy):
+    if mask is not None and isinstance(mask, Proxy):
         return _recorded(layer_norm, locals())
-    ours = _is_ours(input, mask, process_group)
+    ours = mask is not None or process_group is not None
+    ranks = _ranks(input, process_group) if ours else None
     if activation is None and not ours and (limit := small.limit_for("layer", input, weight, bias)):
         y = small.layer_norm(limit, input, normalized_shape, weight, bias, eps)
         if y is not None:
@@ -226,8 +221,9 @@ def layer_norm(
         if ours or normc_takes(input, weight, bias):
             rank, layout = _rank("layer_norm", input, normalized_shape), layout_for(input)
             widen = _widens("layer_norm", input)
-            over = (mask, _ranks(process_group) if ours else None)
-            return _layer_norm(input, rank, weight, bias, eps, widen, name, slope, layout, *over)
+            return _layer_norm(
+                input, rank, weight, bias, eps, widen, name, slope, layout, mask, ranks
+            )
     except REFUSALS as error:
         if ours:
             raise
@@ -247,9 +243,10 @@ def rms_norm(
     process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, then `activation`."""
-    if isinstance(mask, Proxy):
+    if mask is not None and isinstance(mask, Proxy):
         return _recorded(rms_norm, locals())
-    ours = _is_ours(input, mask, process_group)
+    ours = mask is not None or process_group is not None
+    ranks = _ranks(input, process_group) if ours else None
     if activation is None and not ours and (limit := small.limit_for("rms", input, weight, None)):
         y = small.rms_norm(limit, input, normalized_shape, weight, eps)
         if y is not None:
@@ -260,9 +257,8 @@ def rms_norm(
         if ours or normc_takes(input, weight):
             rank, widen = _rank("rms_norm", input, normalized_shape), _widens("rms_norm", input)
             least = default_eps(input.dtype is torch.float64) if eps is None else eps
-            over = (mask, _ranks(process_group) if ours else None)
             return _rms_norm(
-                input, rank, weight, least, widen, name, slope, layout_for(input), *over
+                input, rank, weight, least, widen, name, slope, layout_for(input), mask, ranks
             )
     except REFUSALS as error:
         if ours:
@@ -284,9 +280,10 @@ def group_norm(
     process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, then `activation`."""
-    if isinstance(mask, Proxy):
+    if mask is not None and isinstance(mask, Proxy):
         return _recorded(group_norm, locals())
-    ours = _is_ours(input, mask, process_group)
+    ours = mask is not None or process_group is not None
+    ranks = _ranks(input, process_group) if ours else None
     if activation is None and not ours and (limit := small.limit_for("group", input, weight, bias)):
         y = small.group_norm(limit, input, num_groups, weight, bias, eps)
         if y is not None:
@@ -296,9 +293,8 @@ def group_norm(
     try:
         if ours or normc_takes(input, weight, bias):
             widen, layout = _widens("group_norm", input), layout_for(input)
-            over = (mask, _ranks(process_group) if ours else None)
             return _group_norm(
-                input, num_groups, weight, bias, eps, widen, name, slope, layout, *over
+                input, num_groups, weight, bias, eps, widen, name, slope, layout, mask, ranks
             )
     except REFUSALS as error:
         if ours:
@@ -323,9 +319,10 @@ def instance_norm(
     process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, then `activation`."""
-    if isinstance(mask, Proxy):
+    if mask is not None and isinstance(mask, Proxy):
         return _recorded(instance_norm, locals())
-    ours = _is_ours(input, mask, process_group)
+    ours = mask is not None or process_group is not None
+    ranks = _ranks(input, process_group) if ours else None
     given = (input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
     if (
         activation is None
@@ -339,8 +336,7 @@ def instance_norm(
     refusal = None
     try:
         if ours or normc_takes(input, running_mean, running_var, weight, bias):
-            over = (mask, _ranks(process_group) if ours else None)
-            return _instance_norm(*given, name, slope, layout_for(input), *over)
+            return _instance_norm(*given, name, slope, layout_for(input), mask, ranks)
     except REFUSALS as error:
         if ours:
             raise
@@ -363,9 +359,10 @@ def batch_norm(
     process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, then `activation`."""
-    if isinstance(mask, Proxy):
+    if mask is not None and isinstance(mask, Proxy):
         return _recorded(batch_norm, locals())
-    ours = _is_ours(input, mask, process_group)
+    ours = mask is not None or process_group is not None
+    ranks = _ranks(input, process_group) if ours else None
     given = (input, running_mean, running_var, weight, bias, training, momentum, eps)
     if activation is None and not ours and (limit := small.limit_for("batch", input, weight, bias)):
         y = small.batch_norm(limit, *given)
@@ -376,8 +373,7 @@ def batch_norm(
     try:
         if ours or (normc_takes(input, running_mean, running_var, weight, bias) and input.ndim > 1):
             check_batch_eps(eps, training)
-            over = (mask, _ranks(process_group) if ours else None)
-            return _batch_norm(*given, name, slope, layout_for(input), *over)
+            return _batch_norm(*given, name, slope, layout_for(input), mask, ranks)
     except REFUSALS as error:
         if ours:
             raise
@@ -398,9 +394,10 @@ def normalize(
     process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.normalize`, then `activation`. normc's kernels are for `p=2`."""
-    if isinstance(mask, Proxy):
+    if mask is not None and isinstance(mask, Proxy):
         return _recorded(normalize, locals())
-    ours = _is_ours(input, mask, process_group)
+    ours = mask is not None or process_group is not None
+    ranks = _ranks(input, process_group) if ours else None
     if ours and (p != 2 or out is not None):
         raise BadValue("normalize: got a mask or a process_group, expected p=2 and no out with it")
     name, slope = parse_activation(activation)
@@ -408,8 +405,7 @@ def normalize(
     try:
         if ours or (p == 2 and out is None and normc_takes(input) and input.ndim):
             widen = _widens("linalg_vector_norm", input)
-            over = (mask, _ranks(process_group) if ours else None)
-            return _normalize(input, dim, eps, widen, name, slope, *over)
+            return _normalize(input, dim, eps, widen, name, slope, mask, ranks)
     except REFUSALS as error:
         if ours:
             raise

@@ -187,8 +187,10 @@ class LayerNorm(_Activated, nn.LayerNorm):
             return self._scripted(self._torch_forward(input))
         if isinstance(input, Proxy) and compatibility.is_leaf(self, LayerNorm, input):
             return compatibility.record_call(self, input, mask)
-        given = (input, self.normalized_shape, self.weight, self.bias, self.eps)
-        return functional.layer_norm(*given, activation=self._fused(), mask=mask)
+        return functional.layer_norm(
+            input, self.normalized_shape, self.weight, self.bias, self.eps,
+            activation=self._fused(), mask=mask,
+        )  # fmt: skip
 
 
 @register(nn.RMSNorm)
@@ -203,8 +205,10 @@ class RMSNorm(_Activated, nn.RMSNorm):
             return self._scripted(self._torch_forward(x))
         if isinstance(x, Proxy) and compatibility.is_leaf(self, RMSNorm, x):
             return compatibility.record_call(self, x, mask)
-        given = (x, self.normalized_shape, self.weight, self.eps)
-        return functional.rms_norm(*given, activation=self._fused(), mask=mask)
+        return functional.rms_norm(
+            x, self.normalized_shape, self.weight, self.eps,
+            activation=self._fused(), mask=mask,
+        )  # fmt: skip
 
 
 @register(nn.GroupNorm)
@@ -220,8 +224,10 @@ class GroupNorm(_Activated, nn.GroupNorm):
             return self._scripted(self._torch_forward(input))
         if isinstance(input, Proxy) and compatibility.is_leaf(self, GroupNorm, input):
             return compatibility.record_call(self, input, mask)
-        given = (input, self.num_groups, self.weight, self.bias, self.eps)
-        return functional.group_norm(*given, activation=self._fused(), mask=mask)
+        return functional.group_norm(
+            input, self.num_groups, self.weight, self.bias, self.eps,
+            activation=self._fused(), mask=mask,
+        )  # fmt: skip
 
 
 class _Instance(_Activated, _InstanceNorm):
