@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import os
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
@@ -27,6 +28,7 @@ LAUNCHERS: dict[int, Mapping[int, Launcher]] = {}
 """By a custom call's `key`, and then by device. They stay, since an executable may."""
 
 _APIS: dict[bool, Any] = {}  # the GPU's plugin has a copy of XLA of its own
+_PROCESS = os.getpid()  # a fork has none of XLA's threads
 _VERSION = (0, 3)
 _METADATA = 1  # the type of the extension by which XLA asks about a handler
 _COMMAND_BUFFER_COMPATIBLE = 1  # XLA may capture the launches in a CUDA graph
@@ -157,7 +159,7 @@ def _finish() -> None:
 
     XLA runs each device's own computations in order, and likewise those that span devices.
     """
-    if any(HOST in launchers for launchers in LAUNCHERS.values()):
+    if os.getpid() == _PROCESS and any(HOST in launchers for launchers in LAUNCHERS.values()):
         devices = jax.local_devices(backend="cpu")
         spanning = jax.NamedSharding(jax.sharding.Mesh(devices, ("all",)), jax.P())
         with jax.set_mesh(None):
