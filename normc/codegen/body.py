@@ -180,6 +180,7 @@ class Body:
             else [],
             aggregate=aggregate,
             counts=any(map(counts_all, each.reductions)),
+            column_sums=[self._column_sums[term] for term in each.column_sums],
             reloads=bool(weights) and not kernel.geometry.preloads,
             flush_period=kernel.template.flush_period(kernel.geometry, number),
             groups=self._groups(number + 1),
@@ -280,7 +281,7 @@ class Body:
             call = f"merge({{{values}}})" if term.op == "merge" else f"add({values})"
             lines.append(f"{member.accumulator}{self._per_row}.{call};")
         for term in each.column_sums:
-            place = "[UNROLL][0]" if edge else "[i][j]"
+            place = "[UNROLL][0]" if edge else "[i]" if self._per_row else "[i][j]"
             lines.append(f"{self._column_sums[term].name}{place} += {scope[term.args[0]]};")
         return lines + [
             target.format(scope[term]) for target, term in zip(targets, stored, strict=True)

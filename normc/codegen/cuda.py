@@ -91,7 +91,9 @@ def _body(
 
     body, size = Body(kernel, signature, bool(in_bounds), setting.pending), signature.size
     rows = extent(mapping.rows)
-    divides_by_tiles = (kernel.tiles_first or mapping.outer) and not mapping.sums_rows
+    divides_by_tiles = (kernel.tiles_first or mapping.outer) and not (
+        mapping.sums_rows and g.persistent
+    )
     context = {
         "setting": setting,
         "block_index": block_index,

@@ -118,6 +118,7 @@ class Pass:
     body: list[str]
     edge: list[str]
     aggregate: Aggregate | None
+    column_sums: list[ColumnSum]
     counts: bool  # its accumulators need the number of elements
     reloads: bool  # it reads weights that an earlier pass has read
     flush_period: int

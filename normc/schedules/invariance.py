@@ -40,7 +40,7 @@ class Order:
     def mappings(self) -> Iterator[AxisMapping]:
         """Those that sum so. Sums over rows follow the batch, so they must be over the batch."""
         batch = batch_axes(self.task)
-        for mapping in reducing(self.task, self.mapping, inline=False):
+        for mapping in reducing(self.task, self.mapping, free=False):
             if not mapping.group and not (mapping.sums_rows and batch.isdisjoint(mapping.rows)):
                 yield mapping
 

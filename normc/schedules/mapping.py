@@ -28,7 +28,7 @@ class AxisMapping:
     along: Axes
     vectors_across: bool = False  # a vector holds neighbouring rows, not a stretch of one row
     group: frozenset[Axis] = frozenset()  # rows that are reduced together, after `along` is
-    sums_rows: bool = False  # a block takes many tiles, and keeps sums over the rows as it goes
+    sums_rows: bool = False  # it also takes sums over the rows, and leaves them as partial results
     split: bool = False  # reductions along the rows are left as partial results
     merges_inline: bool = False  # those are few, and the map merges them, which saves a launch
     segments: frozenset[frozenset[Axis]] = frozenset()  # see `with_segments`
@@ -84,8 +84,11 @@ def operand_axes(reduction: Term) -> frozenset[Axis]:
     return reduction.axes | frozenset(reduction.attr)
 
 
-def mappings(task: Task, env: ShapeEnv, inline: bool = False) -> Iterator[tuple[Task, AxisMapping]]:
-    """Each mapping, with the task rewritten to suit it. `inline` allows `merges_inline`."""
+def mappings(task: Task, env: ShapeEnv, free: bool = False) -> Iterator[tuple[Task, AxisMapping]]:
+    """Each mapping, with the task rewritten to suit it.
+
+    Only a GPU kernel whose order of summation is `free` merges inline, or sums across its vectors.
+    """
     primary = next_reduction(task)
     accesses = [*task.loads, *(store.access for store in task.stores)]
     if primary:
@@ -115,7 +118,7 @@ def mappings(task: Task, env: ShapeEnv, inline: bool = False) -> Iterator[tuple[
         for mapping in plain:
             for rewritten, widened in _widenings(task, mapping, leads[0], env):
                 staged = rfactor(rewritten, frozenset(widened.along))
-                for final in reducing(staged, widened, inline) if primary else [widened]:
+                for final in reducing(staged, widened, free) if primary else [widened]:
                     if not primary or not _barely_reduces(final, primary):
                         yield staged, final
 
@@ -189,7 +192,7 @@ def _widenings(
             )
 
 
-def reducing(task: Task, mapping: AxisMapping, inline: bool) -> Iterator[AxisMapping]:
+def reducing(task: Task, mapping: AxisMapping, free: bool) -> Iterator[AxisMapping]:
     """`mapping` with each way to carry out the task's reductions."""
     along, rows = frozenset(mapping.along), frozenset(mapping.rows)
     over_rows = [
@@ -205,18 +208,24 @@ def reducing(task: Task, mapping: AxisMapping, inline: bool) -> Iterator[AxisMap
     grouped = mapping
     if group and isinstance(extent(replace(mapping, group=group).unit), int):
         yield (grouped := replace(mapping, group=group))
-    sums = [t.attr for t in over_rows if t.op == "sum" and operand_axes(t) == mapping.domain]
-    if sums and not mapping.vectors_across and not mapping.merging:
+    kept = (*mapping.outer, *mapping.rows)
+    sums = [
+        term.attr
+        for term in task.terms
+        if term.op == "sum" and term.attr <= {*kept} and operand_axes(term) == mapping.domain
+    ]
+    if sums and (free or not mapping.vectors_across) and not mapping.merging:
         summed = frozenset.intersection(*sums) or sums[0]
-        inside = tuple(axis for axis in mapping.rows if axis in summed)
-        yield replace(mapping, outer=_without(mapping.rows, inside), rows=inside, sums_rows=True)
+        inside = tuple(axis for axis in kept if axis in summed)
+        if not mapping.vectors_across or summed.issuperset(mapping.rows):
+            yield replace(mapping, outer=_without(kept, inside), rows=inside, sums_rows=True)
     yield mapping
     if mapping.merging:
         return
     yield replace(mapping, split=True)
-    if inline and not mapping.vectors_across:
+    if free and not mapping.vectors_across:
         yield replace(mapping, split=True, merges_inline=True)
-    elif inline and grouped.group and {*grouped.unit} == grouped.group:
+    elif free and grouped.group and {*grouped.unit} == grouped.group:
         # Results for each channel would be more for the map to read than its data.
         yield replace(grouped, split=True, merges_inline=True)
 

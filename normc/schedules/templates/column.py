@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from normc.ir.sizes import Expr, maximum
+from normc.ir.sizes import Expr, ceil_div, maximum
 from normc.passes.task import Term
-from normc.schedules.geometry import WARP, Geometry, Table, team_of
+from normc.schedules.geometry import WARP, Geometry, Grid, Table, Wanted, team_of
+from normc.schedules.mapping import AxisMapping
 from normc.schedules.templates.base import Template
 
 
@@ -18,6 +19,22 @@ class Column(Template):
     LANES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
     TILE_UNITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 64, 128, 256)
     MOST_STACKED_THREADS = 1024
+
+    @classmethod
+    def applies(cls, mapping: AxisMapping) -> bool:
+        return mapping.vectors_across
+
+    def variations(self, g: Geometry, wanted: Wanted) -> list[Geometry | str]:
+        return [g] if self.work.column_sums else super().variations(g, wanted)
+
+    def broken_limit(self, g: Geometry) -> str | None:
+        if self.work.column_sums and WARP % (g.rows // self.vectors.width):
+            return "the threads across a tile sum over its rows by shuffles, so must divide a warp"
+        return super().broken_limit(g)
+
+    def grid(self, g: Geometry, outer: Expr, rows: Expr, positions: Expr) -> Grid:
+        grid = super().grid(g, outer, rows, positions)
+        return grid._replace(workers=ceil_div(rows, g.rows)) if self.work.column_sums else grid
 
     def lanes_within(self, most: int) -> int | None:
         return most
@@ -42,6 +59,7 @@ class Column(Template):
 
     def registers(self, g: Geometry) -> int:
         words = super().registers(g) + 12 * (g.hold == "registers")
+        words += g.unroll * len(self.work.column_sums)
         if any(self.flush_period(g, i) for i in range(len(self.aggregates))):
             words += max(self.aggregates) // 4 * self.vectors.width
         return words

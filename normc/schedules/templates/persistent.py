@@ -24,7 +24,7 @@ class Persistent(Row):
 
     @classmethod
     def applies(cls, mapping: AxisMapping) -> bool:
-        return mapping.sums_rows
+        return mapping.sums_rows and not mapping.vectors_across
 
     def holds(self) -> list[str]:
         return [place for place in super().holds() if place != "memory"]
