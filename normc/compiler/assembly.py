@@ -181,7 +181,7 @@ class Assembly:
         code: Code,
         arguments: Sequence[Argument],
         clear: Buffer | None = None,
-        rereads: Sequence[Access] = (),
+        reread_bytes: Expr = 0,
         **launch: Any,
     ) -> Step:
         """The launch of these kernels, with `launch` as further fields. Call it in their order."""
@@ -202,7 +202,7 @@ class Assembly:
         )
         moved = (
             mul(a.elements, a.buffer.dtype.itemsize)
-            for a in (*loads, *(store.access for task in tasks for store in task.stores), *rereads)
+            for a in (*loads, *(store.access for task in tasks for store in task.stores))
         )
         step = Step(
             code,
@@ -210,7 +210,7 @@ class Assembly:
             clear=(self._address(clear, number), self._bytes(clear)) if clear else None,
             region=self._plan[number][0].region,
             role=self.role(number),
-            bytes_moved=expanded(add(*moved)),
+            bytes_moved=expanded(add(*moved, reread_bytes)),
             covers=tuple(sorted({node for i in numbers for node in self._covers[i]})),
             **launch,
         )

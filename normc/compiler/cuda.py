@@ -13,7 +13,7 @@ from normc.compiler.nests import nest
 from normc.compiler.variant import Variant
 from normc.errors import BadValue
 from normc.ir.program import Program
-from normc.ir.sizes import maximum, zeroed
+from normc.ir.sizes import add, maximum, zeroed
 from normc.passes.access import Buffer
 from normc.passes.contraction import may_contract
 from normc.passes.task import Task
@@ -147,7 +147,7 @@ def _generate(
                 gang=first.parts if first.gang else 1,
                 dependent_launch=starts_early[launch],
                 clear=first.gang[0] if first.gang else None,
-                rereads=[access for kernel in kernels for access in kernel.rereads],
+                reread_bytes=add(*(kernel.reread_bytes for kernel in kernels)),
                 schedule=first.schedule,
                 nests=tuple(nest(*planned[i], env) for i in group),
             )

@@ -195,7 +195,6 @@ inline unsigned long long atomicAdd(unsigned long long* at, int step) { return (
 inline unsigned long long atomicCAS(unsigned long long* at, unsigned long long old, unsigned long long value) {
   return *at == old ? (*at = value, old) : *at;
 }
-inline unsigned load_coherent(const unsigned* pointer) { return *pointer; }
 
 inline void await_previous_kernel() {}
 inline void release_next_kernel() {}

@@ -19,6 +19,7 @@ from normc.schedules.templates.base import Template
 _MOST_WASTE = 1.3  # the tiles' rows over those that there are
 _SAMPLING = 5
 _MOST_GANG = 1024
+_WINDOW_CHUNK = 16 << 10  # bytes; small chunks let work start soon after the first load
 
 
 class _Block(NamedTuple):
@@ -123,6 +124,11 @@ def _sharings(template: Template, wanted: Wanted, block: _Block, needed: int) ->
     if "gang" not in wanted and not template.streams and block.threads >= 128:
         counts = (n for n in template.GANG_VECTORS if n < needed <= _MOST_GANG * n)
         found += [_Sharing("gang", ceil_div(needed, n), False) for n in counts]
+        # One wave: each SM has one block, and keeps what it can of its part.
+        parts = template.device.sms // (template.outer * ceil_div(template.rows, block.rows))
+        g = Geometry(*block, 1, 1, "shared", "gang", parts, False)
+        if parts > 1 and template.fills_sm(g, ceil_div(needed, parts)):
+            found.append(_Sharing("gang", parts, False))
     return found
 
 
@@ -150,6 +156,8 @@ def _shaped(
         unroll = max(vectors, wanted.get("unroll", 1))
     elif given := wanted.get("unroll", usual):
         unroll = given
+    elif template.fills_sm(g, vectors):
+        unroll = min(max(_WINDOW_CHUNK // (g.threads * template.held_bytes), 1), 4)
     else:
         unroll = vectors if vectors <= 6 else next((n for n in (4, 5, 3, 6) if vectors % n == 0), 4)
     loops = not template.bounded and not template.static and any(template.aggregates)

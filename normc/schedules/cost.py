@@ -159,14 +159,6 @@ class Estimate:
             vectors.width if kind in ("strided", "shifted" * store) else 1 for kind, store in kinds
         )
 
-    @cached_property
-    def direct(self) -> bool:
-        """Whether what it holds can be copied straight to shared memory, all chunks at once."""
-        vectors = self.template.vectors
-        return all(
-            vectors.kinds[t.attr] == "aligned" and vectors.bytes_of([t]) >= 4 for t in vectors.full
-        )
-
     def _contiguity(self, g: Geometry, together: float) -> tuple[float, float, float, float]:
         """The profile's pieces, straddles and strips, and the lines for a vector of each."""
         template, width = self.template, self.template.vectors.width
@@ -254,7 +246,7 @@ class Estimate:
         l1 = _L1_EXTRA + device.shared_per_sm - resident * sum(template.shared_bytes(g))  # type: ignore[arg-type]
         all_reduces = sum(map(bool, template.aggregates))
         cached = self._cached(min(blocks, capacity) * share * held)
-        chunks = g.chunks if g.hold == "memory" or not self.direct else 1
+        chunks = g.chunks if g.hold == "memory" or not template.copies_directly else 1
         own = template.cost_terms(g, items, last=not self.later_reads)
         pipelined = template.pipelined(g)
         partials = workers * (1 + vectors.ragged) if template.work.column_sums else g.parts
@@ -267,13 +259,14 @@ class Estimate:
             starts=starts,
             slack=(waves > 1 and g.hold != "memory") * (1 - waves / math.ceil(waves)),
             sparse=math.log(max(device.sms / blocks, 1)),
-            lone=g.resident == 1 and not pipelined,
+            lone=g.resident == 1 and not pipelined and not g.window,
             spillover=g.merge_via == "cluster" and g.parts > 2 and 1 < waves < 2,
             warps=math.ceil(resident * g.threads / WARP / 4) * 4 / resident,
             resident_warps=resident * g.threads / WARP,
             bytes=elements * self.element_bytes,
-            reread=elements * (template.bytes_in(g, "memory") / width) * (passes - 1),
-            cached=cached,
+            reread=elements * (template.bytes_in(g, "memory") / width) * (passes - 1)
+            + bool(g.window) * elements * held * max(1 - g.window / g.chunks, 0),
+            cached=0.3 if g.window else cached,
             side=2 * once + 2 * by_each * partials,
             tile_bytes=share * (self.element_bytes + held * (fetches - 1)),
             refetched=0
@@ -305,7 +298,7 @@ class Estimate:
             gangs=all_reduces * (g.merge_via == "gang"),
             gathers=(g.merge_via == "gang") * math.ceil(g.parts / 4 / template.team(g)),
             gang_bytes=(g.merge_via == "gang") * g.rows * g.parts * sum(template.aggregates),
-            pipelined=pipelined,
+            pipelined=pipelined or bool(g.window),
             refills=g.persistent and g.hold == "shared" and each > 1,
             held_shared=g.hold == "shared",
             transposes=vectors.transposes,

@@ -38,6 +38,9 @@ class Geometry(NamedTuple):
     reuses_held: bool = False  # the block's all-reduce takes the shared memory of the held data
     # Where each full-size operand waits, if they differ. `hold` is then "shared" if any does there.
     places: tuple[str, ...] = ()
+    # If set, shared memory has room for only so many chunks. The row slides through it, and the
+    # second pass goes backwards: first the chunks that are still there, then those read again.
+    window: int = 0
 
 
 class Grid(NamedTuple):

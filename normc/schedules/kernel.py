@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from normc.ir.dtypes import FLOAT32, FLOAT64
-from normc.ir.sizes import Dim, Expr, add, ceil_div, divide, floor_div, mul
-from normc.passes.access import Access, Buffer, extent
+from normc.ir.dtypes import FLOAT32
+from normc.ir.sizes import Dim, Expr, add, ceil_div, divide, floor_div, maximum, mul
+from normc.passes.access import Buffer, extent
 from normc.passes.task import Task, Term
 from normc.schedules.cost import stagger
 from normc.schedules.geometry import Geometry
@@ -18,6 +18,7 @@ from normc.schedules.vectors import Vectors
 from normc.schedules.work import Work, assign_work
 
 _LARGE = 1 << 24  # elements that are worth a kernel of their own when the sizes are round
+_IN_FLIGHT = 48 << 10  # bytes that keep an SM's share of the bus busy
 _COUNTER_WORDS = 32  # as `Gang::LINE` in gang.cuh
 
 
@@ -68,7 +69,7 @@ class Kernel:
     def reads_ahead(self, load: Term) -> bool:
         place = self.places.get(load)
         arrives = place == "registers" or (place == "shared" and len(self.work.passes) > 1)
-        return arrives and self.parts == 1
+        return arrives and self.parts == 1 and not self.geometry.window
 
     @property
     def overwrites_others_data(self) -> bool:
@@ -91,13 +92,29 @@ class Kernel:
         return len(ahead) < len(self.work.streamed)
 
     @property
-    def rereads(self) -> list[Access]:
-        """The full-size loads that a later pass makes again."""
-        full, passes = (
-            [t for t, place in self.places.items() if place == "memory"],
-            self.work.passes,
+    def reread_bytes(self) -> Expr:
+        """Of the full-size loads that a later pass makes again."""
+        g, mapping, passes = self.geometry, self.work.mapping, self.work.passes
+        if g.window:
+            held = mul(self.parts, g.window * self.template.span(g))
+            past = maximum(add(extent(mapping.along), mul(held, -1)), 0)
+            each = self.template.held_bytes // self.vectors.width
+            return mul(past, extent((*mapping.outer, *mapping.rows)), each)
+        again = (
+            mul(
+                t.attr.elements, t.attr.buffer.dtype.itemsize, sum(t in p.terms for p in passes) - 1
+            )
+            for t, place in self.places.items()
+            if place == "memory"
         )
-        return [t.attr for t in full for _ in range(sum(t in each.terms for each in passes) - 1)]
+        return add(*again)
+
+    @property
+    def chunks_ahead(self) -> int:
+        """How many a window's first pass keeps in flight."""
+        g = self.geometry
+        each = g.unroll * g.threads * self.template.held_bytes
+        return min(ceil_div(_IN_FLIGHT, each), g.window - 1)
 
     @property
     def overshoot(self) -> int:
@@ -173,10 +190,8 @@ def planned_kernel(
 
 
 def gang_words(template: Template) -> int:
-    """The room for one row's results of any pass. Doubles need each to start on an even word."""
-    words = max(template.aggregates) // 4
-    doubles = any(t.type is FLOAT64 for each in template.work.passes for t in each.reductions)
-    return words + words % 2 * doubles
+    """The room for one row's results of any pass, in whole vectors, as `Padded` in gang.cuh."""
+    return ceil_div(max(template.aggregates), 16) * 4
 
 
 def _gang_buffers(

@@ -19,7 +19,7 @@ def fitted(template: Template, wanted: Wanted, g: Geometry) -> Geometry | str:
     found = _sized(template, wanted, g)
     if leaner := template.leaner(g):
         lean = _sized(template, wanted, leaner)
-        if isinstance(found, str) or (not isinstance(lean, str) and lean.resident > found.resident):
+        if isinstance(found, str) or (not isinstance(lean, str) and _room(lean) > _room(found)):
             found = lean
     if "resident" not in wanted:
         # With fewer resident blocks than have spilled, each thread has more registers.
@@ -28,8 +28,21 @@ def fitted(template: Template, wanted: Wanted, g: Geometry) -> Geometry | str:
     return found
 
 
+def _room(g: Geometry) -> tuple[int, int]:
+    return g.resident, g.window
+
+
+def _windowed(template: Template, g: Geometry) -> Geometry:
+    """With as many chunks as shared memory takes, if that is enough to work on one and fetch one."""
+    spare = template.device.shared_per_block - template.shared_bytes(g)[0]
+    window = min(spare // (g.unroll * g.threads * template.held_bytes), g.chunks)
+    return g._replace(window=window) if window > 1 else g
+
+
 def _sized(template: Template, wanted: Wanted, g: Geometry) -> Geometry | str:
     device = template.device
+    if template.fills_sm(g, g.unroll * g.chunks):
+        g = _windowed(template, g)
     tables, held = template.shared_bytes(g)
     assert isinstance(held, int)
     if tables + held > device.shared_per_block:
@@ -56,6 +69,8 @@ def _sized(template: Template, wanted: Wanted, g: Geometry) -> Geometry | str:
     launched = template.launched(g)
     if g.merge_via == "gang" and launched.parts > (most := template.capacity(g)):
         return f"a gang is fast only if the GPU can hold it, and it holds {most} blocks"
+    if g.merge_via == "gang" and g.window and not g.fixed and launched.parts != g.parts:
+        return ""  # a gang with a window is one wave, and another candidate has that many parts
     if g.merge_via == "split" and launched.parts == 1:
         return ""  # the rows are too short or too many to split
     if template.work.mapping.merges_inline and launched.parts > MOST_INLINE_PARTS:

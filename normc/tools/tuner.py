@@ -141,7 +141,7 @@ def _trials(
         if future.cancelled() or time.monotonic() > deadline:
             continue
         try:
-            if all(map(_agree, bench.results(future.result()), expected)):
+            if all(map(agree, bench.results(future.result()), expected)):
                 timer = bench.timer(future.result())
                 trials.append(_Trial(timer(5), plan, timer))
                 continue
@@ -152,7 +152,7 @@ def _trials(
     return sorted(trials, key=lambda trial: trial.time)
 
 
-def _agree(actual: Any, expected: Any) -> bool:
+def agree(actual: Any, expected: Any) -> bool:
     tolerance = _TOLERANCE[expected.itemsize]
     actual, expected = actual.astype(numpy.float64), expected.astype(numpy.float64)
     finite = numpy.isfinite(expected)

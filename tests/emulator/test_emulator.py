@@ -71,7 +71,7 @@ def test_valid_gang_swap(order):
     body = """
     y[b * 64 + t] = x[b * 64 + t];
     gang_signal(counter + b / 2); gang_wait(counter + b / 2, 128, true);
-    float other = __uint_as_float(load_coherent((unsigned*)y + (b ^ 1) * 64 + t));
+    float other = y[(b ^ 1) * 64 + t];
     gang_signal(counter + 4 + b / 2); gang_wait(counter + 4 + b / 2, 128, true);
     y[b * 64 + t] = other;
     """

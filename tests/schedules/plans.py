@@ -19,6 +19,10 @@ def _group(library, x, weight, bias):
     return library.group_norm(x, 4, weight, bias)
 
 
+def _channels(library, x, weight, bias):
+    return library.layer_norm(x, weight, bias, axes=1)
+
+
 def _batch(library, x, weight, bias):
     return library.batch_norm(x, weight, bias)
 
@@ -46,6 +50,7 @@ class Plan:
 
 
 ROWS, ODD, IMAGES = (21, 1024), (21, 1003), (5, 40, 16, 24)
+WINDOW = ("request(chunk - WINDOW)",)
 PLANS = {
     "short rows": Plan(_layer, (67, 64), ROW.threads(64).rows(8), ("warp_all_reduce<LANES>",)),
     "registers": Plan(_layer, ROWS, ROW.threads(64).rows(1).hold("registers"), ("keep_packed",)),
@@ -94,6 +99,15 @@ PLANS = {
     ),
     "column gang": Plan(
         _batch, IMAGES, COLUMN.rows(8).threads(32).gang(3), ("gang_all_reduce<",), True
+    ),
+    "window": Plan(
+        _layer, (2, 130_003), ROW.threads(256).hold("shared").gang(1).cluster(1).backward(S), WINDOW
+    ),
+    "window in a gang": Plan(
+        _group, (1, 40, 96, 70), COLUMN.rows(40).threads(256).hold("shared").gang(2), WINDOW, True
+    ),
+    "column sums": Plan(
+        _channels, (3, 20, 8, 11), S.backward(COLUMN.rows(64).combine(True).split(1)), ("tile_sum",)
     ),
     "column split": Plan(_group, IMAGES, COLUMN.rows(8).split(3), ("_combine1", "_map2"), True),
     "column merged inline": Plan(

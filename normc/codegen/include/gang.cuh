@@ -66,19 +66,41 @@ __device__ __forceinline__ bool gang_arrive(const Gang<Index>& gang, int reducti
   return false;
 }
 
+//: Padded
+// A part's results, which one instruction loads.
+template <class T> struct alignas(16) Padded { unsigned word[(sizeof(T) + 15) / 16 * 4]; };
+
 //: gang_all_reduce
 // Makes this part's `aggregate` the whole row's. It returns false if the block must first run another
 // part: a block that has waited too long takes over those that no block has started.
-template <int TEAM, class T, class Index> __device__ __forceinline__ bool gang_all_reduce(
+template <int ROWS, int TEAM, class T, class Index> __device__ __forceinline__ bool gang_all_reduce(
     T& aggregate, const Gang<Index>& gang, int reduction, Index ticket, Index job, int slot, bool leader) {
-  T* row = (T*)(gang.partials + (job * gang.reductions + reduction) * gang.words) + slot * gang.parts;
-  if (leader) row[ticket - job * gang.parts] = aggregate;
+  // What a warp loads lies together: one row's parts, or else a few parts of neighbouring rows.
+  constexpr int STRIDE = TEAM == 32 ? 1 : ROWS, BATCH = sizeof(T) <= 16 ? 4 : 2;
+  Padded<T>* row = (Padded<T>*)(gang.partials + (job * gang.reductions + reduction) * gang.words);
+  row += slot * (TEAM == 32 ? gang.parts : 1);
+  if (leader) {
+    Padded<T> own = {};
+    memcpy(&own, &aggregate, sizeof(T));
+    row[(ticket - job * gang.parts) * STRIDE] = own;
+  }
   __syncthreads();
   if (threadIdx.x == 0) gang.own->goes_on = gang_arrive(gang, reduction, ticket, job);
   __syncthreads();
   if (!gang.own->goes_on) return false;
-  aggregate = team_reduce<TEAM, 1024>(gang.parts, [=](int k) {
-    return map_words(T(), [=](unsigned, int w) { return load_coherent((unsigned*)(row + k) + w); });
-  });
+  aggregate = T();
+#pragma unroll 2
+  for (int first = threadIdx.x % TEAM; first < gang.parts; first += BATCH * TEAM) {
+    Padded<T> others[BATCH];  // loads under a condition would wait for each other
+#pragma unroll
+    for (int k = 0; k < BATCH; ++k) others[k] = row[min(first + k * TEAM, gang.parts - 1) * STRIDE];
+#pragma unroll
+    for (int k = 0; k < BATCH; ++k) {
+      T other;
+      memcpy(&other, others + k, sizeof(T));
+      if (first + k * TEAM < gang.parts) aggregate.merge(other);
+    }
+  }
+  aggregate = warp_all_reduce<TEAM>(aggregate);
   return true;
 }

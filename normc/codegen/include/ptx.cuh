@@ -199,13 +199,6 @@ __device__ __forceinline__ bool gang_wait(const unsigned* counter, unsigned targ
   return seen >= target;
 }
 
-//: load_coherent
-__device__ __forceinline__ unsigned load_coherent(const unsigned* pointer) {
-  unsigned word;
-  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(pointer) : "memory");
-  return word;
-}
-
 //: await_previous_kernel
 __device__ __forceinline__ void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 

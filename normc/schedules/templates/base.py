@@ -136,6 +136,12 @@ class Template(ABC):
         many_tiles = self.outer * self.rows >= g.rows * self.device.sms
         return [g, g._replace(persistent=True)] if g.parts <= 2 and many_tiles else [g]
 
+    def fills_sm(self, g: Geometry, vectors: int) -> bool:
+        """Whether a block whose threads hold so many vectors has an SM to itself, and a window."""
+        large = vectors * g.threads * self.held_bytes > self.device.shared_per_block // 2
+        plain = g.hold == "shared" and not g.places and not g.persistent
+        return large and plain and self.reduces_once and self.copies_directly
+
     def leaner(self, g: Geometry) -> Geometry | None:
         """A form of `g` that takes less shared memory, if that lets more blocks be resident."""
         return None
@@ -178,6 +184,19 @@ class Template(ABC):
     def streams(self) -> bool:
         """Whether it keeps nothing from one vector to the next but running reductions."""
         return len(self.work.passes) == 1 and not self.work.column_sums
+
+    @cached_property
+    def reduces_once(self) -> bool:
+        """Whether it has one pass that reduces along the rows, and then one that does not."""
+        return [*map(bool, self.aggregates)] == [True, False]
+
+    @cached_property
+    def copies_directly(self) -> bool:
+        """Whether what it holds can go to shared memory without passing through registers."""
+        vectors = self.vectors
+        return all(
+            vectors.kinds[t.attr] == "aligned" and vectors.bytes_of([t]) >= 4 for t in vectors.full
+        )
 
     @cached_property
     def aggregates(self) -> list[int]:
@@ -314,7 +333,7 @@ class Template(ABC):
         tables = sum(ceil_div(table.length * table.itemsize, 16) * 16 for table in self.tables(g))
         if g.hold == "shared":
             tables = ceil_div(tables, _HELD_ALIGNMENT) * _HELD_ALIGNMENT
-        return tables, self.held_memory(g, chunks or g.chunks)
+        return tables, self.held_memory(g, g.window or chunks or g.chunks)
 
     # The grid
 
@@ -330,14 +349,15 @@ class Template(ABC):
         if g.fixed:
             return g.parts
         vectors = g.lanes * g.unroll
-        chunks: Expr = 1 if g.merge_via == "split" else g.chunks
+        one_wave = g.merge_via == "split" or (g.merge_via == "gang" and g.window)
+        chunks: Expr = 1 if one_wave else g.chunks
         if g.merge_via == "cluster" and g.chunks > 1:
             # A shorter row first takes less shared memory, so that more blocks are resident.
             chunks = maximum(ceil_div(positions, vectors * g.parts), 1)
         most = ceil_div(positions, mul(vectors, chunks))
         if self.work.mapping.merges_inline:
             most = minimum(most, MOST_INLINE_PARTS)
-        if g.merge_via == "split":
+        if one_wave:
             most = minimum(most, floor_div(self.capacity(g), jobs))
         return maximum(most, 1)
 

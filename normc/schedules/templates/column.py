@@ -12,7 +12,7 @@ from normc.schedules.templates.base import Template
 
 
 class Column(Template):
-    """It tries no gang, which would take too few channels at a time to use the bus well."""
+    """Its gangs are one wave. Smaller ones would take too few channels to use the bus well."""
 
     NAME = "column"
     VECTORS_ACROSS = True
@@ -78,15 +78,14 @@ class Column(Template):
         return [self._exchange(g)] if any(self.aggregates) and not g.reuses_held else []
 
     def leaner(self, g: Geometry) -> Geometry | None:
-        reduces_once = len(self.aggregates) == 2 and not self.aggregates[1]
         held = super().held_memory(g, g.chunks)
         assert isinstance(held, int)
-        fits = reduces_once and not g.places and held >= self._exchange_bytes(g)
+        fits = self.reduces_once and not g.places and held >= self._exchange_bytes(g)
         return g._replace(reuses_held=True) if fits else None
 
     def held_memory(self, g: Geometry, chunks: Expr) -> Expr:
         held = super().held_memory(g, chunks)
-        return maximum(held, self._exchange_bytes(g)) if g.reuses_held and not self.static else held
+        return maximum(held, self._exchange_bytes(g)) if g.reuses_held else held
 
     def block_merges(self, g: Geometry) -> float:
         return g.lanes / self.team(g) + self.vectors.width
