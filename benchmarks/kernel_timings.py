@@ -127,9 +127,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             with gzip.open(options.file, "at") as file:
                 print(json.dumps(line, separators=(",", ":")), file=file)
             ratios.append(line["planned"] / line["tuned"])
+    mean, worst = statistics.fmean(ratios) - 1, max(ratios) - 1
     print(
-        f"On {len(ratios)} jobs the planner's choice takes {statistics.fmean(ratios) - 1:.1%} longer "
-        f"than the tuner's best on average, and {max(ratios) - 1:.0%} at worst."
+        f"Over the tuner's best on {len(ratios)} jobs: {mean:.1%} on average, {worst:.0%} at worst"
     )
 
 

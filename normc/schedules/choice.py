@@ -20,7 +20,6 @@ from normc.schedules.device import Device
 from normc.schedules.geometry import Geometry, Wanted
 from normc.schedules.invariance import order_of, power_above
 from normc.schedules.kernel import Kernel, planned_kernel
-from normc.schedules.machine import duration
 from normc.schedules.mapping import AxisMapping, mappings, with_segments
 from normc.schedules.schedule import OPERAND, Schedule, allows, choices, operands, scheduled, show
 from normc.schedules.scopes import Request
@@ -93,10 +92,6 @@ def _best(found: list[Option | str]) -> Option | None:
     return min((option for option in found if isinstance(option, Option)), key=_time, default=None)
 
 
-def _rated(model: Estimate, g: Geometry) -> float:
-    return model.scale * duration(model.profile(g))
-
-
 def _legal(option: Option, wanted: Wanted) -> Option | str:
     """`option`, or how it contradicts a directive."""
     directives = option.directives if wanted else {}
@@ -113,9 +108,10 @@ def _legal(option: Option, wanted: Wanted) -> Option | str:
     return option
 
 
-def _tried(task: Task, model: Estimate, wanted: Wanted, first: bool) -> list[Option | str]:
+def tried(task: Task, model: Estimate, wanted: Wanted, first: bool) -> list[Option | str]:
+    """A `first` sample of a template's options, or the rest."""
     return [
-        g if isinstance(g, str) else _legal(Option(_rated(model, g), task, model, g), wanted)
+        g if isinstance(g, str) else _legal(Option(model.time(g), task, model, g), wanted)
         for g in candidates(model.template, wanted, first)
     ]
 
@@ -129,10 +125,10 @@ def _sampled(
     can count twice the elements of one that merges them, and would lose for that alone. Times stay
     as they are where the sizes are unknown, or the sample has no legal option to scale by.
     """
-    sample = _tried(task, model, wanted, True)
+    sample = tried(task, model, wanted, True)
     if elements < min(model.template.elements, HUGE) and (best := _best(sample)):
         thin = size_classes.thinned(model.template, elements)
-        scale = _rated(estimate(thin), thin.launched(best.geometry)) / best.time
+        scale = estimate(thin).time(thin.launched(best.geometry)) / best.time
         model = replace(model, scale=scale)
         sample = [
             o if isinstance(o, str) else o._replace(time=scale * o.time, estimate=model)
@@ -152,7 +148,7 @@ class Chooser:
         """Whether its order of summation must not follow the batch."""
         return self.batch_invariant and task.reduces
 
-    def _models(
+    def _applied(
         self, task: Task, ways: Iterable[tuple[Task, AxisMapping]], wanted: Wanted
     ) -> Iterator[tuple[Task, Estimate] | str]:
         """Each template that applies to one of the `ways`, with each vector width."""
@@ -177,12 +173,10 @@ class Chooser:
                     template = replace(template, length=length)
                 yield staged, estimate(template)
 
-    def options(self, task: Task, wanted: Wanted, margin: float = math.inf) -> list[Option | str]:
-        """The options, and for what was turned down, the limit that it broke.
-
-        A template whose first few options are `margin` times slower than another's gets no more,
-        unless it leaves later kernels less to read.
-        """
+    def models(
+        self, task: Task, wanted: Wanted
+    ) -> tuple[list[tuple[Task, Estimate] | str], Wanted]:
+        """The templates for its next kernel, and `wanted` with what batch invariance adds."""
         task = task if task.reduces else without_picks(task)
         ways = mappings(task, self.env, not self.batch_invariant)
         if self._pins(task):
@@ -192,7 +186,15 @@ class Chooser:
             wanted = order.directives(self.env, wanted)
         plain = list(ways)
         segmented = [(staged, m) for staged, way in plain if (m := with_segments(staged, way))]
-        models = list(self._models(task, [*plain, *segmented], wanted))
+        return list(self._applied(task, [*plain, *segmented], wanted)), wanted
+
+    def options(self, task: Task, wanted: Wanted, margin: float = math.inf) -> list[Option | str]:
+        """The options, and for what was turned down, the limit that it broke.
+
+        A template whose first few options are `margin` times slower than another's gets no more,
+        unless it leaves later kernels less to read.
+        """
+        models, wanted = self.models(task, wanted)
         legal = [model for model in models if not isinstance(model, str)]
         elements = min((model.template.elements for _, model in legal), default=0)
         samples = [_sampled(*model, wanted, elements) for model in legal]
@@ -202,7 +204,7 @@ class Chooser:
             best = _best(sample)
             slow = best and leader and best.time > margin * leader.time
             hopeless = slow and leader and model.later_reads >= leader.estimate.later_reads
-            found += sample + ([] if hopeless else _tried(staged, model, wanted, False))
+            found += sample + ([] if hopeless else tried(staged, model, wanted, False))
         return found
 
     def ranked(self, task: Task, wanted: Wanted, margin: float = 1.3) -> list[Option]:
@@ -257,8 +259,8 @@ class Chooser:
                 if base
                 else size_classes.typical(here, self.env)
             )
-            option = _best(_tried(task, wide, wanted, True) + _tried(task, wide, wanted, False))
-            if option and _rated(model, here.launched(option.geometry)) <= limit:
+            option = _best(tried(task, wide, wanted, True) + tried(task, wide, wanted, False))
+            if option and model.time(here.launched(option.geometry)) <= limit:
                 return option
         return best
 

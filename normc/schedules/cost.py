@@ -10,19 +10,18 @@ from normc.ir.ops import OPS
 from normc.passes.access import Access, Axis, extent
 from normc.passes.task import REDUCTIONS, Term
 from normc.schedules.geometry import MAX_REGISTERS, SM_REGISTERS, WARP, Geometry, aggregate_bytes
-from normc.schedules.machine import Profile
-from normc.schedules.mapping import feeds_back, memory_order, operand_axes
+from normc.schedules.machine import SCHEDULERS, Profile, duration
+from normc.schedules.mapping import feeds_back, operand_axes
 from normc.schedules.templates.base import Template
 
 SECTOR, LINE = 32, 128  # bytes
-_L1_EXTRA = 28 << 10  # the L1 has this much, and whatever shared memory leaves
-_CACHED_INSTRUCTIONS = 600  # longer stretches of code begin to miss the instruction cache
-_L2_SHARE = 0.4  # what is cached in one half of the L2 is often copied to the other
+_L2_SHARE = 0.5  # what is cached in one half of the L2 is often copied to the other
+# These rule a kernel out unless a schedule leaves no other, so they need not be exact.
+_SPILLING, _ACROSS_GRAIN = 1.5, 1.25
 
 _PACKED_VECTOR = 8  # elements
 _STORE_INSTRUCTIONS = 6  # with its index and its test
-_INLINE_MERGE = 0.5  # of the time of the combine kernel that it saves
-_STAGGER_CYCLES = 0.095  # for a byte at one SM's share of the bandwidth, with some to spare
+_INLINE_MERGE = 0.5  # of the launch that it saves
 
 _INSTRUCTIONS = {
     "load": 1, "cast": 2, "quotient": 5, "div": 9, "square": 1, "relu": 1, "abs": 0, "neg": 0,
@@ -50,10 +49,7 @@ class Estimate:
     later_instructions: float
     later_kernels: int
     later_reads: int  # those of them that read as much as this one
-    later_transposes: bool  # their full-size operands differ in their innermost axis
-    scale: float = (
-        1  # of its times, to compare them with those of a mapping in a smaller size class
-    )
+    scale: float = 1  # of its times, to compare them with a mapping's in a smaller size class
 
     def count(self, axes: frozenset[Axis]) -> float:
         """The elements over some of the kernel's axes."""
@@ -150,6 +146,12 @@ class Estimate:
         return found
 
     @cached_property
+    def across_grain(self) -> bool:
+        """Whether its vectors run across the rows, though all its operands lie along them."""
+        ways = {way for _, way, _, _ in self.stretches}
+        return self.template.VECTORS_ACROSS and ways == {"along"}
+
+    @cached_property
     def accesses(self) -> int:
         """The instructions that move one vector of each full-size operand."""
         vectors = self.template.vectors
@@ -159,37 +161,26 @@ class Estimate:
             vectors.width if kind in ("strided", "shifted" * store) else 1 for kind, store in kinds
         )
 
-    def _contiguity(self, g: Geometry, together: float) -> tuple[float, float, float, float]:
-        """The profile's pieces, straddles and strips, and the lines for a vector of each."""
+    def _contiguity(self, g: Geometry) -> tuple[float, float, float]:
+        """An element's share of the pieces and the straddles, and the cache lines of a warp."""
         template, width = self.template, self.template.vectors.width
         warp_rows, warp_lanes = template.warp_shape(g)
-        pieces = straddles = strips = lines = 0.0
+        pieces = straddles = lines = 0.0
         for itemsize, way, run, vectored in self.stretches:
             # A block takes `tile` contiguous elements, and one instruction of a warp `warp`.
-            tile = warp = 1
+            tile, warp, whole = 1, 1, False
             if way == "rows":
-                tile = 4096 if g.rows >= template.rows == run else min(g.rows, run)
-                warp = min(tile, warp_rows)
+                tile, whole = min(g.rows, run), g.rows >= template.rows == run
+                warp = warp_rows if whole else min(tile, warp_rows)
+                off_lines = tile * itemsize % LINE > 0 or run * itemsize % LINE > 0
+                pieces += (not whole) * (1 + off_lines) / tile
             elif way == "along":
-                whole = run == template.length and g.parts == 1
-                tile = 4096 if whole else min(run, template.span(g))
+                tile, whole = min(run, template.span(g)), run == template.length and g.parts == 1
                 warp = min(warp_lanes * (width if vectored else template.step), run)
-            # Where a row is made of short runs, the next row's often lie beside them.
-            beside = g.rows if way == "along" and run < template.length else 1
-            size = tile * itemsize
-            pieces += itemsize / size
-            straddles += itemsize / size * bool(size % SECTOR)
-            strips += (
-                itemsize
-                / min(size * beside * (1 if way == "neither" else together), 4096)
-                * 64
-                / min(size * beside * together, 64)
-            )
-            lines += max(WARP * width / warp, WARP * width * itemsize / LINE) * (
-                1 if vectored else template.step
-            )
-        total = max(self.element_bytes, 1)
-        return pieces / total, straddles / total, strips / total, lines
+            straddles += (not whole and tile * itemsize % SECTOR > 0) / tile
+            touched = WARP * width * max(1 / warp, itemsize / LINE)
+            lines += touched * (1 if vectored else template.step)
+        return pieces, straddles, lines
 
     def _merges(self, g: Geometry) -> float:
         """The words of results that a thread merges for a tile."""
@@ -222,119 +213,89 @@ class Estimate:
         return self.template.elements / neighbours
 
     def profile(self, g: Geometry) -> Profile:
-        template, vectors = self.template, self.template.vectors
-        device, width, passes = template.device, vectors.width, len(template.aggregates)
-        elements = float(template.outer) * template.rows * template.length
+        template, vectors, device = self.template, self.template.vectors, self.template.device
         jobs, capacity = template.outer * math.ceil(template.rows / g.rows), template.capacity(g)
         _, sets, workers = template.grid(g, template.outer, template.rows, template.positions)
         assert isinstance(workers, int) and isinstance(sets, int)
-        if g.merge_via == "gang":  # only whole gangs make progress, and each makes way for another
-            sets = min(sets, max(capacity // g.parts, 1))
+        gang, inline = g.merge_via == "gang", vectors.work.mapping.merges_inline
+        if gang:  # only whole gangs make progress
+            capacity = max(capacity // g.parts, 1) * g.parts
         blocks, each = sets * g.parts, math.ceil(jobs / sets)
-        starts, waves = math.ceil(blocks * g.resident / capacity), blocks / capacity
+        starts, waves = math.ceil(blocks * g.resident / capacity), math.ceil(blocks / capacity)
         resident = min(starts, g.resident)
 
+        # A thread has so many vectors of a tile, and a block so many elements.
         items = min(g.unroll * g.chunks, math.ceil(template.positions / g.lanes))
-        arithmetic, fetch, special = self.per_vector
+        share, held = template.elements / (jobs * g.parts), template.held_bytes / vectors.width
+        passes, streams = len(template.aggregates), g.hold == "memory" or g.window
+        again = max(1 - g.window / g.chunks, 0) if g.window else 0
+        again += template.bytes_in(g, "memory") / (template.held_bytes or 1) * (passes - 1)
+        crowd = (min(blocks, capacity) * share * held / (_L2_SHARE * device.l2_bytes)) ** 2
         fetches = passes if g.hold == "memory" else 1
-        pieces, straddles, strips, lines = self._contiguity(
-            g, max(min(blocks, capacity) / g.parts, 1)
-        )
-        share, held = elements / (jobs * g.parts), template.held_bytes / width
-        once, by_each = self.side_bytes
-        weights = self.weight_bytes * g.lanes * items
-        l1 = _L1_EXTRA + device.shared_per_sm - resident * sum(template.shared_bytes(g))  # type: ignore[arg-type]
-        all_reduces = sum(map(bool, template.aggregates))
-        cached = self._cached(min(blocks, capacity) * share * held)
-        chunks = g.chunks if g.hold == "memory" or not template.copies_directly else 1
-        own = template.cost_terms(g, items, last=not self.later_reads)
-        pipelined = template.pipelined(g)
-        partials = workers * (1 + vectors.ragged) if template.work.column_sums else g.parts
+        trips = (g.chunks if streams or not template.copies_directly else 1) * (1 + again)
+        in_flight = resident * share * held / (g.chunks if streams else 1)
+
+        arithmetic, fetch, special = self.per_vector
+        pieces, straddles, lines = self._contiguity(g)
         inline_loads, inline_lines = self._inline_loads(g)
+        once, by_each = self.side_bytes
+        partials = workers * (1 + vectors.ragged) if template.work.column_sums else g.parts
+        all_reduces = sum(map(bool, template.aggregates))
+        staged = items * (g.hold == "shared") * (passes + 1) * len(vectors.full)
+        # Each block gets the results of all its row's parts, in vectors.
+        received = g.rows * g.parts * sum(template.aggregates) / 16 / g.threads
+        launches = 1 + gang + self.later_kernels  # a gang's counters are cleared first
         later_instructions = self.later_instructions + self.merging_inline * g.parts
-        common = Profile(
-            sms=device.sms,
-            tiles=each * starts,
-            rounds=each * (math.ceil(waves) + max(waves, 1)) / 2,
+        return Profile(
+            bandwidth=device.bandwidth * 1e3,
+            clock=device.clock,
+            bytes=template.elements * (self.element_bytes + held * again * crowd / (1 + crowd)),
+            in_flight=in_flight * g.persistent,
+            pieces=template.elements * pieces,
+            straddles=template.elements * straddles,
+            scattered=2 * (once + by_each * partials),
             starts=starts,
-            slack=(waves > 1 and g.hold != "memory") * (1 - waves / math.ceil(waves)),
-            sparse=math.log(max(device.sms / blocks, 1)),
-            lone=g.resident == 1 and not pipelined and not g.window,
-            spillover=g.merge_via == "cluster" and g.parts > 2 and 1 < waves < 2,
-            warps=math.ceil(resident * g.threads / WARP / 4) * 4 / resident,
-            resident_warps=resident * g.threads / WARP,
-            bytes=elements * self.element_bytes,
-            reread=elements * (template.bytes_in(g, "memory") / width) * (passes - 1)
-            + bool(g.window) * elements * held * max(1 - g.window / g.chunks, 0),
-            cached=0.3 if g.window else cached,
-            side=2 * once + 2 * by_each * partials,
-            tile_bytes=share * (self.element_bytes + held * (fetches - 1)),
-            refetched=0
-            if g.preloads and g.persistent
-            else weights * min(2 * weights * g.parts / l1, 1),
-            pieces=pieces,
-            straddles=straddles,
-            strips=strips,
-            instructions=items * (arithmetic + fetch * fetches)
-            + vectors.ragged * (arithmetic / width + 40)
-            + 3 * inline_loads,
-            merges=self._merges(g),
-            special=items * special,
-            accesses=items * self.accesses * (fetches + 1) / 2 + inline_loads,
-            lines=items * (lines * (fetches + 1) / 2 + weights / (g.lanes * items) / 4)
-            + inline_lines,
-            staged=items * (g.hold == "shared") * (passes + 1) * template.held_bytes / 16,
-            narrow=g.hold == "shared" and template.held_bytes < 16 * len(vectors.full),
-            held=g.hold == "registers" and g.unroll * template.held_words / 64,
-            gang_blocks=(g.merge_via == "gang") * g.parts,
-            trips=chunks * (1 + (fetches - 1) * (1 - cached)),
-            cached_trips=chunks * (fetches - 1) * cached
-            + (any(template.broadcasts) and chunks > 1)
-            + (bool(weights) and not g.preloads) * g.chunks,
-            staggered=stagger(template, g) is not None,
-            code=max(g.unroll * (arithmetic + fetch) / _CACHED_INSTRUCTIONS - 1, 0),
+            tiles=each * starts,
+            rounds=each * waves,
+            phases=each * waves * (g.chunks if streams else 1),
+            staggered=template.staggers(g),
+            pipelined=template.pipelined(g),
+            warps=math.ceil(resident * g.threads / WARP / SCHEDULERS) * SCHEDULERS / resident,
+            trips=0 if g.window or template.pipelined(g) else trips,
+            cache_trips=items * (self.weight_bytes > 0 and not g.preloads) + gang * received,
             clusters=all_reduces * (g.merge_via == "cluster"),
-            cluster_size=math.log2(g.parts) * (g.merge_via == "cluster"),
-            gangs=all_reduces * (g.merge_via == "gang"),
-            gathers=(g.merge_via == "gang") * math.ceil(g.parts / 4 / template.team(g)),
-            gang_bytes=(g.merge_via == "gang") * g.rows * g.parts * sum(template.aggregates),
-            pipelined=pipelined or bool(g.window),
-            refills=g.persistent and g.hold == "shared" and each > 1,
-            held_shared=g.hold == "shared",
-            transposes=vectors.transposes,
-            load=resident * share * held / chunks * (1 + pipelined),
-            spills=g in template.spilled
-            or template.registers(g) > min(SM_REGISTERS // (g.threads * g.resident), MAX_REGISTERS),
+            gangs=all_reduces * gang,
+            instructions=items * (arithmetic + fetch * fetches)
+            + vectors.ragged * (arithmetic / vectors.width + 40)
+            + 3 * inline_loads,
+            special=items * special,
+            merges=self._merges(g),
+            chunks=g.chunks * passes,
+            accesses=items * self.accesses * (fetches + 1) / 2
+            + staged
+            + template.block_accesses()
+            + inline_loads,
+            lines=items * (lines * (fetches + 1) / 2 + self.weight_bytes / 4)
+            + (g.merge_via == "cluster") * WARP * received
+            + inline_lines,
             later_bytes=self.later_bytes,
             later_instructions=later_instructions / WARP / device.sms,
-            later_cached=self._cached(elements * self.element_bytes),
-            later_kernels=self.later_kernels + _INLINE_MERGE * vectors.work.mapping.merges_inline,
-            later_reads=self.later_reads,
-            later_transposes=self.later_transposes,
+            later_trips=math.log(1 + partials * (by_each > 0 and not inline), 4),
+            launches=launches + _INLINE_MERGE * inline,
         )
-        return common._replace(**own) if own else common
 
-    def _cached(self, size: float) -> float:
-        return 1 / (1 + (size / (_L2_SHARE * self.template.device.l2_bytes)) ** 2)
-
-
-def stagger(template: Template, g: Geometry) -> tuple[int, float] | None:
-    """The sets of blocks in the first wave, and the cycles by which each trails the one before.
-
-    It pays when large tiles take a few waves. A set waits about as long as those before it need
-    the memory for, so the cycles are for each element of a row's length.
-    """
-    sets, jobs = template.capacity(g) // g.parts, template.outer * math.ceil(template.rows / g.rows)
-    holds = g.hold != "memory" and not template.streams
-    if not holds or not template.staggers(g) or jobs < 1.5 * sets:
-        return None
-    size = g.rows * template.held_bytes / template.vectors.width
-    return sets, size * _STAGGER_CYCLES / template.device.sms
+    def time(self, g: Geometry) -> float:
+        """In microseconds, with the later kernels of its region."""
+        template = self.template
+        registers = min(SM_REGISTERS // (g.threads * g.resident), MAX_REGISTERS)
+        spills = g in template.spilled or template.registers(g) > registers
+        slowdown = (_SPILLING if spills else 1) * (_ACROSS_GRAIN if self.across_grain else 1)
+        return self.scale * slowdown * duration(self.profile(g))
 
 
 def estimate(template: Template) -> Estimate:
     """Takes stock of what the kernel leaves: each further pass over its domain is another read."""
-    work, blank = template.work, Estimate(template, 0, 0, 0, 0, False)
+    work, blank = template.work, Estimate(template, 0, 0, 0, 0)
     rest, domain = work.rest, work.mapping.domain
     reductions = {(operand_axes(t), t.attr) for t in rest.terms if t.op in REDUCTIONS}
     packs = any(term.op == "pick" for term in rest.terms)
@@ -343,7 +304,6 @@ def estimate(template: Template) -> Estimate:
     reads = again + (packs or bool(stores))
     loads = [access for access in rest.loads if access.axes >= domain]
     moved = sum(access.buffer.dtype.itemsize for access in loads * reads + stores)
-    innermost = {memory_order(domain, [access])[-1:] for access in loads + stores}
     # A reduction within another's domain comes along with it, if it is of use to that kernel.
     domains = {axes for axes, _ in reductions}
     inner = [
@@ -358,7 +318,7 @@ def estimate(template: Template) -> Estimate:
     if packs:
         extra_bytes, extra_instructions = _packing(blank)
         total, arithmetic = total + extra_bytes, arithmetic + extra_instructions
-    return Estimate(template, total, reads * arithmetic, kernels, reads, len(innermost) > 1)
+    return Estimate(template, total, reads * arithmetic, kernels, reads)
 
 
 def _packing(blank: Estimate) -> tuple[float, float]:

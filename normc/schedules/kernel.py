@@ -9,7 +9,6 @@ from normc.ir.dtypes import FLOAT32
 from normc.ir.sizes import Dim, Expr, add, ceil_div, divide, floor_div, maximum, mul
 from normc.passes.access import Buffer, extent
 from normc.passes.task import Task, Term
-from normc.schedules.cost import stagger
 from normc.schedules.geometry import Geometry
 from normc.schedules.schedule import Schedule
 from normc.schedules.shape_env import ShapeEnv
@@ -19,6 +18,7 @@ from normc.schedules.work import Work, assign_work
 
 _LARGE = 1 << 24  # elements that are worth a kernel of their own when the sizes are round
 _IN_FLIGHT = 48 << 10  # bytes that keep an SM's share of the bus busy
+_STAGGER_CYCLES = 0.095  # for a byte at one SM's share of the bandwidth, with some to spare
 _COUNTER_WORDS = 32  # as `Gang::LINE` in gang.cuh
 
 
@@ -164,7 +164,16 @@ class Kernel:
 
     @property
     def stagger(self) -> tuple[int, float] | None:
-        return stagger(self.template, self.geometry)
+        """The sets of blocks in the first wave, and the cycles by which each trails the one before.
+
+        A set waits about as long as those before it need the memory for, so the cycles are for
+        each element of a row's length.
+        """
+        template, g = self.template, self.geometry
+        if not template.staggers(g):
+            return None
+        size = g.rows * template.held_bytes / template.vectors.width
+        return template.capacity(g) // g.parts, size * _STAGGER_CYCLES / template.device.sms
 
 
 def planned_kernel(

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from normc.ir.sizes import ceil_div
 from normc.schedules.geometry import MAX_REGISTERS, SM_REGISTERS, WARP, Geometry, Wanted
+from normc.schedules.machine import SCHEDULERS
 from normc.schedules.mapping import MOST_INLINE_PARTS
 from normc.schedules.templates.base import Template
 
 # As measured on Hopper: no more clustered blocks share an SM, and larger gangs merge slowly.
 _MAX_RESIDENT = {"cluster": 8, "gang": 3}
-_SCHEDULERS = 4  # of an SM, each of which has a quarter of its registers
 
 
 def fitted(template: Template, wanted: Wanted, g: Geometry) -> Geometry | str:
@@ -33,7 +33,7 @@ def _room(g: Geometry) -> tuple[int, int]:
 
 
 def _windowed(template: Template, g: Geometry) -> Geometry:
-    """With as many chunks as shared memory takes, if that is enough to work on one and fetch one."""
+    """With as many chunks as shared memory takes, if it can work on one and fetch another."""
     spare = template.device.shared_per_block - template.shared_bytes(g)[0]
     window = min(spare // (g.unroll * g.threads * template.held_bytes), g.chunks)
     return g._replace(window=window) if window > 1 else g
@@ -58,7 +58,8 @@ def _sized(template: Template, wanted: Wanted, g: Geometry) -> Geometry | str:
 
     def settled(g: Geometry) -> Geometry:
         registers = min(ceil_div(template.registers(g), 8) * 8, MAX_REGISTERS + 1)
-        warps = SM_REGISTERS // _SCHEDULERS // (registers * WARP) * _SCHEDULERS
+        # Each scheduler has its own share of the registers.
+        warps = SM_REGISTERS // SCHEDULERS // (registers * WARP) * SCHEDULERS
         most = max(min(room, warps // (g.threads // WARP)), 1)
         return g._replace(resident=wanted.get("resident", most))
 

@@ -1,46 +1,59 @@
-"""The tool that refits the planner's machine model."""
+"""The tools that time the planner's candidates, and fit its model to those timings."""
 
+import gzip
+import json
+from itertools import islice
+
+import numpy as np
 import pytest
 
-from benchmarks import calibrate
-from normc.compiler.assembly import regions
-from normc.schedules.choice import Chooser
-from normc.schedules.device import chip
-from normc.schedules.machine import PERSISTENT, USUAL, duration
-from normc.schedules.shape_env import ShapeEnv
+from benchmarks import calibrate, kernel_timings
+from benchmarks.random_jobs import draw
+from normc.compiler.targets import TARGETS
+from normc.schedules.machine import FITTED, duration
+from tests.tools.test_tuner import card, fake, untuned  # noqa: F401
+
+SMALL = next(
+    seed
+    for seed, case in enumerate(map(draw, range(1000)))
+    if case.kind == "rms" and case.backward and case.shape[0] < 200
+)
 
 
-def timed(name, machine, persistent):
-    """Made-up timings, in which one of the two sets of constants is `machine`."""
-    records = []
-    for label, program, problem in calibrate.problems(name):
-        _, (task,) = regions(program, problem.layouts, ShapeEnv({}), reorder=True)
-        for option in Chooser(ShapeEnv({}), chip("sm_90"), False).ranked(task, {})[:200]:
-            profile = option.estimate.profile(option.geometry)
-            us = duration(profile, machine if profile.persistent == persistent else None)
-            record = {"us": us + calibrate.LAUNCH_US, "profile": profile._asdict()}
-            records.append({"problem": label, **record})
-    return records
+@pytest.fixture(scope="module")
+def recorded():
+    """The first jobs of each card's file."""
+    lines = []
+    for file in sorted(calibrate.FOLDER.glob("*.jsonl.gz")):
+        with gzip.open(file, "rt") as text:
+            lines += map(json.loads, islice(text, 20))
+    return lines, [group for line in lines for group in calibrate.groups(line)]
 
 
-def test_the_fit_moves_towards_the_machine_that_was_timed():
-    records = timed("gn50-nhwc", USUAL._replace(cluster=4.0), persistent=False)
-    machine, before, after = calibrate.fit(records, steps=12)
-    assert machine.cluster > 1.5 * USUAL.cluster and after < before
+def test_the_planner_still_offers_the_kernels_that_were_timed(recorded):
+    lines, groups = recorded
+    timed = sum(len(group["timings"]) for line in lines for group in line["groups"])
+    assert sum(len(group.times) for group in groups) > 0.9 * timed > 200
 
 
-def test_a_persistent_kernels_timings_move_only_its_own_constants():
-    records = timed("rms-qwen", PERSISTENT._replace(held_shared=0.3), persistent=True)
-    machine, before, after = calibrate.fit(records, steps=12, persistent=True)
-    assert machine.held_shared > PERSISTENT.held_shared and after < before
-    assert calibrate.fit(records, steps=12)[0].held_shared == pytest.approx(
-        USUAL.held_shared, rel=0.02
-    )
+def test_the_model_picks_nearly_the_fastest_of_the_recorded_kernels(recorded):
+    fit = calibrate.Fit(recorded[1])
+    assert np.expm1(fit.regrets(fit.estimates(FITTED))).mean() < 0.05
 
 
-@pytest.mark.gpu
-def test_timings_are_collected_forward_and_backward(tmp_path, capsys):
-    calibrate.main(["collect", str(tmp_path / "t.jsonl"), "--only", "gn20-nchw", "--count", "3"])
-    calibrate.main(["fit", str(tmp_path / "t.jsonl")])
-    assert "gn20-nchw backward" in (tmp_path / "t.jsonl").read_text()
-    assert "Mean regret" in capsys.readouterr().out
+def test_the_fit_finds_the_machine_that_was_timed(recorded):
+    slow = FITTED._replace(cluster_barrier=3 * FITTED.cluster_barrier)
+    made_up = [g._replace(times=[duration(p, slow) for p in g.profiles]) for g in recorded[1]]
+    found = calibrate.Fit(made_up).machine(steps=15)
+    assert found.cluster_barrier == pytest.approx(slow.cluster_barrier, rel=0.15)
+
+
+def test_a_job_is_timed_kernel_by_kernel(card):  # noqa: F811
+    device = TARGETS["cuda"].toolchain.limits(0)
+    default, groups = kernel_timings.groups(SMALL, device, tuned=2, drawn=3)
+    for built in (default, *(built for group in groups for built in group.built)):
+        card.driver.params |= {code.name: "" for code in built.variant.codes}
+    line = json.loads(json.dumps(kernel_timings.timed(SMALL, default, groups)))
+    assert line["tuned"] <= line["planned"] == line["groups"][0]["timings"][0][-1]
+    first, *later = calibrate.groups(line)
+    assert len(first.times) == 5 and first.first and not any(group.first for group in later)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 import normc as nc
+from normc.schedules.cost import Estimate
 from tests import support
 
 S = nc.Schedule()
@@ -117,6 +118,12 @@ PLANS = {
     "transposed": Plan(_group, IMAGES, COLUMN.rows(40), ("[VECTOR][VECTOR]",), True, True),
     "transposed back": Plan(_group, IMAGES, COLUMN.rows(40), ("_data[j][i]",), False, True),
 }
+
+
+def prefer(monkeypatch, wanted):
+    """Make the planner take a kernel for which `wanted(estimate, geometry)` holds, if it can."""
+    time = Estimate.time
+    monkeypatch.setattr(Estimate, "time", lambda *given: time(*given) + 1e3 * (not wanted(*given)))
 
 
 def check(plan, target, device="cpu"):

@@ -11,10 +11,9 @@ import torch
 import normc as nc
 from normc.compiler import cuda as compiler
 from normc.errors import BadValue
-from normc.schedules import choice, cost
-from normc.schedules.machine import duration
+from normc.schedules import cost
 from tests import random_graphs, sanitize, support
-from tests.schedules.plans import PLANS, S, check
+from tests.schedules.plans import PLANS, S, check, prefer
 
 SMALL = {"sms": 4, "shared_per_sm": 24 << 10, "max_threads": 128, "held_words": 16}
 
@@ -25,9 +24,7 @@ def test_each_kind_of_kernel_is_right_forward_and_backward(
 ):
     limit(sms=4, l2_bytes=12345)  # so that blocks take several tiles, and no plan is cached
     sources, whole = [], compiler.with_helpers
-    monkeypatch.setattr(
-        choice, "duration", lambda p: duration(p) + 1e3 * p.later_reads
-    )  # picks Persistent
+    prefer(monkeypatch, lambda model, g: not model.later_reads)  # picks Persistent
     monkeypatch.setattr(
         compiler, "with_helpers", lambda texts: sources.extend(texts) or whole(texts)
     )
@@ -181,7 +178,12 @@ def layer_norm_graph(width=4096):
     [
         ("sm_80", 4096, S.cluster(4), r"cluster\(4\).*clusters of at most 1.*cluster\(1\) would"),
         ("sm_90", 1 << 20, S.hold("registers").cluster(1).gang(1), "registers of data"),
-        ("sm_86", 1 << 16, S.hold("shared").gang(1), r"hold\(.shared.\).*bytes of shared memory"),
+        (
+            "sm_86",
+            1 << 16,
+            S.hold("shared").gang(1).vectorize(1),
+            r"hold\(.shared.\).*bytes of shared memory",
+        ),
         ("sm_90", 4096, S.cluster(2).split(2), "merge in one way"),
         ("sm_90", 4096, S.threads(1024).resident(3), r"resident\(3\).*room for 2"),
     ],

@@ -14,9 +14,8 @@ from normc.ir.sizes import ceil_div
 from normc.runtime.launch import Code, Launch, Pointer
 from normc.schedules import choice
 from normc.schedules.device import CHIPS
-from normc.schedules.machine import duration
 from tests import support
-from tests.schedules.plans import COLUMN, ROW
+from tests.schedules.plans import COLUMN, ROW, prefer
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
@@ -52,7 +51,7 @@ def operands(shape, layout, device):
 def test_a_shorter_row_takes_a_smaller_cluster(
     layout, schedule, hold, target, device, limit, monkeypatch
 ):
-    monkeypatch.setattr(choice, "duration", lambda p: duration(p) + 1e3 * (p.cluster_size < 3))
+    prefer(monkeypatch, lambda _, g: g.merge_via == "cluster" and g.parts == 8)
     monkeypatch.setattr(choice, "_TINY_DELAY", 1e4)
     monkeypatch.setattr("normc.compiler.plan_cache._release", lambda: str(random.random()))
     schedule = schedule.vectorize(4).threads(64).rows(8).hold(hold)

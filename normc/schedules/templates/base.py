@@ -31,6 +31,8 @@ from normc.schedules.work import Work
 SPARE_REGISTERS = (0, 0, 8, 24, 56, 120)  # added to the estimate after so many plans have spilled
 _HELD_ALIGNMENT = 128  # as in shared.cu.j2: copies are slower if they straddle a line
 _MAX_UNROLL = 64
+# SMs come in groups (GPCs) of about this many. Some have fewer, which leaves clusters this share.
+_GPC, _WHOLE_GPCS = 16, 0.91
 _LARGEST_GROUP = 1 << 20  # of rows that merge together, so that an index past them stays narrow
 
 
@@ -338,11 +340,12 @@ class Template(ABC):
     # The grid
 
     def capacity(self, g: Geometry) -> int:
-        """The blocks that the GPU runs at once. Large clusters do not tile its SMs."""
-        places = self.device.sms * g.resident
-        if g.merge_via == "cluster" and g.parts > 2:
-            return max(int(0.92 * places) - self.device.sms // 16, 1)
-        return places
+        """The blocks that the GPU runs at once. A cluster must lie within one group of SMs."""
+        sms = self.device.sms
+        if g.merge_via != "cluster" or g.parts <= 2:
+            return sms * g.resident
+        group = min(sms, _GPC)
+        return max(int(_WHOLE_GPCS * sms / group * (group * g.resident // g.parts)) * g.parts, 1)
 
     def parts(self, g: Geometry, jobs: Expr, positions: Expr) -> Expr:
         """The blocks that share a row of so many vectors, if there are `jobs` tiles in all."""
@@ -380,13 +383,14 @@ class Template(ABC):
     def block_merges(self, g: Geometry) -> float:
         """The merges that a thread makes in a block's all-reduce, besides its team's shuffles."""
 
-    def staggers(self, g: Geometry) -> bool:
-        """Whether its tiles are so large that blocks do better to start one after another."""
+    def block_accesses(self) -> float:
+        """Its loads and stores of shared memory in those all-reduces, if they are many."""
+        return 0
+
+    def has_large_tiles(self, g: Geometry) -> bool:
         return g.merge_via == "gang"
 
-    def cost_terms(self, g: Geometry, vectors: int, last: bool) -> dict[str, float]:
-        """The fields of `machine.Profile` that are its own.
-
-        A thread has so many `vectors` of a row, and the kernel is the `last` to read the data.
-        """
-        return {}
+    def staggers(self, g: Geometry) -> bool:
+        """Whether blocks start one after another, which pays when large tiles take a few waves."""
+        waves = self.outer * ceil_div(self.rows, g.rows) / max(self.capacity(g) // g.parts, 1)
+        return g.hold != "memory" and not self.streams and waves >= 1.5 and self.has_large_tiles(g)

@@ -90,9 +90,8 @@ class Column(Template):
     def block_merges(self, g: Geometry) -> float:
         return g.lanes / self.team(g) + self.vectors.width
 
-    def staggers(self, g: Geometry) -> bool:
+    def has_large_tiles(self, g: Geometry) -> bool:
         return True
 
-    def cost_terms(self, g: Geometry, vectors: int, last: bool) -> dict[str, float]:
-        narrow = self.held_bytes < 16 * len(self.vectors.full)
-        return {"thin": g.hold == "registers" and narrow, "uneven": self.rows % g.rows > 0}
+    def block_accesses(self) -> float:
+        return 3 * self.vectors.width * sum(self.aggregates) / 4

@@ -9,7 +9,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from normc.ir.sizes import Expr, ceil_div, floor_div, maximum, minimum, mul
-from normc.schedules.geometry import WARP, Geometry, Grid, Wanted
+from normc.schedules.geometry import Geometry, Grid, Wanted
 from normc.schedules.mapping import AxisMapping
 from normc.schedules.templates.row import Row
 
@@ -83,14 +83,3 @@ class Persistent(Row):
         wave = mul(maximum(floor_div(self.capacity(g), mul(outer, parts, unit)), 1), unit)
         workers = minimum(tiles, wave)
         return Grid(parts, mul(outer, workers), workers)
-
-    def cost_terms(self, g: Geometry, vectors: int, last: bool) -> dict[str, float]:
-        return {
-            "unpipelined": not self.pipelined(g),
-            "refills": False,
-            "prefetches": self.prefetches(g) / vectors,
-            "fragile": g.merge_via == "cluster",
-            "persistent": last,
-            "single": last and g.rows == 1,
-            "lopsided": last and g.threads % (4 * WARP) > 0,
-        }
