@@ -1,8 +1,8 @@
 """Times the planner's candidates on random jobs, for `benchmarks.calibrate`. It needs a GPU.
 
-For each job it times what the tuner would try, and other candidates drawn at random. It does the
-same for the later kernels of the default plan. It prints how much slower the planner's choice is
-than the tuner's best, so on new seeds it judges the model.
+For each job it times what the tuner would try, and other candidates drawn at random, also for the
+later kernels of the default plan. It prints how much slower the planner's choice is than the
+tuner's best, so on new seeds it judges the model. It also times each job with symbolic sizes.
 """
 
 import argparse
@@ -45,6 +45,13 @@ class Group(NamedTuple):
     tuned: int
 
 
+class Plans(NamedTuple):
+    seed: int
+    default: Built
+    symbolic: Built  # the default for a batch, rows and images of any size
+    groups: list[Group]  # one for each of the default's kernels
+
+
 def described(option: Option) -> Described:
     """Its directives, and the extents that tell its mapping from others."""
     template = option.estimate.template
@@ -61,10 +68,12 @@ def rest(option: Option) -> Task:
     return planned_kernel(*posed, ShapeEnv({})).work.rest
 
 
-def groups(seed: int, device: Device, tuned: int, drawn: int) -> tuple[Built, list[Group]]:
-    """The default plan of a job, and a group for each of its kernels."""
+def plans(seed: int, device: Device, tuned: int, drawn: int) -> Plans:
+    toolchain = replace(TARGETS["cuda"].toolchain, limits=lambda _: device)
+    program, problem = draw(seed).posed(symbolic=True)
+    symbolic = Builder(program, toolchain, False).build(problem, Schedule())
     (program, problem), rng = draw(seed).posed(), random.Random(seed)
-    builder = Builder(program, replace(TARGETS["cuda"].toolchain, limits=lambda _: device), False)
+    builder = Builder(program, toolchain, False)
     chooser, task = Chooser(ShapeEnv({}), device, False), first_task(program, problem)
     found, earlier, schedule = list[Group](), list[Described](), Schedule()
     while task.stores:
@@ -78,15 +87,17 @@ def groups(seed: int, device: Device, tuned: int, drawn: int) -> tuple[Built, li
         found.append(Group(earlier, [*map(described, options)], built, len(listed)))
         schedule = schedule.kernel(len(earlier), options[0].exact)
         earlier, task = [*earlier, described(options[0])], rest(options[0])
-    return builder.build(problem, Schedule()), found
+    return Plans(seed, builder.build(problem, Schedule()), symbolic, found)
 
 
-def timed(seed: int, default: Built, found: Sequence[Group]) -> dict[str, Any]:
+def timed(given: Plans) -> dict[str, Any]:
     """A line of the file. Each plan must give the default's result."""
-    case, lines = draw(seed), []
+    case, default, lines = draw(given.seed), given.default, []
+    with timing.bench(*case.posed(symbolic=True), default.device) as bench:
+        symbolic = bench.timer(given.symbolic)(15)
     with timing.bench(*case.posed(), default.device) as bench:
         expected = bench.results(default)
-        for number, group in enumerate(found):
+        for number, group in enumerate(given.groups):
             timers = []
             for built in group.built:
                 if not all(map(tuner.agree, bench.results(built), expected)):
@@ -107,6 +118,7 @@ def timed(seed: int, default: Built, found: Sequence[Group]) -> dict[str, Any]:
         "case": case,
         "planned": round(planned, 2),
         "tuned": round(min(planned, *rivals), 2),
+        "symbolic": round(symbolic, 2),
         "groups": lines,
     }
 
@@ -118,23 +130,27 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--tuned", type=int, default=tuner.CANDIDATES, help="of the tuner's list")
     parser.add_argument("--drawn", type=int, default=0, help="other candidates for each job")
     options = parser.parse_args(argv)
-    seeds, ratios = range(*options.seeds), []
+    lines = []
     with FORK.Pool() as pool:  # before CUDA starts
         device = TARGETS["cuda"].toolchain.limits(0)
-        build = partial(_numbered, device=device, tuned=options.tuned, drawn=options.drawn)
-        for seed, (default, found) in pool.imap_unordered(build, seeds):
-            line = timed(seed, default, found)
+        build = partial(plans, device=device, tuned=options.tuned, drawn=options.drawn)
+        for each in pool.imap_unordered(build, range(*options.seeds)):
+            lines.append(timed(each))
             with gzip.open(options.file, "at") as file:
-                print(json.dumps(line, separators=(",", ":")), file=file)
-            ratios.append(line["planned"] / line["tuned"])
-    mean, worst = statistics.fmean(ratios) - 1, max(ratios) - 1
-    print(
-        f"Over the tuner's best on {len(ratios)} jobs: {mean:.1%} on average, {worst:.0%} at worst"
+                print(json.dumps(lines[-1], separators=(",", ":")), file=file)
+    print(summary(lines))
+
+
+def summary(lines: Sequence[dict[str, Any]]) -> str:
+    def slower(own: str, other: str) -> str:
+        extra = [line[own] / line[other] - 1 for line in lines]
+        over = f"{sum(each > 0.1 for each in extra)} of {len(lines)} over 10%"
+        return f"{statistics.fmean(extra):.1%} on average; {over}; {max(extra):.0%} at worst"
+
+    return (
+        f"The planner's choice, slower than the tuner's best by {slower('planned', 'tuned')}\n"
+        f"Symbolic sizes, slower than fixed ones by {slower('symbolic', 'planned')}"
     )
-
-
-def _numbered(seed: int, **given: Any) -> tuple[int, tuple[Built, list[Group]]]:
-    return seed, groups(seed, **given)
 
 
 if __name__ == "__main__":

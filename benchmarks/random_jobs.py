@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -53,19 +54,22 @@ class Case(NamedTuple):
     layout: str
     backward: bool
 
-    def posed(self) -> tuple[Program, Problem]:
+    def posed(self, symbolic: bool = False) -> tuple[Program, Problem]:
         """Its program and arrays. The backward pass is the one that autograd would run."""
-        job = KINDS[self.kind].job(Operand("x", tuple(self.shape), self.dtype, self.layout))
-        program = finish(graph(job))
+        kind, shape = KINDS[self.kind], tuple(self.shape)
+        x = (jobs.images if kind.on_images else jobs.rows)(shape, self.dtype)
+        job = kind.job(replace(x, layout=self.layout))
+        program = finish(graph(job, symbolic=symbolic))
+        sizes = {f"n{axis}": shape[axis] for axis in x.varying if symbolic}
         if not self.backward:
-            return program, from_hints(program, {})._replace(ordinal=0)
+            return program, from_hints(program, sizes)._replace(ordinal=0)
         needed = [i for i, operand in enumerate(job.operands) if operand.trained]
         parts, used = partition(program, needed), range(len(program.outputs))
-        strides = from_hints(parts.forward, {}).strides
-        orders = [memory_order(program.inputs[i].shape, strides[i]) for i in needed]
+        strides = from_hints(parts.forward, sizes).strides
+        orders = [memory_order(job.operands[i].shape, strides[i]) for i in needed]
         backward = parts.backward(used, orders).program
         given = [strides[i] for i in (*parts.saved, *(len(program.inputs) + i for i in used))]
-        return backward, from_strides(backward, {}, dict(enumerate(given)), (), {}, 0)
+        return backward, from_strides(backward, sizes, dict(enumerate(given)), (), {}, 0)
 
 
 def draw(seed: int) -> Case:

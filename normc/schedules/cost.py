@@ -14,7 +14,7 @@ from normc.schedules.machine import SCHEDULERS, Profile, duration
 from normc.schedules.mapping import feeds_back, operand_axes
 from normc.schedules.templates.base import Template
 
-SECTOR, LINE = 32, 128  # bytes
+SECTOR, BURST, LINE = 32, 64, 128  # bytes: the least that the L2 and memory move, and a cache line
 _L2_SHARE = 0.5  # what is cached in one half of the L2 is often copied to the other
 # These rule a kernel out unless a schedule leaves no other, so they need not be exact.
 _SPILLING, _ACROSS_GRAIN = 1.5, 1.25
@@ -168,15 +168,18 @@ class Estimate:
         pieces = straddles = lines = 0.0
         for itemsize, way, run, vectored in self.stretches:
             # A block takes `tile` contiguous elements, and one instruction of a warp `warp`.
-            tile, warp, whole = 1, 1, False
+            tile, warp, whole, piece, pitch = 1, 1, False, 1, 1
             if way == "rows":
                 tile, whole = min(g.rows, run), g.rows >= template.rows == run
-                warp = warp_rows if whole else min(tile, warp_rows)
-                off_lines = tile * itemsize % LINE > 0 or run * itemsize % LINE > 0
-                pieces += (not whole) * (1 + off_lines) / tile
+                warp, piece, pitch = warp_rows if whole else min(tile, warp_rows), tile, run
             elif way == "along":
                 tile, whole = min(run, template.span(g)), run == template.length and g.parts == 1
                 warp = min(warp_lanes * (width if vectored else template.step), run)
+                # Where a row is made of short runs, the next row's often lie beside them.
+                piece = pitch = run * g.rows if run < template.length else 0
+            if piece and not whole:
+                off_lines = piece * itemsize % LINE > 0 or pitch * itemsize % LINE > 0
+                pieces += (1 + off_lines) * max(BURST / (piece * itemsize), 1) / piece
             straddles += (not whole and tile * itemsize % SECTOR > 0) / tile
             touched = WARP * width * max(1 / warp, itemsize / LINE)
             lines += touched * (1 if vectored else template.step)

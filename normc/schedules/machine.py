@@ -13,30 +13,30 @@ class Machine(NamedTuple):
     """What a driver does not report. `python -m benchmarks.calibrate` fits these to timings."""
 
     # The bus
-    efficiency: float = 0.93  # the share of the peak bandwidth that a stream of data gets
-    piece: float = 5.69  # bytes of its time lost on each short piece of a tile
-    straddle: float = 24.7  # and on one that ends within a sector
-    scatter: float = 1.4  # bytes of its time for a byte of statistics, which lie apart
-    queue: float = 799000  # bytes in flight on an SM at which a persistent loop gets half of it
+    efficiency: float = 0.928  # the share of the peak bandwidth that a stream of data gets
+    piece: float = 3.58  # bytes of its time lost on each short piece of a tile
+    straddle: float = 20.4  # and on one that ends within a sector
+    scatter: float = 1.42  # bytes of its time for a byte of statistics, which lie apart
+    queue: float = 802000  # bytes in flight on an SM at which a persistent loop gets half of it
     # An SM's work
-    access: float = 2.13  # cycles of its load/store unit for a warp's load or store
-    line: float = 0.947  # and for each cache line that this touches
-    merge: float = 4.04  # instructions to merge one word of a reduction's results
-    chunk: float = 26.1  # instructions round each chunk of a pass
+    access: float = 2.2  # cycles of its load/store unit for a warp's load or store
+    line: float = 0.929  # and for each cache line that this touches
+    merge: float = 4.02  # instructions to merge one word of a reduction's results
+    chunk: float = 24  # instructions round each chunk of a pass
     # Latencies, in cycles
-    issue: float = 2.25  # from one instruction of a warp to its next
-    memory_latency: float = 941
-    cache_latency: float = 500
-    cluster_barrier: float = 1320
-    gang_barrier: float = 10800  # with the wait for the slowest block
-    block_start: float = 168
+    issue: float = 2.21  # from one instruction of a warp to its next
+    memory_latency: float = 935
+    cache_latency: float = 504
+    cluster_barrier: float = 1340
+    gang_barrier: float = 10600  # with the wait for the slowest block
+    block_start: float = 172
     # How it all overlaps
-    overlap: float = 2.7  # of the bus and the SMs once blocks are out of step; see `_smooth_max`
-    drift: float = 3.72  # the phases after which blocks are half out of step
-    stagger: float = 3.28  # how much sooner that is if they start one after another
-    fill: float = 0.256  # the share of a block's life that passes before the GPU is busy
-    drain: float = 0.298  # and that passes while the last of several rounds ends
-    launch: float = 0.949  # microseconds
+    overlap: float = 2.5  # of the bus and the SMs once blocks are out of step; see `_smooth_max`
+    drift: float = 3.12  # the phases after which blocks are half out of step
+    stagger: float = 4.17  # how much sooner that is if they start one after another
+    fill: float = 0.268  # the share of a block's life that passes before the GPU is busy
+    drain: float = 0.312  # and that passes while the last of several rounds ends
+    launch: float = 0.96  # microseconds
 
 
 class Profile(NamedTuple):
@@ -46,7 +46,7 @@ class Profile(NamedTuple):
     clock: float  # cycles in a microsecond
     # The whole kernel
     bytes: float  # to and from memory
-    pieces: float  # of tiles that are narrower than their arrays; twice, if off the cache lines
+    pieces: float  # of tiles that are narrower than their arrays; tiny or unaligned ones count more
     straddles: float  # pieces that end within a sector
     scattered: float  # bytes of statistics and partial results
     # The busiest SM

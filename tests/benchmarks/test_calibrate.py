@@ -50,10 +50,11 @@ def test_the_fit_finds_the_machine_that_was_timed(recorded):
 
 def test_a_job_is_timed_kernel_by_kernel(card):  # noqa: F811
     device = TARGETS["cuda"].toolchain.limits(0)
-    default, groups = kernel_timings.groups(SMALL, device, tuned=2, drawn=3)
-    for built in (default, *(built for group in groups for built in group.built)):
+    plans = kernel_timings.plans(SMALL, device, tuned=2, drawn=3)
+    for built in (plans.default, plans.symbolic, *(b for g in plans.groups for b in g.built)):
         card.driver.params |= {code.name: "" for code in built.variant.codes}
-    line = json.loads(json.dumps(kernel_timings.timed(SMALL, default, groups)))
+    line = json.loads(json.dumps(kernel_timings.timed(plans)))
+    assert "0 of 1 over 10%" in kernel_timings.summary([line])
     assert line["tuned"] <= line["planned"] == line["groups"][0]["timings"][0][-1]
     first, *later = calibrate.groups(line)
     assert len(first.times) == 5 and first.first and not any(group.first for group in later)

@@ -152,6 +152,8 @@ class Template(ABC):
         device = self.device
         if g.merge_via == "cluster" and g.parts > device.max_cluster:
             return f"{device.chip} has clusters of at most {device.max_cluster} block(s)"
+        if g.merge_via == "gang" and not any(self.aggregates):
+            return "a gang merges sums along a row, and this kernel has none"
         if g.lanes * self.step < (size := max(self.vectors.segment_sizes.values(), default=0)):
             return f"a maximum over {size} elements needs {size // self.step} lanes along a row"
         if not self.unrolls_fully(g):
@@ -345,7 +347,8 @@ class Template(ABC):
         if g.merge_via != "cluster" or g.parts <= 2:
             return sms * g.resident
         group = min(sms, _GPC)
-        return max(int(_WHOLE_GPCS * sms / group * (group * g.resident // g.parts)) * g.parts, 1)
+        clusters = int(_WHOLE_GPCS * sms / group * (group * g.resident // g.parts))
+        return max((clusters - 1) * g.parts, 1)  # cards differ, and a second wave costs dearly
 
     def parts(self, g: Geometry, jobs: Expr, positions: Expr) -> Expr:
         """The blocks that share a row of so many vectors, if there are `jobs` tiles in all."""
