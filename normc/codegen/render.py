@@ -12,7 +12,9 @@ import jinja2
 
 from normc.codegen.helpers import identifiers
 
-_CONSTANT = re.compile(r"(?:constexpr int|const (?:Index|int|bool|Divisor|\w+\*)) (\w+)(?: = |\()")
+_CONSTANT = re.compile(
+    r"(?:constexpr int|Index|const (?:Index|int|bool|Divisor|\w+\*)) (\w+)(?: = |\()"
+)
 
 
 def _lines(statements: Iterable[str]) -> str:

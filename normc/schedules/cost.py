@@ -12,6 +12,7 @@ from normc.passes.task import REDUCTIONS, Term
 from normc.schedules.geometry import MAX_REGISTERS, SM_REGISTERS, WARP, Geometry, aggregate_bytes
 from normc.schedules.machine import SCHEDULERS, Profile, duration
 from normc.schedules.mapping import feeds_back, operand_axes
+from normc.schedules.planner import races
 from normc.schedules.templates.base import Template
 
 SECTOR, BURST, LINE = 32, 64, 128  # bytes: the least that the L2 and memory move, and a cache line
@@ -95,6 +96,20 @@ class Estimate:
             each += size * (work.part in store.access.axes)
             once += size * (store.access.axes < work.mapping.domain)
         return once, each
+
+    @cached_property
+    def copied_bytes(self) -> list[float]:
+        """The results that a race sends through the workspace, without and with reading ahead."""
+        work = self.template.work
+        in_place = [store for store in work.task.stores if work.overwritten_by(store)]
+        return [
+            sum(
+                self.count(store.access.axes) * store.access.buffer.dtype.itemsize
+                for store in in_place
+                if races(work, store, reads_ahead)
+            )
+            for reads_ahead in (lambda _: False, lambda _: True)
+        ]
 
     @cached_property
     def per_vector(self) -> tuple[float, float, float]:
@@ -247,7 +262,11 @@ class Estimate:
         staged = items * (g.hold == "shared") * (passes + 1) * len(vectors.full)
         # Each block gets the results of all its row's parts, in vectors.
         received = g.rows * g.parts * sum(template.aggregates) / 16 / g.threads
-        launches = 1 + gang + self.later_kernels  # a gang's counters are cleared first
+        at_once = not streams or g.chunks == passes == 1
+        copied = self.copied_bytes[at_once and g.parts == 1]
+        launches = (
+            1 + gang + self.later_kernels + (copied > 0)
+        )  # a gang's counters are cleared first
         later_instructions = self.later_instructions + self.merging_inline * g.parts
         return Profile(
             bandwidth=device.bandwidth * 1e3,
@@ -281,7 +300,7 @@ class Estimate:
             lines=items * (lines * (fetches + 1) / 2 + self.weight_bytes / 4)
             + (g.merge_via == "cluster") * WARP * received
             + inline_lines,
-            later_bytes=self.later_bytes,
+            later_bytes=self.later_bytes + 2 * copied,
             later_instructions=later_instructions / WARP / device.sms,
             later_trips=math.log(1 + partials * (by_each > 0 and not inline), 4),
             launches=launches + _INLINE_MERGE * inline,

@@ -57,7 +57,8 @@ def plan(
         if access.lookup and any(copy.access.buffer is access.buffer for copy in copies):
             return True  # it may go where one of those does, and must come after it
         later = (load for when, load in reads.get(target, ()) if when > region)
-        return any(not disjoint(load, access) for load in later) or _races(kernel, store, target)
+        overtaken = any(not disjoint(load, access) for load in later)
+        return overtaken or races(kernel.work, store, kernel.reads_ahead)
 
     def kernels(task: Task, region: int, guarded: bool) -> Iterator[tuple[Position, K]]:
         while task.stores:
@@ -81,15 +82,15 @@ def plan(
         yield from kernels(task, len(regions) - 1, guarded=False)
 
 
-def _races(kernel: Planned, store: Store, target: Buffer) -> bool:
-    """Whether a load could see what `store` writes."""
-    work, access = kernel.work, store.access
+def races(work: Work, store: Store, reads_ahead: Callable[[Term], bool]) -> bool:
+    """Whether a load could see what `store` writes to an input. `reads_ahead` is `Planned`'s."""
+    access, target = store.access, store.access.buffer.alias or store.access.buffer
     if any(load.buffer is target and not disjoint(load, access) for load in work.rest.loads):
         return True
     loads = work.overwritten_by(store)
     others = [load for load in loads if replace(load.attr, buffer=access.buffer) != access]
     if access.axes == work.mapping.domain and not access.lookup and not access.tiling:
-        return not all(kernel.reads_ahead(t) and _in_same_row(work, t.attr, access) for t in others)
+        return not all(reads_ahead(t) and _in_same_row(work, t.attr, access) for t in others)
     if others:
         return True
     rest = [s.term for s in work.task.stores if s is not store]

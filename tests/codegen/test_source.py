@@ -14,7 +14,7 @@ import normc as nc
 from normc.codegen.expressions import literal
 from normc.codegen.names import Names
 from normc.runtime import nvrtc
-from tests.schedules.plans import PLANS
+from tests.schedules.plans import PLANS, WINDOW
 
 FOLDER = Path(nc.__file__).with_name("codegen")
 GOLDEN = ("registers", "ragged shared", "cluster", "column cluster")
@@ -63,7 +63,7 @@ def test_the_kernel_comes_before_its_helpers_and_compiles_without_a_warning(name
     layout = "channels_last" if plan.last else "contiguous"
     x = g.input("x", plan.shape, "bfloat16", layout=layout)
     g.output(plan.body(x, *(g.input(n, plan.shape[1:2], "float32") for n in ("weight", "bias"))))
-    for graph in (g, nc.vjp(g)):
+    for graph in (g,) if plan.marks == WINDOW else (g, nc.vjp(g)):  # that has three passes
         for kernel in nc.compile(graph, target="emulator", schedule=plan.schedule).kernels:
             above = kernel.source.partition('extern "C"')[0]
             assert not re.search(r"^\S.*__forceinline__.*\{", above, re.M)

@@ -234,3 +234,12 @@ threading.Thread(target=work).start()
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "True\n", result.stderr
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 64, 300, 5000])
+def test_the_planner_avoids_a_kernel_that_could_not_write_in_place(tokens):
+    def rotate(k, cos, sin):
+        k[...] = nc.rope(nc.rms_norm(k), cos, sin)
+
+    k, (cos, sin) = torch.empty(tokens, 8, 128).bfloat16(), torch.empty(2, tokens, 1, 64)
+    assert len(nc.jit(rotate, target="sm_90").compiled(k, cos, sin).kernels) == 1
