@@ -30,4 +30,5 @@ def wait_point(kernel: Kernel, pending: Collection[Term], written: Collection[Bu
         return "loop"
     if any(map(kernel.work.varies, pending)):
         return "loads"
-    return "scalars" if pending else "stores"
+    # Any pass may store column sums, and their workspace may be what the previous kernel reads.
+    return "scalars" if pending or kernel.work.column_sums else "stores"

@@ -90,3 +90,14 @@ def test_a_norm_over_channels_reads_once_for_all_its_gradients(
         torch.autograd.grad(norm(*operands), operands, dy), exact, strict=True
     ):
         support.assert_accurate(found, expected)
+
+
+def test_a_column_stores_no_sums_while_the_previous_kernel_may_read_their_place():
+    """The second norm's partial sums take the workspace that the first one's are merged from."""
+    g = nc.Graph()
+    for name in "ab":
+        x, dy = (g.input(name + role, (8, 96, 56, 56), "bfloat16") for role in ("_x", "_dy"))
+        g.output(nc.layer_norm(x, axes=1), nc.sum(x * dy, (0, 2, 3)))
+    sources = [kernel.source for kernel in nc.compile(g, target="sm_90").kernels]
+    _, second = (source for source in sources if "tile_sum" in source)
+    assert second.index("  await_previous_kernel();") < second.index("tile_sum")
