@@ -82,6 +82,10 @@ class Estimate:
         return sum(access.buffer.dtype.itemsize for access in self.full)
 
     @cached_property
+    def group_rows(self) -> float:
+        return self.count(self.template.work.mapping.group)
+
+    @cached_property
     def weight_bytes(self) -> int:
         """For each vector. A weight that is the same all over it is too little to count."""
         vectors = self.template.vectors
@@ -204,7 +208,8 @@ class Estimate:
         """The words of results that a thread merges for a tile."""
         template, team = self.template, self.template.team(g)
         groups = map(aggregate_bytes, template.work.group_reductions.values())
-        words = float(sum(map(len, template.broadcasts)) + sum(groups))
+        steps = math.ceil(self.group_rows / WARP)  # a warp for each group
+        words = float(sum(map(len, template.broadcasts)) + sum(groups) * steps)
         for size in filter(None, template.aggregates):
             merges = math.log2(team) + template.block_merges(g)
             if g.merge_via in ("cluster", "gang"):
@@ -264,9 +269,8 @@ class Estimate:
         received = g.rows * g.parts * sum(template.aggregates) / 16 / g.threads
         at_once = not streams or g.chunks == passes == 1
         copied = self.copied_bytes[at_once and g.parts == 1]
-        launches = (
-            1 + gang + self.later_kernels + (copied > 0)
-        )  # a gang's counters are cleared first
+        # A gang's counters are cleared first, and a race ends with a copy.
+        launches = 1 + gang + self.later_kernels + (copied > 0)
         later_instructions = self.later_instructions + self.merging_inline * g.parts
         return Profile(
             bandwidth=device.bandwidth * 1e3,

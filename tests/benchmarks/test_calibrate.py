@@ -22,9 +22,9 @@ SMALL = next(
 
 @pytest.fixture(scope="module")
 def recorded():
-    """The first jobs of each card's file."""
+    """The first jobs of each file, also of those that the model was not fitted to."""
     lines = []
-    for file in sorted(calibrate.FOLDER.glob("*.jsonl.gz")):
+    for file in sorted(calibrate.FOLDER.rglob("*.jsonl.gz")):
         with gzip.open(file, "rt") as text:
             lines += map(json.loads, islice(text, 20))
     return lines, [group for line in lines for group in calibrate.groups(line)]
