@@ -265,6 +265,8 @@ def _work(rows: list[Row], options: argparse.Namespace, pipe: Connection) -> Non
         runs[row.contender]().item()
         row.ready_s = time.monotonic() - began - sum(waits)
         say(f"the first step took {row.ready_s:.1f} s with its compiles")
+        if name == "normc":
+            say(f"Inductor's workers left it {normc.cache_info().compiles} kernels to compile")
         runs[row.contender]().item()
     row.norms = str(normc.torch.report()).splitlines()[0] if name == "normc" else ""
     if gpu:

@@ -59,9 +59,10 @@ class Builder:
         """
         device = self.toolchain.limits(problem.ordinal)
         known = self._built.setdefault((device, problem.layouts), [])
-        if problem in self._started or any(b.variant.accepts(problem.values) for b in known):
-            return
-        self._started.append(problem)
+        with self._lock:
+            if problem in self._started or any(b.variant.accepts(problem.values) for b in known):
+                return
+            self._started.append(problem)
 
         def keep(job: Future[Built]) -> None:
             if not job.cancelled() and not job.exception():

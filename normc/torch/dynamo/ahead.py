@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from normc.api import binding
@@ -18,6 +19,14 @@ from normc.torch import private
 from normc.torch.stored import function_of
 
 
+def workers() -> Any:
+    """Inductor's pool, or None if its settings allow none. It takes seconds to start."""
+    compiler = private.AsyncCompile
+    compiler.use_process_pool()  # this starts it, and only says whether it is ready
+    allowed = compiler._ready_future and private.inductor_config.compile_threads > 1
+    return compiler.process_pool() if allowed else None
+
+
 def start(text: str, tensors: Sequence[Any]) -> None:
     """`tensors` are the operator's inputs and then those that it writes, in Inductor's IR."""
     device = tensors[0].get_device()
@@ -26,10 +35,11 @@ def start(text: str, tensors: Sequence[Any]) -> None:
         function = function_of(text, device.type == "cuda")
         # Inductor starts its workers only for a GPU, and the tuner must time kernels on that.
         suits = TARGETS[function.target].on_gpu and not function.options.tune
-        if suits and function._builder and private.AsyncCompile.use_process_pool():
+        if suits and function._builder and (pool := workers()):
             problem = _problem(function.program, tensors, device.index)
-            submit = private.AsyncCompile.process_pool().submit
-            function._builder.start(function.target, problem, function.options.schedule, submit)
+            given = function.target, problem, function.options.schedule, pool.submit
+            # From a thread, since a pool that is still starting keeps its senders waiting.
+            private.AsyncCompile.submit(partial(function._builder.start, *given))
 
 
 def _problem(program: Program, tensors: Sequence[Any], ordinal: int | None) -> Problem:

@@ -75,6 +75,7 @@ def compile_graph(
     choice = _Choice(*(_patterns(options.get(key, ()), key) for key in _Choice._fields))
     if checked.batch_invariant or checked.tune or checked.schedule != Schedule():
         choice = choice._replace(include=("*",))  # these are promises about normc's kernels
+    inductor.wake_workers(example_inputs)
     found = []
     for part in module.modules():  # checkpoints and control flow keep their bodies in submodules
         if isinstance(part, GraphModule):

@@ -27,6 +27,12 @@ def settings(options: Mapping[str, Any], mode: str | None) -> dict[str, Any]:
     return found
 
 
+def wake_workers(inputs: Sequence[Any]) -> None:
+    """As `compile_rest` would, but sooner, so that they start while the graph is rewritten."""
+    if any(getattr(x, "is_cuda", False) for x in inputs):
+        private.AsyncCompile.wakeup()
+
+
 def compile_rest(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
     register()
     return private.compile_fx(module, inputs, config_patches=settings)

@@ -11,7 +11,7 @@ from torch._inductor import async_compile, config
 import normc.torch
 from normc.compiler.builder import Builder
 from normc.compiler.targets import Target
-from normc.torch import private, stored
+from normc.torch import stored
 from normc.torch.dynamo import ahead
 from tests.support import channels_last, randn
 
@@ -21,9 +21,7 @@ def submit_with(fresh, monkeypatch):
     """Puts a function in the place of the pool's `submit`, for CPU kernels too."""
 
     def use(submit):
-        pool = SimpleNamespace(submit=submit)
-        ready = SimpleNamespace(use_process_pool=lambda: True, process_pool=lambda: pool)
-        monkeypatch.setattr(private, "AsyncCompile", ready)
+        monkeypatch.setattr(ahead, "workers", lambda: SimpleNamespace(submit=submit))
 
     monkeypatch.setattr(ahead, "TARGETS", {**ahead.TARGETS, "cpu": Target(on_gpu=True)})
     monkeypatch.setattr(stored, "_FUNCTIONS", {})
@@ -76,6 +74,17 @@ def test_the_first_calls_plan_nothing(submit_with, pool, device, monkeypatch):
     torch.testing.assert_close(torch.compile(sliced, backend="normc")(x, residual), expected)
     assert len(jobs) == 5
     assert all(entry.reason is None for entry in normc.torch.report())
+
+
+def test_a_pool_that_is_still_starting_is_given_work():
+    async_compile.shutdown_compile_workers()
+    with config.patch(compile_threads=1):
+        assert ahead.workers() is None
+    try:
+        with config.patch(compile_threads=2):
+            assert ahead.workers().submit(abs, -3).result(timeout=120) == 3
+    finally:
+        async_compile.shutdown_compile_workers()
 
 
 def _never_finishes(*given):
