@@ -39,7 +39,8 @@ def random_recipe(rng):
         lambda y: (blocks(y).amax(-1), blocks(y).amin(-1)),
         lambda y: (blocks(y).amax(-1).mT.contiguous(), y.amax(-1)),
         lambda y: ((blocks(y) - blocks(y).amax(-1, keepdim=True)).amin((-1, -2)),),
-        lambda y: (nc.maximum(y[..., ::2], y[..., 1::2]).astype("float4_e2m1fn_x2"),),
+        # The maximum of 0 and -0 may be either, and fp4 has a code for each.
+        lambda y: ((nc.maximum(y[..., ::2], y[..., 1::2]) - 1).astype("float4_e2m1fn_x2"),),
         lambda y: (blocks(y)[..., -1], nc.pad(y[..., 1::few], 1)),
         packed,
     ]
