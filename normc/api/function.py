@@ -154,7 +154,7 @@ class Function:
         self._trained: Sequence[str] = ()  # the example's inputs that require grad
         self._target = TARGETS[self.target]
         toolchain = self._target.toolchain
-        self._builder = toolchain and Builder(program, toolchain, options.batch_invariant)
+        self._builder = Builder(program, toolchain, options.batch_invariant) if toolchain else None
         self._updated = tuple(program.arrays.index(state) for state, _ in program.updates)
         self._arity = len(program.inputs)
         self._single = len(program.outputs) == 1
