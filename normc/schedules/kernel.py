@@ -113,8 +113,7 @@ class Kernel:
     def chunks_ahead(self) -> int:
         """How many a window's first pass keeps in flight."""
         g = self.geometry
-        each = g.unroll * g.threads * self.template.held_bytes
-        return min(ceil_div(_IN_FLIGHT, each), g.window - 1)
+        return min(ceil_div(_IN_FLIGHT, self.template.chunk_bytes(g)), g.window - 1)
 
     @property
     def overshoot(self) -> int:

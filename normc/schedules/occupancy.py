@@ -35,7 +35,7 @@ def _room(g: Geometry) -> tuple[int, int]:
 def _windowed(template: Template, g: Geometry) -> Geometry:
     """With as many chunks as shared memory takes, if it can work on one and fetch another."""
     spare = template.device.shared_per_block - template.shared_bytes(g)[0]
-    window = min(spare // (g.unroll * g.threads * template.held_bytes), g.chunks)
+    window = min(spare // template.chunk_bytes(g), g.chunks)
     return g._replace(window=window) if window > 1 else g
 
 

@@ -328,9 +328,13 @@ class Template(ABC):
         """Whether the next tile has shared memory of its own, and arrives during this one."""
         return False
 
+    def chunk_bytes(self, g: Geometry) -> int:
+        """The shared memory that one chunk of each of a block's threads takes."""
+        return self.bytes_in(g, "shared") * g.unroll * g.threads
+
     def held_memory(self, g: Geometry, chunks: Expr) -> Expr:
         """The bytes that follow the tables."""
-        return mul(self.bytes_in(g, "shared") * g.unroll * g.threads, chunks)
+        return mul(self.chunk_bytes(g), chunks)
 
     def shared_bytes(self, g: Geometry, chunks: Expr | None = None) -> tuple[int, Expr]:
         """Of the tables, and of what follows them."""
