@@ -1,7 +1,8 @@
 """Make a fork safe while other threads trace or compile.
 
 A child has only the thread that forked, so what another had locked would stay locked for good.
-Python's locks are freed in the child. Work whose state cannot be reset is waited for instead.
+In the child, Python's locks are freed and half-done imports are undone. Work whose state cannot
+be reset is waited for instead.
 """
 
 from __future__ import annotations
@@ -16,12 +17,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-# What normc imports on first use. A child cannot finish another thread's import.
+# The packages that normc imports on first use. They are too large to be imported half and again.
 _IMPORTED_LATE = ("normc", "cuda", "jinja2", "ml_dtypes", "networkx", "numpy")
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 _delaying: list[int] = []  # the threads that are inside `delayed`
 _changed = threading.Condition()
+_import_locks: dict[str, weakref.ref[Any]] = vars(importlib)["_bootstrap"]._module_locks
 
 
 def lock() -> threading.RLock:
@@ -44,21 +46,31 @@ def delayed() -> Iterator[None]:
             _changed.notify_all()
 
 
-def _imports_elsewhere() -> list[str]:
-    """The late imports that other threads have begun."""
-    references = vars(importlib)["_bootstrap"]._module_locks.copy()
-    return [
-        name
-        for name, reference in references.items()
-        if name.partition(".")[0] in _IMPORTED_LATE
-        and getattr(reference(), "owner", None) not in (None, threading.get_ident())
-    ]
+def _importers() -> dict[str, int | None]:
+    """For each module with an import lock, the thread that holds it, if any does."""
+    locks = _import_locks.copy().items()
+    return {name: getattr(reference(), "owner", None) for name, reference in locks}
+
+
+def _busy_threads() -> set[int | None]:
+    late = (t for name, t in _importers().items() if name.partition(".")[0] in _IMPORTED_LATE)
+    return {*_delaying, *late}
 
 
 def _before_fork() -> None:
     _changed.acquire()
-    while set(_delaying) - {threading.get_ident()} or _imports_elsewhere():
+    while _busy_threads() - {threading.get_ident(), None}:
         _changed.wait(0.01)  # an import does not say when it ends
+
+
+def _undo_imports() -> None:
+    """Forget other threads' imports, as Python does one that fails, so that they can run anew."""
+    for name, thread in _importers().items():
+        if thread != threading.get_ident():
+            _import_locks.pop(name, None)
+            spec = getattr(sys.modules.get(name), "__spec__", None)
+            if getattr(spec, "_initializing", False):
+                del sys.modules[name]
 
 
 def _property_locks() -> Iterator[Any]:
@@ -72,6 +84,7 @@ def _property_locks() -> Iterator[Any]:
 
 
 def _after_fork_in_child() -> None:
+    _undo_imports()
     for held in (*_locks, *_property_locks()):
         if not held._is_owned():
             held._at_fork_reinit()

@@ -30,6 +30,7 @@ def stop(frame, event, argument):
 
 @nc.jit
 def body(x):
+    import colorsys  # as a dependency imports what it needs on first use
     return nc.sum(x * 2, -1)
 
 def work():
@@ -53,6 +54,7 @@ assert (os.waitpid(child, 0)[1], results) == (0, [True])
     [
         "__main__.body",
         "normc.cpu.compiler.<module>",
+        "colorsys.<module>",
         "a cached property",
         "subprocess.communicate",
     ],
