@@ -50,12 +50,12 @@ def bounds(program, arguments, values):
     for node, given in zip(program.inputs, arguments, strict=True):
         known[node] = _ball(np.asarray(given).astype(np.float64), 0)
     with np.errstate(all="ignore"):
-        for node in program.nodes:
+        for node in program.computed:
             if node not in known:
                 args = [
                     _rounded(known[arg], FLOAT32) if arg.dtype is FLOAT64 and t is FLOAT32
                     else known[arg]
-                    for arg, t in zip(node.args, node.operand_types(), strict=True)
+                    for arg, t in zip(node.operands, node.operand_types(), strict=True)
                 ]  # fmt: skip
                 known[node] = _evaluate(node, args, values)
     results = [o.node for o in program.outputs] + [new for _, new in program.updates]
@@ -77,6 +77,8 @@ def _rounded(ball, dtype, exact=True):
 
 def _evaluate(node, args, values):
     op, held = node.op, node.dtype.held
+    if op == "custom_gradient":
+        return args[0]
     if op == "cast":
         return _through(node.dtype.round, args)
     if op in ("eq", "ne"):

@@ -1,8 +1,10 @@
 """Run many random cases and print those that fail: `python -m tests.fuzz --help`."""
 
 import argparse
+import dataclasses
 import itertools
 import multiprocessing
+import random
 import sys
 import time
 import traceback
@@ -12,31 +14,67 @@ from functools import partial
 import pytest
 import torch
 
+import normc as nc
+from normc.compiler import targets
+from normc.schedules.schedule import scheduled
 from tests import random_graphs, random_quantized
 from tests.older_chips import imitate
-from tests.random_graphs import MODES, random_schedule
+from tests.random_graphs import DIRECTIVES, MODES, NAMES, random_schedule
 
 CASE_SECONDS = 300  # past this a case counts as hung
+SCHEDULES = 12  # that a case tries, since most cannot work
+TINY = {"sms": 4, "shared_per_sm": 5 << 10}
 
 
 def _drawn_by(seed):
     return random_graphs if seed < random_quantized.QUANTIZING else random_quantized
 
 
+def _random_keywords(rng, tiny):
+    """For `nc.compile`: a few directives, and at times one that names an array, value or kernel."""
+    schedule, hold = random_schedule(rng.random()), rng.choice(DIRECTIVES["hold"])
+    schedules = (
+        schedule,
+        nc.Schedule().hold("shared").cluster(1).gang(rng.choice((1, 2))).threads(32),  # a window
+        nc.Schedule().hold("shared").persistent(False).threads(rng.choice((32, 64, 96))),
+        schedule.hold(hold, rng.choice(("x0", "x1"))),
+        schedule.cut(rng.choice(NAMES)),
+        schedule.kernel(1, random_schedule(rng.random())),
+        schedule.template("persistent"),
+        scheduled(schedule, lanes=rng.choice((1, 4, 32, 64))),
+        scheduled(schedule, combine=rng.random() < 0.5),
+    )
+    invariant = rng.random() < 0.15 and not tiny  # its fixed blocks need a real GPU's memory
+    return {"schedule": rng.choice(schedules), "batch_invariant": invariant}
+
+
 def _check(seed, options):
-    run = partial(_drawn_by(seed).check, seed, options.target, options.scale, options.mode)
-    try:
-        run(schedule=random_schedule(seed) if options.schedules else None)
-    except ValueError as error:
-        if not str(error).startswith("schedule: "):
-            raise
-        run()
+    arguments, rng = (seed, options.target, options.scale, options.mode), random.Random(seed)
+    run = partial(_drawn_by(seed).check, *arguments, resize=options.resize)
+    for _ in range(SCHEDULES * options.schedules):
+        keywords = _random_keywords(rng, options.tiny)
+        try:
+            return run(**keywords)
+        except Exception as error:
+            if not str(error).startswith(("schedule: ", "batch_invariant")):
+                print(f"seed {seed} had {keywords}", flush=True)
+                raise
+    return run()
+
+
+def _shrink(target):
+    known = targets.TARGETS[target]
+    device = dataclasses.replace(known.toolchain.limits(None), **TINY)
+    toolchain = dataclasses.replace(known.toolchain, limits=lambda _: device)
+    targets.TARGETS[target] = dataclasses.replace(known, toolchain=toolchain)
 
 
 def _serve(pipe, options):
     torch.set_num_threads(1)
     if options.chip:
         imitate(options.chip, pytest.MonkeyPatch())
+    if options.tiny:
+        _shrink(options.target)
     for seed in iter(pipe.recv, None):
         try:
             _check(seed, options)
@@ -109,6 +147,7 @@ def main(arguments=None):
         default=[range(200)],
         help=f"A:B, or one seed; several take turns. From {random_graphs.INDEXING} on, graphs also "
         f"index, join, pad, write and drop out; from {random_graphs.MASKING} on, norms have masks; "
+        f"from {random_graphs.EXTENDING} on, there are users' ops and gradients, and tiles; "
         f"from {random_quantized.QUANTIZING} on, a forward pass ends by quantizing",
     )
     parser.add_argument("--chip", help="an older one, such as sm_75, for the GPU to imitate")
@@ -116,10 +155,18 @@ def main(arguments=None):
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the element count")
     parser.add_argument("--mode", choices=MODES, help="by default the seed decides")
     parser.add_argument("--schedules", action="store_true", help="random ones, where legal")
+    parser.add_argument(
+        "--tiny",
+        action="store_true",
+        help="plan for a GPU so small that these rows need windows, gangs and splits",
+    )
+    parser.add_argument("--resize", action="store_true", help="first call with larger sizes")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case later")
     options = parser.parse_args(arguments)
     if options.chip and options.target != "cuda":
         parser.error("--chip needs --target cuda")
+    if options.tiny and options.target not in ("cuda", "emulator"):
+        parser.error("--tiny needs --target cuda or emulator")
 
     turns = itertools.chain.from_iterable(itertools.zip_longest(*options.seeds))
     seeds, deadline = (

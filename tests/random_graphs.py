@@ -1,5 +1,7 @@
 """Random graphs with randomly laid out arguments, and the check that a target runs them right."""
 
+import contextlib
+import copy
 import math
 import random
 from dataclasses import dataclass
@@ -13,16 +15,19 @@ from normc.ir.dtypes import BOOL, DType
 from normc.ir.graph import finish
 from normc.ir.layout import dense_strides
 from normc.schedules.schedule import scheduled
+from tests import extensions
 from tests.error_bounds import bounds
 from tests.support import as_tensor
 
 MODES = ("forward", "vjp", "autograd")
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 QUANTIZED = ("float8_e4m3fn", "float8_e5m2", "int8")
+NAMES = ("a", "b", "c")  # of values, for a schedule to cut at
 GUARD_BYTES = 256
 GUARD = 0xFF  # NaN in every float type, so that a stray read shows too
 INDEXING = 1_000_000  # seeds from here on also draw the ops that move elements, and writes
 MASKING = 1_500_000  # and from here on, masks
+EXTENDING = 1_800_000  # and users' ops and gradients, and moments that are handed to a norm
 ELEMENTS = 3000  # the most in a graph's main shape, at scale 1
 DIRECTIVES = {
     "template": ("row", "column"),
@@ -383,6 +388,32 @@ class MaskingBuilder(IndexingBuilder):
         return {"mask": self.input([d if self.chance(0.7) else 1 for d in shape], "bool", "mask")}
 
 
+class ExtendingBuilder(MaskingBuilder):
+    def step(self, x):
+        if not self.count(*x._node.shape) or self.chance(0.7):
+            return super().step(x)
+        axis = self.rng.randrange(x.ndim)
+        steps = (
+            lambda: extensions.snake(nc.tanh(x), abs(self.operand(x)) + 0.5),
+            lambda: extensions.rounded(x, 4),
+            lambda: extensions.unit_gradient(x),
+            lambda: nc.repeat(x, self.rng.choice((2, 3)), axis),
+            lambda: x * x.flip(axis),
+            lambda: x - nc.min(x, self.axes(x), True),
+            lambda: self.tiled(x, axis),
+        )
+        return self.rng.choice(steps)()
+
+    def tiled(self, x, axis):
+        """`x` normalized as one tile of two."""
+        tiles = (x, self.source(x._node.shape, self.dtype))
+        parts = (nc.moments(tile, axis, **self.mask(x._node.shape)) for tile in tiles)
+        return nc.normalize(x, axis, moments=nc.merge_moments(*parts), eps=0.1)
+
+    def steps(self, x, count):
+        return super().steps(x, count).named(self.rng.choice(NAMES))
+
+
 def _divisors(number):
     return [d for d in range(1, min(number, 64) + 1) if number % d == 0] or [1]
 
@@ -457,14 +488,29 @@ class Case:
         self.program = finish(self.graph)
         self.numpy = rng.random() < 0.4 and self.mode != "autograd"
         self.states = [state.name for state, _ in finish(self.forward).updates]
-        self._rng, self._orders = rng, {}
-        self.arguments = {node.name: self._argument(node) for node in self.program.inputs}
-        given = rng.random() < self.OUT_ODDS and self.mode != "autograd"
-        self.out = [self._buffer(o.node, written=True) for o in self.program.outputs if given]
+        self._start = rng
+        self._draw_arrays()
 
     def build(self, seed, rng, scale):
-        kinds = (Builder, IndexingBuilder, MaskingBuilder)
-        return kinds[(seed >= INDEXING) + (seed >= MASKING)](rng, scale)
+        kinds = (Builder, IndexingBuilder, MaskingBuilder, ExtendingBuilder)
+        return kinds[(seed >= INDEXING) + (seed >= MASKING) + (seed >= EXTENDING)](rng, scale)
+
+    def _draw_arrays(self):
+        self._rng, self._orders = copy.copy(self._start), {}
+        self.arguments = {node.name: self._argument(node) for node in self.program.inputs}
+        given = self._rng.random() < self.OUT_ODDS and self.mode != "autograd"
+        self.out = [self._buffer(o.node, written=True) for o in self.program.outputs if given]
+
+    def _call_larger(self, target):
+        """So that the real call meets kernels for other sizes, and their guards must decide."""
+        rng, larger = copy.copy(self._start), copy.copy(self)
+        larger.values = {
+            name: rng.choice((n + 1, n + 8, n // 8 * 8 + 8, n * 2))
+            for name, n in self.values.items()
+        }
+        with contextlib.suppress(ValueError):  # the graph need not suit those sizes
+            larger._draw_arrays()
+            larger._call(target)
 
     def _order(self, rank):
         rng, axes = self._rng, list(range(rank))
@@ -509,8 +555,15 @@ class Case:
         lines += [f"{name}: {argument}" for name, argument in self.arguments.items()]
         return "\n".join(lines + [f"out {i}: {buffer}" for i, buffer in enumerate(self.out)])
 
-    def run(self, target, **options):
+    def run(self, target, resize=False, **options):
         """The outputs and then the updated statistics. Asserts that nothing else was written."""
+        graph = self.forward if self.mode == "autograd" else self.graph
+        self.function = nc.compile(graph, target=target, **options)
+        if resize and self.values:
+            self._call_larger(target)
+        return self._call(target)
+
+    def _call(self, target):
         buffers = {name: a for name, a in self.arguments.items() if isinstance(a, Buffer)}
         buffers |= {f"out {i}": buffer for i, buffer in enumerate(self.out)}
         device = None if self.numpy else "cpu"
@@ -522,14 +575,11 @@ class Case:
         outs = {name: array for name, array in arrays.items() if name not in arguments}
 
         if self.mode == "autograd":
-            results = self._backpropagate(
-                nc.compile(self.forward, target=target, **options), arguments
-            )
+            results = self._backpropagate(self.function, arguments)
         else:
             out = tuple(outs.values())
             keywords = {"out": out if len(out) > 1 else out[0]} if out else {}
-            function = self.function = nc.compile(self.graph, target=target, **options)
-            returned = _as_list(function(*arguments.values(), **keywords))
+            returned = _as_list(self.function(*arguments.values(), **keywords))
             results = [*(out or returned), *(arrays[s.name] for s, _ in self.program.updates)]
 
         for name, buffer in buffers.items():
@@ -574,7 +624,7 @@ def _layout(array):
 def check(seed, target, scale=1.0, mode=None, **options):
     """Assert that `target` and the interpreter agree on a case, to within its error bounds.
 
-    `scale` multiplies the number of elements, and `options` go to `nc.compile`.
+    `scale` multiplies the number of elements, and `options` go to `Case.run`.
     """
     case = Case(seed, scale, mode)
     expected = case.run("numpy")

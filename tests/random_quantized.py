@@ -9,7 +9,7 @@ import torch
 
 import normc as nc
 from normc.ir.graph import finish
-from normc.ir.quantization import FORMATS
+from normc.ir.quantization import FORMATS, ROUNDINGS
 from normc.ir.scale_layouts import NAMES
 from tests import random_graphs
 from tests.error_bounds import bounds
@@ -31,9 +31,10 @@ def random_recipe(rng):
         parts = [codes.flatten(-2)[..., k::few] << 2 * k for k in range(few)]
         return (sum(parts[1:], parts[0]),)
 
+    option = {"tensor_scale": 0.3} if format == "nvfp4" else {"scale_rounding": ROUNDINGS[few > 2]}
     recipes = [
         lambda y: nc.quantize(y, format, scale_layout=layout),
-        lambda y: nc.quantize(y, format, scale_layout=layout),
+        lambda y: nc.quantize(y, format, scale_layout=layout, **option),
         lambda y: (*nc.quantize(y, format, scale_layout=layout), abs(y).max()),
         lambda y: (nc.dequantize(*nc.quantize(y, format), format),),
         lambda y: (blocks(y).amax(-1), blocks(y).amin(-1)),
