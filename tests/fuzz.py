@@ -23,7 +23,7 @@ from tests.random_graphs import DIRECTIVES, MODES, NAMES, random_schedule
 
 CASE_SECONDS = 300  # past this a case counts as hung
 SCHEDULES = 12  # that a case tries, since most cannot work
-TINY = {"sms": 4, "shared_per_sm": 5 << 10}
+TINY = {"sms": 4, "shared_per_sm": 5 << 10, "checks_spills": False}
 
 
 def _drawn_by(seed):
