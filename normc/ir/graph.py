@@ -20,6 +20,8 @@ from normc.ir.dtypes import (
     FLOAT32,
     FLOAT64,
     INDICES,
+    INT8,
+    INT32,
     INT64,
     INTEGERS,
     UINT8,
@@ -172,14 +174,15 @@ class Graph:
         if record.whole and are_integers(data):
             wide = [a for a in data if a.dtype in INTEGERS]
             dtype = max(wide, key=lambda a: (bool(a.shape), a.dtype.itemsize)).dtype
+            if dtype is UINT8 and any(a.dtype is INT8 for a in data):  # neither holds the other
+                dtype = INT32
             _check_fit([a.attr for a in data if a.op == "constant"], dtype, op)
             return self._add(Node(op, tuple(args), shape, dtype, name=name)).astype(dtype)  # wraps
         dtype = FLOAT64 if weak else _promoted(data, op)
         return self._add(Node(op, tuple(args), shape, dtype, name=name, weak=weak))
 
     def _zeros(self, shape: Shape, dtype: DType) -> Value:
-        zero = self._operand(0, "zeros")._retype(dtype.held)
-        return zero._reshape((1,) * len(shape))._broadcast(shape)
+        return pieces.fits(self._operand(0, "zeros")._retype(dtype.held), shape)
 
     def _positions(self, shape: Shape) -> Value:
         return self._operand(0, "positions")._derive("positions", shape, dtype=INT64)

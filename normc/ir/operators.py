@@ -146,7 +146,10 @@ def augmented(name: str) -> Callable[[V, Any], V]:
         if new._node.shape != old.shape:
             got = f"got a result of shape {show(new._node.shape)}, expected {show(old.shape)}"
             raise shapes.mismatch(f"`{symbol}=`: {got}: {advice}", *new._node.shape, *old.shape)
-        if new._node.dtype.is_float != old.dtype.is_float:
+        dtypes = {old.dtype, new._node.dtype}
+        if dtypes <= {*INTEGERS}:
+            new = new.astype(old.dtype)  # it wraps
+        elif len(dtypes) > 1 and not all(dtype.is_float for dtype in dtypes):
             got = f"got a result of dtype {new.dtype}, expected {old.dtype}"
             raise BadType(f"`{symbol}=`: {got}: {advice}")
         aliasing.write(self, new._retype(old.dtype), f"`{symbol}=`")

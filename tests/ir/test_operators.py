@@ -113,6 +113,8 @@ REFUSED = {
     "no len": lambda x: len(x[0]),
     r"shape \(3\), expected \(\): write `x = x \+ y`": lambda x: operator.iadd(nc.sum(x), x),
     r"float32, expected bool: write `x = x \* y`": lambda x: operator.imul(x > 0, x),
+    "int32, expected bool": lambda x: operator.iadd(x > 0, x.astype("int32")),
+    "int32, expected int8": lambda x: operator.iadd(x.astype("int8"), x.astype("int32")),
     "float32, expected int8": lambda x: operator.itruediv(x.astype("int8"), 2),
 }
 
@@ -134,6 +136,22 @@ def test_every_name_sees_a_write_and_the_dtype_stays(name):
     x, y = torch.tensor([[0.5, 3, 7]], dtype=torch.float16), torch.tensor([2, 0.25, 3]).double()
     x, y = (x > 1, y > 1) if name in LOGIC else (x, y)
     torch.testing.assert_close(run(function, x, y), function(x, y))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32])
+def test_a_write_of_wider_integers_wraps(dtype):
+    def function(x, y):
+        h = x.clone()
+        h += y
+        return h // 2
+
+    x, y = torch.tensor([200, 3], dtype=dtype), torch.tensor([2**33 + 100, -7])
+    torch.testing.assert_close(run(function, x, y), function(x, y))
+
+
+def test_uint8_with_int8_keeps_every_value():
+    x, y = torch.tensor([200, 3], dtype=torch.uint8), torch.tensor([100, -7], dtype=torch.int8)
+    torch.testing.assert_close(run(operator.add, x, y), (x + y).int())
 
 
 @pytest.mark.parametrize(
