@@ -10,10 +10,11 @@ from normc.ir.ops import OPS
 from normc.ir.program import CUSTOM_GRADIENT, Node, Program
 from normc.ir.structural import COPYING, NORMALIZING
 
-_PRODUCTS = ("mul", "square", *NORMALIZING, "silu", "gelu", "gelu_tanh", "mish")
+_PRODUCTS = ("mul", "square", *NORMALIZING, "silu", "gelu", "gelu_tanh", "mish", "hardswish")
 # Ops whose result can have the very magnitude of an operand.
 _PASSING = (
     *COPYING, CUSTOM_GRADIENT, "retype", "neg", "abs", "max", "mean", "maximum", "minimum", "where",
+    "at_least", "at_most", "relu", "relu6", "leaky_relu", "elu",
 )  # fmt: skip
 
 

@@ -19,6 +19,7 @@ def graph(body):
         lambda x, w: nc.silu(nc.rms_norm(x, w)),
         lambda x, w: nc.gelu(nc.group_norm(x + x * w, 2, w, w)),
         lambda x, w: nc.layer_norm(x) * (1 + w) + w,
+        lambda x, w: nc.relu(nc.layer_norm(x, w)) + x,
     ],
 )
 def test_norms_and_their_usual_neighbours_contract_both_ways(body):
@@ -32,6 +33,9 @@ def test_norms_and_their_usual_neighbours_contract_both_ways(body):
         lambda x, w: x * x - w**2,
         lambda x, w: x * w + -nc.max(x * w, -1, keepdims=True),
         lambda x, w: nc.layer_norm(x * w),
+        lambda x, w: nc.hardswish(x) - nc.hardswish(w),
+        lambda x, w: x * w - (x * w).clip(-1, 1),
+        lambda x, w: nc.relu(x * w) - x * w,
     ],
 )
 def test_products_that_could_cancel_do_not(body):
