@@ -58,8 +58,7 @@ def bounds(program, arguments, values):
                     for arg, t in zip(node.operands, node.operand_types(), strict=True)
                 ]  # fmt: skip
                 known[node] = _evaluate(node, args, values)
-    results = [o.node for o in program.outputs] + [new for _, new in program.updates]
-    return [known[node] for node in results]
+    return [known[node] for node in program.results]
 
 
 def _ball(centre, radius):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from normc.errors import BadType, BadValue
-from normc.ir import encodings, shapes
+from normc.ir import encodings, pieces, shapes
 from normc.ir.functions import graph_of, stop_gradient
 from normc.ir.graph import Value
 from normc.ir.program import CUSTOM_GRADIENT, Node
@@ -94,7 +94,4 @@ def _pair(what: str, x: Value, given: object, y: Node) -> tuple[Node, Node]:
             "result's if the argument broadcasts to that"
         )
     shape = own if fits else shapes.broadcast([got, own], what)
-    x, dx = (
-        v._reshape((1,) * (len(shape) - v.ndim) + v._node.shape)._broadcast(shape) for v in (x, dx)
-    )
-    return x._node, dx._node
+    return pieces.fits(x, shape)._node, pieces.fits(dx, shape)._node

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import ParamSpec, TypeAlias, TypeVar
 
 from normc.errors import BadType, BadValue
 from normc.ir import shapes
 from normc.ir.dtypes import BOOL
 from normc.ir.graph import Graph, Value
-from normc.ir.methods import reduce
+from normc.ir.methods import Axes, reduce
 from normc.ir.sizes import show
 
 Operand: TypeAlias = Value | float
-Axes: TypeAlias = int | Sequence[int]
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 

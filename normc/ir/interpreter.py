@@ -18,8 +18,7 @@ def interpret(
     program: Program, arguments: Sequence[Any], values: Mapping[str, int]
 ) -> tuple[list[Any], list[Any]]:
     """The outputs and the updated inputs, as new arrays. `values` binds the symbolic sizes."""
-    results = [o.node for o in program.outputs] + [new for _, new in program.updates]
-    nodes = program.computed
+    nodes, results = program.computed, program.results
     last_use: dict[Node, Node | None] = {arg: node for node in nodes for arg in node.operands}
     last_use.update(dict.fromkeys(results))
     with np.errstate(all="ignore"):

@@ -9,8 +9,9 @@ from typing import Any, cast
 from normc.errors import BadType, BadValue
 from normc.ir import shapes, sizes
 from normc.ir.dtypes import ARITHMETIC, FLOAT64
-from normc.ir.functions import Axes, Operand, checks_keywords, graph_of, where
+from normc.ir.functions import Operand, checks_keywords, graph_of, where
 from normc.ir.graph import Value
+from normc.ir.methods import Axes
 from normc.ir.program import Node
 from normc.ir.ranks import summed
 from normc.ir.sizes import Dim, Size, show
@@ -25,7 +26,7 @@ from normc.ir.statistics import (
     of_source,
     source_of,
     without,
-)  # fmt: skip
+)
 from normc.ir.structural.statistics import FILLED
 from normc.ir.symbolic import as_bool, as_float, as_int
 

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from normc.ir import sizes
 from normc.ir.ops import Traced
 from normc.ir.program import Node
 from normc.ir.sizes import Dim, Shape, always_at_most, minus, plus
 
 WRAPS = True  # the `attr` of a scatter whose negative indices count from the end
+KEEP_ZERO = ("cast", "retype", "broadcast", "reshape", "permute", "layout", "slice")
 
 
 class Cut(NamedTuple):
@@ -44,9 +44,8 @@ def places(node: Node) -> list[Cut]:
     return found
 
 
-def is_zero(x: Traced) -> bool:
-    node = x._node
-    while node.op in ("broadcast", "reshape", "slice", "retype"):
+def is_zero(node: Node) -> bool:
+    while node.op in KEEP_ZERO:
         node = node.args[0]
     return node.op == "constant" and node.attr == 0
 
@@ -108,10 +107,10 @@ def _ordered(a: Dim, b: Dim) -> tuple[Dim, Dim] | None:
     return (a, b) if always_at_most(a, b) else (b, a) if always_at_most(b, a) else None
 
 
-def placed(base: Traced, taken: Sequence[Cut], new: Traced, replaced: list[Traced]) -> Traced:
+def placed(base: Traced, taken: Sequence[Cut], new: Traced, replaced: list[Node]) -> Traced:
     """`base` with `new` in the place of a slice. What stood there is added to `replaced`."""
     if not taken:
-        replaced.append(base)
+        replaced.append(base._node)
         return new
     (axis, start, step, length), *rest = taken
     shape, size = base._node.shape, base._node.shape[axis]
@@ -158,6 +157,4 @@ def gathered(table: Traced, index: Traced) -> Traced:
 def fits(x: Traced, shape: Shape) -> Traced:
     """`x` broadcast to `shape`, which it is known to allow."""
     own = x._node.shape
-    padded = ((1,) * len(shape) + own)[len(own) :]
-    assert sizes.product(padded) == sizes.product(own)
-    return x._reshape(padded)._broadcast(shape)
+    return x._reshape(((1,) * len(shape) + own)[len(own) :])._broadcast(shape)

@@ -10,7 +10,7 @@ A node's op is elementwise (`ops.OPS`), structural (`structural.STRUCTURAL`), or
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -113,13 +113,17 @@ class Program:
     name: str = "graph"
     batch_invariant: bool = False  # a jit function that was traced into it asks for that
 
+    @property
+    def results(self) -> tuple[Node, ...]:
+        """The outputs, and then the values that are stored into inputs."""
+        return (*(output.node for output in self.outputs), *(new for _, new in self.updates))
+
     @cached_property
     def computed(self) -> tuple[Node, ...]:
         """The nodes that a call works out: all but those that only a gradient rule needs."""
         if all(node.op != CUSTOM_GRADIENT for node in self.nodes):
             return self.nodes
-        roots = (*(output.node for output in self.outputs), *(new for _, new in self.updates))
-        return live(self.nodes, roots, rules=False)
+        return live(self.nodes, self.results, rules=False)
 
     @cached_property
     def is_extended(self) -> bool:
@@ -192,19 +196,25 @@ class Program:
         return "\n".join([*lines, f"  return {', '.join(label[o.node] for o in self.outputs)}"])
 
 
-def substituted(program: Program, given: Mapping[Node, Node]) -> Program:
-    """`program` with other nodes in place of some of its leaves."""
-    new = {node: node for node in program.inputs} | dict(given)
-    for node in program.nodes:
-        if node not in new:
-            new[node] = replace(node, args=tuple(new[arg] for arg in node.args))
+def rewritten(program: Program, change: Callable[[Node], Node]) -> Program:
+    """`program` with `change(node)` for each node, whose operands have been changed already."""
+    new: dict[Node, Node] = {}
+    for node in dict.fromkeys((*program.inputs, *program.nodes)):
+        args = tuple(new[arg] for arg in node.args)
+        new[node] = change(node if args == node.args else replace(node, args=args))
+    nodes = [*dict.fromkeys(new[node] for node in program.nodes)]
     return replace(
         program,
         inputs=tuple(new[node] for node in program.inputs),
-        nodes=tuple(new[node] for node in program.nodes),
+        nodes=live(nodes, (new[node] for node in program.results)),
         outputs=tuple(replace(out, node=new[out.node]) for out in program.outputs),
         updates=tuple((new[state], new[value]) for state, value in program.updates),
     )
+
+
+def substituted(program: Program, given: Mapping[Node, Node]) -> Program:
+    """`program` with other nodes in place of some of its leaves."""
+    return rewritten(program, lambda node: given.get(node, node))
 
 
 def printed(name: str) -> str:

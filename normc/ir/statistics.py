@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from normc.errors import BadType, BadValue
-from normc.ir import shapes, sizes
+from normc.ir import pieces, shapes, sizes
 from normc.ir.dtypes import ARITHMETIC, BOOL, FLOAT64
 from normc.ir.functions import graph_of, where
 from normc.ir.graph import Value
@@ -61,8 +61,7 @@ def _counted(x: Value, axes: Sequence[int]) -> Value:
     """The number of elements in each of `x`'s rows, as their mean would be shaped."""
     shape = x._node.shape
     count = x._graph._operand(sizes.product(shape[i] for i in axes), "count")
-    one = count._retype(x._node.dtype.held)._reshape((1,) * x.ndim)
-    return one._broadcast(shapes.reduced(shape, axes))
+    return pieces.fits(count._retype(x._node.dtype.held), shapes.reduced(shape, axes))
 
 
 def of_part(x: Value, axes: Sequence[int], mask: Value | None) -> Moments:

@@ -19,7 +19,7 @@ def verify(program: Program) -> None:
         if not _well_shaped(node):
             raise NormcError(f"invalid graph: {node} cannot come from {node.op}{node.args}")
         seen.add(node)
-    for node in (*(o.node for o in program.outputs), *(new for _, new in program.updates)):
+    for node in program.results:
         if node not in seen or not is_exact(node):
             raise NormcError(f"invalid graph: the result {node} is undefined or not rounded")
 

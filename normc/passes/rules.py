@@ -6,14 +6,14 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from normc.ir.graph import Value
+from normc.ir.pieces import KEEP_ZERO, is_zero
 from normc.ir.program import CUSTOM_GRADIENT, Node, Program
 from normc.ir.structural import STRUCTURAL
 from normc.ir.structural.rules import gradient_pairs
 
-_REARRANGING = ("cast", "retype", "broadcast", "reshape", "permute", "layout", "slice")
 # Each is linear in all its data together.
 _ADDITIVE = (
-    *_REARRANGING, "add", "sub", "neg", "where", "sum", "mean", "concatenate", "gather", "scatter",
+    *KEEP_ZERO, "add", "sub", "neg", "where", "sum", "mean", "concatenate", "gather", "scatter",
 )  # fmt: skip
 
 
@@ -52,7 +52,7 @@ def is_linear(program: Program, node: Node) -> bool:
         if not _keeps_linear(each, linear):
             return False
         linear.add(each)
-    return all(dx in linear or _is_zero(dx) for _, dx in gradient_pairs(node))
+    return all(dx in linear or is_zero(dx) for _, dx in gradient_pairs(node))
 
 
 def _keeps_linear(node: Node, linear: Container[Node]) -> bool:
@@ -61,10 +61,4 @@ def _keeps_linear(node: Node, linear: Container[Node]) -> bool:
         return not b or (node.op == "mul" and not a)
     data = STRUCTURAL[node.op].data(node) if node.op in STRUCTURAL else node.args[-2:]
     adds = node.op in _ADDITIVE and node.dtype.is_float
-    return adds and all(arg in linear or _is_zero(arg) for arg in data)
-
-
-def _is_zero(node: Node) -> bool:
-    while node.op in _REARRANGING:
-        node = node.args[0]
-    return node.op == "constant" and node.attr == 0
+    return adds and all(arg in linear or is_zero(arg) for arg in data)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from normc.ir import pieces, sizes, statistics
 from normc.ir.functions import where
 from normc.ir.graph import Value, reopen
-from normc.ir.program import CUSTOM_GRADIENT, Node, Program, live
+from normc.ir.program import CUSTOM_GRADIENT, Node, Program, live, rewritten
 from normc.ir.ranks import Ranks, summed
 from normc.ir.sizes import Dim, Shape, Size
 from normc.ir.structural import NORMALIZING, STRUCTURAL
@@ -67,17 +67,9 @@ def specialized(program: Program, values: Mapping[str, int]) -> Program:
     def fixed(value: Any) -> Any:
         return sizes.mapped(value, lambda size: sizes.evaluate(size, values))
 
-    new: dict[Node, Node] = {}
-    for node in dict.fromkeys((*program.inputs, *program.nodes)):
-        args = tuple(new[arg] for arg in node.args)
-        new[node] = replace(node, args=args, shape=fixed(node.shape), attr=fixed(node.attr))
-    return replace(
-        program,
-        inputs=tuple(new[node] for node in program.inputs),
-        nodes=tuple(new[node] for node in program.nodes),
-        outputs=tuple(replace(o, node=new[o.node], rows=fixed(o.rows)) for o in program.outputs),
-        checks=(),
-    )
+    program = rewritten(program, lambda n: replace(n, shape=fixed(n.shape), attr=fixed(n.attr)))
+    outputs = tuple(replace(output, rows=fixed(output.rows)) for output in program.outputs)
+    return replace(program, outputs=outputs, checks=())
 
 
 class _Localizer:

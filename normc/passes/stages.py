@@ -14,7 +14,7 @@ from normc.ir import pieces, sizes
 from normc.ir.dtypes import FLOAT32, FLOAT64
 from normc.ir.graph import Graph, Value, reopen
 from normc.ir.indexing import concatenate
-from normc.ir.program import Node, Output, Program, live
+from normc.ir.program import CUSTOM_GRADIENT, Node, Output, Program, live, rewritten
 from normc.ir.ranks import ALL_TO_ALL, Ranks
 from normc.ir.sizes import Dim, Shape
 from normc.ir.structural import REDUCTIONS
@@ -40,7 +40,9 @@ class Stages(NamedTuple):
 
 
 def staged(program: Program) -> Stages:
-    return _Stager(_without_rules(program)).run()
+    """No gradient is taken of a stage, so users' rules are left out."""
+    plain = rewritten(program, lambda node: node.args[0] if node.op == CUSTOM_GRADIENT else node)
+    return _Stager(plain).run()
 
 
 class _Stager:
@@ -123,22 +125,6 @@ class _Stager:
                 args = tuple(new[arg] for arg in node.args)
                 new[node] = graph._add(replace(node, args=args))._node
         return new, tuple(declared)
-
-
-def _without_rules(program: Program) -> Program:
-    """No gradient is taken of a stage."""
-    new: dict[Node, Node] = {node: node for node in program.inputs}
-    for node in program.computed:
-        if node.operands != node.args:
-            new[node] = new[node.args[0]]
-        elif node not in new:
-            new[node] = replace(node, args=tuple(new[arg] for arg in node.args))
-    return replace(
-        program,
-        nodes=tuple(dict.fromkeys(new[node] for node in program.computed)),
-        outputs=tuple(replace(output, node=new[output.node]) for output in program.outputs),
-        updates=tuple((state, new[value]) for state, value in program.updates),
-    )
 
 
 def _rounds(program: Program) -> tuple[list[list[Node]], dict[Node, int]]:

@@ -37,7 +37,7 @@ class Slice(ViewOp, name="slice"):
 
     def added_to(self, total: Traced, g: Traced, node: Node) -> Traced | None:
         """The gradients of slices that do not overlap make one concatenation."""
-        replaced: list[Traced] = []
+        replaced: list[Node] = []
         result = pieces.placed(total, pieces.cuts(node), g, replaced)
         alike = total._node.dtype is g._node.dtype
         return result if alike and all(map(pieces.is_zero, replaced)) else None
