@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -61,8 +61,10 @@ class Coverage:
         for values in given:
             cover(values, tuned=bool(self.options.tune))
         wanted = len(classes) + spread
-        for values in itertools.takewhile(lambda _: len(classes) < wanted, _probes(program)):
+        probes = (v for near in _probes(program) for v in _with_odd_batch(program, near, classes))
+        for values in itertools.takewhile(lambda _: len(classes) < wanted, probes):
             with suppress(BadValue):  # the schedule cannot work at these sizes
+                program.check_sizes(values)
                 cover(values)
         widened = [
             replace(variant, guards=tuple(guard for guard in variant.guards if guard.holds))
@@ -109,6 +111,20 @@ def _batch_symbols(program: Program) -> set[str]:
     shapes = [node.shape for node in program.arrays if len(node.shape) > 1]
     first = sizes.names(*(shape[0] for shape in shapes))
     return {*first} - {name for shape in shapes for name in sizes.names(*shape[1:])}
+
+
+def _with_odd_batch(
+    program: Program, values: Values, classes: Iterable[Variant]
+) -> Iterator[Values]:
+    """`values`, and then an odd batch if their class takes only multiples: a batch may be any size.
+
+    The caller adds that class to `classes` before it asks for more.
+    """
+    yield values
+    guards = (guard for known in classes if known.accepts(values) for guard in known.guards)
+    multiples = {guard.expr for guard in guards if guard.test == "multiple_of" and guard.holds}
+    if odd := [name for name in _batch_symbols(program) if sizes.symbol(name) in multiples]:
+        yield {name: n - (name in odd) for name, n in values.items()}
 
 
 def _guarded(variant: Variant, program: Program, zeros: Container[str]) -> Variant:
