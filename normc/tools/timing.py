@@ -13,8 +13,9 @@ import numpy
 from normc.compiler.builder import Built
 from normc.compiler.problem import Problem, shape_of
 from normc.compiler.variant import WORKSPACE_ALIGNMENT
-from normc.ir.program import Program
+from normc.ir.program import Node, Program
 from normc.ir.sizes import ceil_div, evaluate
+from normc.ir.structural import STRUCTURAL
 from normc.runtime import driver
 from normc.runtime.cuda import Cuda
 from normc.runtime.launch import Code, Launch, Pointer
@@ -137,12 +138,20 @@ class Bench:
         for slot in slots:
             dtype, start = self._program.buffers[slot].dtype, self._memory + self._offsets[slot]
             if count := self._counts[slot]:
-                # Positive values suit variances, logarithms and roots.
-                values = numpy.random.default_rng(slot).uniform(0.25, 2, min(count, _TILE))
-                tile = (values if dtype.is_float else values > 1).astype(dtype.numpy)
+                tile = self._made_up(slot, count).astype(dtype.numpy)
                 driver.call("cuMemcpyHtoDAsync", start, tile.ctypes.data, tile.nbytes, self._stream)
                 driver.call("cuStreamSynchronize", self._stream)
                 self._repeat(start, tile.nbytes, count * dtype.itemsize)
+
+    def _made_up(self, slot: int, count: int) -> Any:
+        """The elements that an array repeats."""
+        node = self._program.buffers[slot]
+        if tables := _indexed_by(node, self._program):  # no slot of a scatter may occur twice
+            rows = min(shape_of(table, self._problem.values)[0] for table in tables)
+            return numpy.where(numpy.arange(count) < rows, numpy.arange(count), -1)
+        # Positive values suit variances, logarithms and roots.
+        values = numpy.random.default_rng(slot).uniform(0.25, 2, min(count, _TILE))
+        return values if node.dtype.is_float else values > 1
 
     def _repeat(self, start: int, filled: int, total: int) -> None:
         while size := min(filled, total - filled):
@@ -212,6 +221,21 @@ def in_turn(timers: Sequence[Timer]) -> list[float]:
     """Each one's time. They take turns, so that a change of clock speed affects them alike."""
     rounds = [[timer(3) for timer in timers] for _ in range(7)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _indexed_by(array: Node, program: Program) -> list[Node]:
+    """The tables of the gathers and scatters that `array` indexes, if it has no other use."""
+    views, tables = {array}, []
+    for node in program.nodes:
+        if views.isdisjoint(node.args):
+            continue
+        if node.op in ("gather", "scatter") and views.isdisjoint(node.args[:-1]):
+            tables.append(node.args[0])
+        elif node.op in STRUCTURAL and STRUCTURAL[node.op].is_view:
+            views.add(node)
+        else:
+            return []
+    return tables
 
 
 def _aligned(number: int) -> int:
