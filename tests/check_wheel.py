@@ -25,6 +25,7 @@ TORCHES = {
     "2.14.1+cu126": ("12.6.3", "12.9.4", "nvidia-cuda-nvrtc-cu12", "12.6.85"),
     "2.11.0+cu128": ("12.8.1", "12.9.4", "nvidia-cuda-nvrtc-cu12", "12.8.93"),
     "2.11.0+cu130": ("13.0.2", "13.0.3", "nvidia-cuda-nvrtc", "13.0.88"),
+    "2.9.1+cu130": ("", "", "nvidia-cuda-nvrtc", "13.0.48"),  # it pins only the wheel
 }
 
 # Without the last check, a toolkit that the system's loader knows of could hide a missing wheel.
@@ -95,16 +96,20 @@ def beside_torch(wheel: Path, home: Path, version: str) -> None:
         "cuda-bindings": (bindings, ""),
         nvrtc: (release, ""),
     }
+    wanted = [wheel, f"{wheel}[torch]"]
+    if not toolkit:  # only the extra makes pip read this torch's pins
+        present = {"torch": (version, f"Requires-Dist: {nvrtc}=={release}"), nvrtc: (release, "")}
+        del wanted[0]
     (packages,) = home.glob("venv/lib/python*/site-packages")
     for name, (number, rest) in present.items():
         (folder := packages / f"{name.replace('-', '_')}-{number}.dist-info").mkdir()
         text = f"Metadata-Version: 2.1\nName: {name}\nVersion: {number}\n{rest}\n"
         (folder / "METADATA").write_text(text)
-    for wanted in (wheel, f"{wheel}[torch]"):
-        report = json.loads(run(*install, "--quiet", "--dry-run", "--report", "-", wanted))
+    for ours in wanted:
+        report = json.loads(run(*install, "--quiet", "--dry-run", "--report", "-", ours))
         names = {each["metadata"]["name"].replace("_", "-") for each in report["install"]}
         if changed := [name for name in names if name in present or name.startswith("nvidia")]:
-            sys.exit(f"Beside torch {version}, {wanted} installs {', '.join(changed)}")
+            sys.exit(f"Beside torch {version}, {ours} installs {', '.join(changed)}")
 
 
 def try_out(wanted: object, home: Path) -> None:
