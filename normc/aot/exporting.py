@@ -42,7 +42,7 @@ def export(
     schedule: Schedule | Sequence[Schedule] | None = None,
     tune: Tune = False,
     batch_invariant: bool = False,
-    row_strides: Sequence[str] = (),
+    row_strides: Sequence[str] | None = None,
 ) -> Path:
     """Write `graph` to the folder `path` as CUDA source, cubins, a C launcher and a manifest.
 
@@ -53,11 +53,11 @@ def export(
     `tune` times schedules for each of `sizes`, which needs the target's own chip.
 
     A compiled function brings its layouts and `batch_invariant`, and unless they are given here,
-    its schedule and sizes.
+    its schedule, sizes and row strides.
     """
     from normc.aot import launcher  # brings in jinja2, which is slow
 
-    (program, own_schedule, own_sizes), folder = definition_of(graph), as_folder(path)
+    (program, own_schedule, own_sizes, own_strides), folder = definition_of(graph), as_folder(path)
     schedule = own_schedule if schedule is None else schedule
     options = check_program(program, check_options(None, schedule, tune, batch_invariant))
     listed = sizes if isinstance(sizes, list | tuple) else [sizes]
@@ -68,7 +68,7 @@ def export(
     if options.tune and program.symbols and not given:
         raise BadValue("tune: got no `sizes`, expected those to time the schedules at")
     toolchains = _toolchains(targets)
-    strided = _strided_slots(program, row_strides)
+    strided = _strided_slots(program, own_strides if row_strides is None else row_strides)
     check_replaceable(folder)
 
     # Sizes of 1 would hide the memory order, so it is taken from typical ones.
@@ -102,8 +102,13 @@ def _best(builder: Builder, options: Options, values: Mapping[str, int]) -> Sche
 
 
 def _strided_slots(program: Program, names: object) -> tuple[int, ...]:
-    known = {node.name: slot for slot, node in enumerate(program.arrays) if len(node.shape) > 1}
-    expected = f"expected a list of inputs that have rows: {', '.join(known) or 'there are none'}"
+    known = {
+        node.name: slot
+        for slot, node in enumerate(program.arrays)
+        if len(node.shape) > 1 and (not node.attr or node.attr[0] == 0)
+    }
+    listed = ", ".join(known) or "there are none"
+    expected = f"expected a list of inputs that have rows, one after another in memory: {listed}"
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise BadType(f"row_strides: got {names!r}, {expected}")
     if not known.keys() >= {*names}:

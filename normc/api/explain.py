@@ -16,9 +16,10 @@ from normc.compiler.pinning import pinned
 from normc.compiler.problem import Problem, shape_of
 from normc.compiler.variant import Nest, Step
 from normc.ir.program import LEAVES, Node, Program, printed
-from normc.ir.sizes import evaluate
+from normc.ir.sizes import evaluate, show
 from normc.ir.structural import STRUCTURAL
 from normc.runtime.launch import Binary
+from normc.schedules.layouts import gaps
 from normc.schedules.schedule import for_backward, with_backward
 from normc.schedules.text import laid_out
 
@@ -54,7 +55,15 @@ def _sections(described: Described) -> Iterator[str]:
     numbers = {each.region for step in steps for each in step.nests} or {
         step.region for step in steps
     }
-    known = ", ".join(f"{name} = {value}" for name, value in values.items())
+    arrays = zip(program.arrays, problem.layouts, problem.strides, strict=False)
+    known = ", ".join(
+        [f"{name} = {values[name]}" for name in program.symbols]
+        + [
+            f"{x.name} with strides {show(own)}"
+            for x, layout, own in arrays
+            if gaps(layout.strides)
+        ]
+    )
     counts = f"{_many(len(steps), 'kernel')} in {_many(len(numbers), 'fused region')}"
     yield counts + (f", for {known}" if known else "")
     for step, binary in zip(steps, binaries, strict=True):
@@ -149,10 +158,9 @@ def _schedule(passes: Sequence[Described]) -> str:
 
 
 def _totals(described: Described) -> str:
-    variant, values = described.built.variant, described.problem.values
-    moved = sum(evaluate(step.bytes_moved, values) for step in variant.steps)
-    least, workspace = _least(described.program, values), evaluate(variant.workspace, values)
-    total = f"Moves {_bytes(moved)}; inputs and outputs are {_bytes(least)}"
+    moved, whole = _traffic(described)
+    workspace = evaluate(described.built.variant.workspace, described.problem.values)
+    total = f"Moves {_bytes(moved)}; inputs and outputs are {_bytes(whole)}"
     return total + (f"; {_bytes(workspace)} of workspace." if workspace else ".")
 
 
@@ -161,7 +169,7 @@ def _measured(described: Described) -> str:
     program, _, problem, built, _ = described
     if not built.variant.launches(built.binaries, problem.values):
         return "Nothing is launched at these sizes."
-    size = _least(program, problem.values)
+    size = min(_traffic(described))  # a gather or a scatter touches only a part of its array
     call, copy = hooks.timer()(program, built, problem, size)
     return (
         f"Takes {call:.1f} us with a cold L2 ({size / call / 1000:.0f} GB/s): "
@@ -205,11 +213,13 @@ def _quoted(*lines: str) -> str:
     return '"' + "\\n".join(line.translate(escapes) for line in printable) + '"'
 
 
-def _least(program: Program, values: Values) -> int:
-    """The bytes that no plan can avoid moving."""
+def _traffic(described: Described) -> tuple[int, int]:
+    """The bytes that the kernels move, and those of one pass over each input and output."""
+    program, values = described.program, described.problem.values
+    moved = sum(evaluate(step.bytes_moved, values) for step in described.built.variant.steps)
     read = set(program.nodes).intersection(program.arrays)
     arrays = [*read, *(o.node for o in program.outputs), *(state for state, _ in program.updates)]
-    return sum(math.prod(shape_of(node, values)) * node.dtype.itemsize for node in arrays)
+    return moved, sum(math.prod(shape_of(node, values)) * node.dtype.itemsize for node in arrays)
 
 
 def _many(count: int, noun: str) -> str:

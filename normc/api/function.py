@@ -45,7 +45,7 @@ from normc.runtime import driver, interop, nvrtc
 from normc.runtime.arrays import HOST
 from normc.runtime.device_array import first_rows
 from normc.runtime.launch import Code
-from normc.schedules.layouts import VECTOR_BYTES
+from normc.schedules.layouts import VECTOR_BYTES, gaps
 from normc.schedules.schedule import Schedule, Schedules, for_backward, general
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def compile(
     best, or those of a list. With `batch_invariant`, a sample's bits do not depend on the rest of
     the batch. In place of a graph it takes a compiled function, as `vjp` and `export` do.
     """
-    program, own_schedule, own_sizes = definition_of(graph)
+    program, own_schedule, own_sizes, _ = definition_of(graph)
     schedule = own_schedule if schedule is None else schedule
     sizes = own_sizes if sizes is None else sizes
     options = check_options(target, schedule, tune, batch_invariant)
@@ -98,6 +98,7 @@ class Definition(NamedTuple):
     program: Program
     schedule: Schedules | None = None
     sizes: Mapping[str, int] | None = None
+    row_strides: tuple[str, ...] = ()  # inputs with gaps that an export can take
 
 
 def definition_of(graph: object) -> Definition:
@@ -324,7 +325,15 @@ class Function:
             substituted(program, hinted), batch_invariant=self.options.batch_invariant
         )
         sizes = {name: problem.values[name] for name in program.symbols}
-        return Definition(program, self.options.schedule, sizes)
+        strided = (
+            node.name
+            for node, own, steps in zip(
+                program.arrays, problem.layouts, problem.strides, strict=False
+            )
+            if steps[1:] and gaps(own.strides) > gaps(own.strides[1:]) == 0
+            if steps[0] * node.dtype.itemsize % VECTOR_BYTES == 0
+        )
+        return Definition(program, self.options.schedule, sizes, tuple(strided))
 
     def derive(self, program: Program) -> Function:
         """A function with the same options, for autograd's forward or backward program."""
@@ -442,7 +451,7 @@ class Function:
         `program` is this one's own, or one that fixes the values of its last floats.
         """
         pairs = zip(program.inputs, arguments, strict=True)
-        arrays = [operands.read(x, node.name) for node, x in pairs if node.op == "input"]
+        arrays = [operands.example(x, node.name) for node, x in pairs if node.op == "input"]
         given = {i: operands.stand_in(x, x.view.device) for i, x in enumerate(arrays)}
         # A chip's name as the target builds for that chip, wherever the arguments live.
         gpus = (x.view.device for x in arrays if x.view.device != HOST and self.target == "cuda")

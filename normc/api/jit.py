@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, overload
+from typing import Any, NoReturn, overload
 
 from normc.api import hooks, operands, tracing, watching
 from normc.api.binding import bind_sizes
@@ -29,7 +29,7 @@ from normc.api.tracing import (
     is_object,
     name_of,
 )  # fmt: skip
-from normc.errors import BadType, BadValue, NeedsStaticSize
+from normc.errors import BadType, BadValue, NeedsStaticSize, NoAttribute
 from normc.ir.graph import Value
 from normc.ir.program import Program
 from normc.runtime import forking
@@ -129,8 +129,17 @@ class _Traced:
         return tracing.arguments(self.trace.program, self.inputs_of(leaves))
 
 
+def _needs_arguments(function: object) -> NoReturn:
+    raise NoAttribute(
+        "a jit function's kernels depend on its arguments: ask its .compiled(*arguments), "
+        "as in fn.compiled(x, weight).explain()"
+    )
+
+
 class _Method(watching.Method):
     """A jit function that is bound to an instance."""
+
+    explain = source = kernels = property(_needs_arguments)
 
     def __init__(self, function: Jit, instance: object) -> None:
         self.parts = function, instance
@@ -151,6 +160,8 @@ class _Method(watching.Method):
 
 class Jit(watching.Wrapper):
     """A function that is traced and compiled when it is called."""
+
+    explain = source = kernels = property(_needs_arguments)
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         try:

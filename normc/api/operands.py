@@ -10,7 +10,7 @@ from normc.api import hooks
 from normc.errors import BadType, BadValue
 from normc.ir.dtypes import as_dtype
 from normc.runtime import driver, interop
-from normc.runtime.arrays import HOST, NUMPY, Kind, View, as_numpy
+from normc.runtime.arrays import HOST, NUMPY, Blueprint, Kind, View, as_numpy
 from normc.runtime.device_array import DeviceArray, upload
 from normc.runtime.overlap import identical, overlap, overlaps_itself
 
@@ -36,7 +36,9 @@ def kind_of(value: object) -> Kind | None:
         return None
     if _is(value, "cupy", "ndarray"):
         return interop.CUPY
-    return interop.JAX if _is(value, "jax", "Array") else interop.by_protocol(value)
+    if _is(value, "jax", "Array") or _is(value, "jax", "ShapeDtypeStruct"):
+        return interop.JAX
+    return interop.by_protocol(value)
 
 
 def are_symbolic(values: Sequence[Any]) -> bool:
@@ -62,6 +64,15 @@ def read(array: object, what: str) -> Operand:
             "or any with DLPack or the CUDA Array Interface"
         )
     return Operand(what, array, kind, kind.view(array, what))
+
+
+def example(array: object, what: str) -> Operand:
+    """As `read`, for an array that kernels are only planned for, and that may have no memory."""
+    if (kind := kind_of(array)) and (strides := kind.abstract_strides(array)) is not None:
+        shape, dtype, device = kind.describe(array, what)
+        blueprint = Blueprint(shape, strides, dtype, as_dtype(dtype, what).itemsize)
+        return Operand(what, array, kind, blueprint.at(device, 0))
+    return read(array, what)
 
 
 def place(device: int) -> str:

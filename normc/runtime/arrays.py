@@ -74,6 +74,10 @@ class Kind:
         view = self.view(array, what)
         return view.shape, view.dtype, view.device
 
+    def abstract_strides(self, array: Any) -> tuple[int, ...] | None:
+        """The strides in elements, if the array only stands for its shape and dtype."""
+        return None
+
     def copy(self, array: Any, what: str) -> Any:
         """A plain copy of an array that is not plain."""
         raise BadValue(

@@ -112,12 +112,21 @@ class Jax(Kind):
     row_major = True
 
     def view(self, array: Any, what: str) -> View:
-        if needs_xla(array):
-            raise BadType(f"{what}: got a traced or sharded JAX array, expected one on one device")
+        if self._is_abstract(array):
+            raise BadType(
+                f"{what}: got a traced, sharded or abstract JAX array, expected one in the memory "
+                "of one device"
+            )
         return dlpack.borrow(array, what)._replace(writable=False)
 
+    def abstract_strides(self, array: Any) -> tuple[int, ...] | None:
+        return arrays.row_major(array.shape) if self._is_abstract(array) else None
+
+    def _is_abstract(self, array: Any) -> bool:
+        return needs_xla(array) or isinstance(array, sys.modules["jax"].ShapeDtypeStruct)
+
     def describe(self, array: Any, what: str) -> tuple[tuple[int, ...], str, int]:
-        if not needs_xla(array):
+        if not self._is_abstract(array):
             return super().describe(array, what)
         if not all(isinstance(size, int) for size in array.shape):
             raise BadValue(f"{what}: got the symbolic shape {array.shape}, expected numbers")

@@ -70,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     chips = ", ".join(DEFAULT_TARGETS)
     export("--target", action="append", help=f"once for each chip; by default {chips}")
     export("--spread", type=int, default=DEFAULT_SPREAD, metavar="N", help="size classes to add")
+    export("--row-stride", action="append", metavar="INPUT", help="its rows may have gaps")
     command("info", _info, "show the GPU, driver, NVRTC and cache, and what is wrong")
     add = command("cache", _clear, "clear: forget compiled kernels and tuning")
     add("action", choices=["clear"])
@@ -165,8 +166,8 @@ def _explain(options: Any) -> None:
 
 def _export(options: Any) -> None:
     keywords = {"sizes": options.sizes, "spread": options.spread, **_keywords(options)}
-    targets = options.target or DEFAULT_TARGETS
-    print(export(_graph(options), options.folder, targets=targets, **keywords))
+    keywords |= {"targets": options.target or DEFAULT_TARGETS, "row_strides": options.row_stride}
+    print(export(_graph(options), options.folder, **keywords))
 
 
 def _clear(options: Any) -> None:

@@ -68,6 +68,9 @@ class Torch(Kind):
         shape, strides, dtype, _ = blueprint
         return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=like.device)
 
+    def abstract_strides(self, array: Any) -> tuple[int, ...] | None:
+        return array.stride() if array.is_meta else None
+
     def copy(self, array: Any, what: str) -> Any:
         return array.detach().clone()
 

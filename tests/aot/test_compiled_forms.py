@@ -4,10 +4,13 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
 import normc as nc
 from normc.aot import manifest
 from tests.aot.c_launcher import FORMAT_1, Launcher
+from tests.aot.test_export import no_nvrtc, place  # noqa: F401
+from tests.support import randn
 
 ONE_CHIP = {"targets": ["sm_90"], "spread": 0}
 
@@ -64,6 +67,27 @@ def test_writes_and_batch_invariance_come_along(tmp_path):
     folder = nc.export(form, tmp_path / "step", **ONE_CHIP)
     assert fields(folder) == ["out_0"]
     assert re.search("in_residual;.*updated in place", (folder / "nc_step.h").read_text())
+
+
+def test_a_slice_of_a_wider_array_keeps_its_row_stride(tmp_path, place):  # noqa: F811
+    @nc.jit(target="numpy")
+    def add(kv, columns):
+        return nc.rms_norm(kv) + columns
+
+    def strides(**options):
+        folder = nc.export(form, tmp_path / "add", **ONE_CHIP, **options)
+        return re.findall(r"stride_\w+", (folder / "nc_add.h").read_text())
+
+    packed, columns = randn(6, 96), randn(64, 6).T
+    form = add.compiled(packed[:, 32:], columns)
+    assert strides(row_strides=[]) == [] and strides() == ["stride_in_kv"]
+    y = nc.load(tmp_path / "add")(packed.to(place)[:, 32:], columns.to(place))
+    torch.testing.assert_close(y.cpu(), add(packed[:, 32:], columns))
+    with pytest.raises(nc.NormcError, match=r"one after another in memory: kv$"):
+        strides(row_strides=["columns"])
+    for kv in (packed[:, :64].contiguous(), randn(6, 65)[:, :64], randn(6, 128)[:, ::2]):
+        form = add.compiled(kv, columns)
+        assert strides() == []
 
 
 @pytest.mark.gpu

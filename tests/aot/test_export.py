@@ -116,6 +116,14 @@ class TestWithoutRunning:
         assert len(set(chosen)) == 5
         assert not chosen[0].steps and chosen[-1] is build.variants[-1]
 
+    def test_the_spread_serves_a_count_of_tokens_that_is_no_multiple(self, tmp_path):
+        g = nc.Graph()
+        table, rows = g.input("table", (9, 64), "float16"), g.input("rows", ("n",), "int64")
+        x, cache = g.input("x", ("n", 64), "float16"), g.input("cache", (99, 64), "float16")
+        nc.scatter(cache, rows, nc.rope(x, *table[rows].chunk(2, -1), interleaved=True))
+        (build,) = manifest.read(export(g, tmp_path / "rope", spread=2)).builds
+        assert all(build.choose({"n": n}, 132) is not build.variants[-1] for n in range(1, 65))
+
     def test_a_class_also_serves_the_sizes_below_it(self, tmp_path):
         folder = export(rms(), tmp_path / "rms", sizes=[{"n": 2**20}, {"n": 1024}])
         (build,) = manifest.read(folder).builds
@@ -315,6 +323,8 @@ def test_the_launcher_takes_row_strides(tmp_path, no_nvrtc):
         ({"in_k": (1 << 40) + 448}, "OVERLAP"),
         ({"stride_in_k": 96}, "OVERLAP"),
         ({"stride_in_q": 32}, "BAD_SIZE"),
+        ({"stride_in_q": -128}, "BAD_SIZE"),
         ({"stride_in_q": 130}, "MISALIGNED"),
     ):
         assert c.launch(**good | changes) == c.codes[code]
+    assert all("row stride" in c.error_string(c.codes[x]) for x in ("BAD_SIZE", "MISALIGNED"))

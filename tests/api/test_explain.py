@@ -186,3 +186,22 @@ def test_names_stay_text_in_the_drawing():
     source = nc.compile(two_regions('a"]; evil [\n\\'), target="numpy").dot()
     assert "evil" in source and "subgraph" not in source
     assert "evil" not in re.sub(r'"(\\.|[^"\\\n])*"', "", source)
+
+
+def test_meta_tensors_stand_for_real_ones(unbuilt):
+    function = nc.jit(lambda x, w: nc.rms_norm(x, w), target="sm_90")
+    real, meta = (
+        function.compiled(torch.empty(8, 96, device=d)[:, :64], torch.empty(64, device=d)).explain()
+        for d in ("cpu", "meta")
+    )
+    assert meta == real and "for x with strides (96, 1)\n" in real
+
+
+def test_a_jit_function_says_where_its_kernels_are():
+    class Layer:
+        forward = nc.jit(lambda self, x: nc.rms_norm(x))
+
+    for function in (Layer.forward, Layer().forward):
+        for name in ("explain", "source", "kernels"):
+            with pytest.raises(AttributeError, match=r"\.compiled\(\*arguments\)"):
+                getattr(function, name)

@@ -48,6 +48,29 @@ def test_equal_functions_lower_to_equal_text_and_others_do_not():
     assert text(0.0) == text(0.0) != text(-0.0)
 
 
+def test_lowering_a_call_again_keeps_no_more_launchers(monkeypatch):
+    monkeypatch.setattr(ffi, "LAUNCHERS", {})
+    for count in (6, 7, 6, 7, 6):
+        jax.jit(nc.jit(lambda x: nc.rms_norm(x)))(normal(count, 64)).block_until_ready()
+    assert len(ffi.LAUNCHERS) == 2
+
+
+def test_shapes_and_traced_arrays_stand_for_real_ones():
+    @nc.jit
+    def step(x, residual):
+        residual += x
+        return nc.rms_norm(residual)
+
+    x = normal(6, 64)
+    shape, found = jax.ShapeDtypeStruct(x.shape, x.dtype), []
+    jax.jit(lambda x: found.append(step.compiled(x, x)))(x)
+    for form in (step.compiled(shape, shape), *found):
+        assert form.explain() == step.compiled(x, x).explain()
+        assert_close(form(x, x), step(x, x))
+    with pytest.raises(nc.NormcError, match="x: got a traced, sharded or abstract JAX array"):
+        step(shape, shape)
+
+
 def test_a_call_that_was_lowered_elsewhere_is_an_error(monkeypatch):
     step = jax.jit(lambda *given: add_rms(*given)).lower(*rows()).compile()
     monkeypatch.setattr(ffi, "LAUNCHERS", {})

@@ -78,6 +78,8 @@ def test_it_exports(run, tmp_path):
     status, output, _ = run("export model.py:graph out --target sm_80 --sizes n=64 --spread 0")
     assert (status, output) == (0, f"{tmp_path / 'out'}\n")
     assert {path.name for path in (tmp_path / "out").iterdir()} >= {"sm_80", "nc_out.h"}
+    assert run("export model.py:graph out --target sm_80 --spread 0 --row-stride x")[0] == 0
+    assert "stride_in_x" in (tmp_path / "out" / "nc_out.h").read_text()
 
 
 @pytest.mark.parametrize(

@@ -258,6 +258,31 @@ def test_explain_measures_against_a_copy(toy):
         copying(target="numpy").explain(measure=True)
 
 
+def paged_cache():
+    g = nc.Graph()
+    cache, table = g.input("cache", (4096, 64), "float32"), g.input("table", (4, 64), "float32")
+    slots, positions = g.input("slots", (2, 3), "int64"), g.input("positions", (6,), "int32")
+    shifted = g.input("shifted", (6,), "int64")
+    nc.scatter(cache, slots.flatten(), nc.rms_norm(table[positions] + table[shifted + 2]))
+    return nc.compile(g, target="cuda")
+
+
+def test_made_up_indices_are_in_range_and_no_slot_repeats(card):
+    function = paged_cache()
+    built, problem = function._shown()
+    with timing.bench(function.program, problem._replace(ordinal=0), built.device) as bench:
+        slots, positions, shifted = (bench._sample(slot)[0].tolist() for slot in (2, 3, 4))
+    assert slots == [0, 1, 2, 3, 4, 5] and positions == [0, 1, 2, 3, -1, -1]
+    assert {*shifted} <= {0, 1}
+
+
+def test_the_copy_beside_a_scatter_moves_only_the_rows_that_it_does(card, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(timing, "beside_copy", lambda *given: sizes.append(given[-1]) or [1, 1])
+    assert "inputs and outputs are 2.1 MB" in paged_cache().explain(measure=True)
+    assert 6 * 64 * 4 < sizes[0] < 10_000
+
+
 def batch_norm(rows, channels):
     g = nc.Graph()
     x = g.input("x", (rows, channels), "float16")
