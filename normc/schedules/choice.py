@@ -143,6 +143,7 @@ class Chooser:
     device: Device
     batch_invariant: bool
     spilled: frozenset[Geometry] = frozenset()
+    narrow: bool = False  # as in `Order.directives`
 
     def _pins(self, task: Task) -> bool:
         """Whether its order of summation must not follow the batch."""
@@ -183,7 +184,7 @@ class Chooser:
             named = (kind for kind in TEMPLATES if wanted.get("template") == kind.NAME)
             order = order_of(task, self.env, next((k.VECTORS_ACROSS for k in named), None))
             ways = ((order.task, mapping) for mapping in order.mappings())
-            wanted = order.directives(self.env, wanted)
+            wanted = order.directives(self.env, wanted, self.narrow)
         plain = list(ways)
         segmented = [(staged, m) for staged, way in plain if (m := with_segments(staged, way))]
         return list(self._applied(task, [*plain, *segmented], wanted)), wanted
@@ -194,7 +195,7 @@ class Chooser:
         A template whose first few options are `margin` times slower than another's gets no more,
         unless it leaves later kernels less to read.
         """
-        models, wanted = self.models(task, wanted)
+        asked, (models, wanted) = wanted, self.models(task, wanted)
         legal = [model for model in models if not isinstance(model, str)]
         elements = min((model.template.elements for _, model in legal), default=0)
         samples = [_sampled(*model, wanted, elements) for model in legal]
@@ -205,6 +206,9 @@ class Chooser:
             slow = best and leader and best.time > margin * leader.time
             hopeless = slow and leader and model.later_reads >= leader.estimate.later_reads
             found += sample + ([] if hopeless else tried(staged, model, wanted, False))
+        stuck = self._pins(task) and not self.narrow and not _best(found)
+        if stuck and not (asked and self.ranked(task, {})):
+            return replace(self, narrow=True).options(task, asked, margin)
         return found
 
     def ranked(self, task: Task, wanted: Wanted, margin: float = 1.3) -> list[Option]:
@@ -282,5 +286,6 @@ class Chooser:
             for value, option in fastest.items():
                 if allows(name, value) and self.ranked(task, {**others, name: value}):
                     return refusal(show(name, wanted[name]), show(name, value), option)
-        default = self.ranked(task, {})[0]
+        if not (default := _best(limits := self.options(task, {}))):
+            return BadValue(f"no kernel fits the GPU: {limits[-1]}; compile the graph in parts")
         return refusal(scheduled(Schedule(), **wanted), default.schedule, default)

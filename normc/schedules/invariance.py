@@ -50,8 +50,11 @@ class Order:
         suffixes = (along[k:] for k in range(len(along)))
         return next(s for s in suffixes if all(a >= {*s} or a.isdisjoint(s) for a in spans))
 
-    def directives(self, env: ShapeEnv, wanted: Wanted) -> Wanted:
-        """`wanted`, and a value for each other directive that decides the order on a GPU."""
+    def directives(self, env: ShapeEnv, wanted: Wanted, narrow: bool) -> Wanted:
+        """`wanted`, and a value for each other directive that decides the order on a GPU.
+
+        A `narrow` tile has as few rows as it can. It sums in the same order, in less shared memory.
+        """
         column, width = self.mapping.vectors_across, VECTOR_BYTES // max(self.itemsize, 2)
         while column and not env.multiple_of(extent(self.channels), width):
             width //= 2
@@ -59,9 +62,8 @@ class Order:
         across = width if column else 1  # the rows that one thread covers
         positions = power_above(env.bound(extent(self.mapping.along))) * across // width
         lanes = _COLUMN_LANES if column else min(max(positions // _UNROLL, WARP), 256)
-        rows = wanted.get("rows") or across * max(
-            wanted.get("threads", 256 if column else 128) // lanes, 1
-        )
+        usual = lanes if narrow else 256 if column else 128
+        rows = wanted.get("rows") or across * max(wanted.get("threads", usual) // lanes, 1)
         threads = min(ceil_div(lanes * rows, across * WARP) * WARP, _MOST_THREADS)
         pinned = {"threads": threads, "rows": rows, "vectorize": width, "unroll": _UNROLL}
         in_one_kernel = (

@@ -29,6 +29,18 @@ def test_a_transposed_matrix_sums_as_its_rows_do_alone(dtype, target, device):
     assert_same_bits(fn(x[5:6].contiguous()), y[5:6])
 
 
+def test_norms_side_by_side_keep_their_bits_in_a_t4s_shared_memory(target, device, limit):
+    def norms(count):
+        return stable(lambda x: sum(nc.instance_norm(x.float() + i) for i in range(count)), target)
+
+    x = support.channels_last(randn(2, 32, 12, 12, dtype=torch.float16, device=device))
+    y = norms(3)(x)
+    limit(shared_per_sm=64 << 10)
+    assert_same_bits(norms(3)(x), y)
+    with pytest.raises(BadValue, match=r"no kernel fits the GPU: .* shared memory"):
+        norms(12)(x)
+
+
 @pytest.mark.parametrize("order", [(1, 0, 2, 3), (2, 3, 0, 1)])
 def test_the_batch_may_lie_anywhere_in_memory(order, target, device):
     fn = stable(lambda x: nc.group_norm(x, 2), target)
