@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from normc.ir.ops import OPS
-from normc.passes.access import Access, Axis, extent
+from normc.passes.access import Access, Axis, distinct, extent
 from normc.passes.task import REDUCTIONS, Term
 from normc.schedules.geometry import MAX_REGISTERS, SM_REGISTERS, WARP, Geometry, aggregate_bytes
 from normc.schedules.machine import SCHEDULERS, Profile, duration
@@ -79,7 +79,7 @@ class Estimate:
 
     @cached_property
     def element_bytes(self) -> int:
-        return sum(access.buffer.dtype.itemsize for access in self.full)
+        return sum(access.buffer.dtype.itemsize for access in distinct(self.full))
 
     @cached_property
     def group_rows(self) -> float:
@@ -256,6 +256,8 @@ class Estimate:
         crowd = (min(blocks, capacity) * share * held / (_L2_SHARE * device.l2_bytes)) ** 2
         fetches = passes if g.hold == "memory" else 1
         trips = (g.chunks if streams or not template.copies_directly else 1) * (1 + again)
+        # A chunk's weights are loaded together if each is one number, as a pixel's mask is.
+        weight_trips = items if self.weight_bytes else g.chunks * bool(vectors.weights)
         in_flight = resident * share * held / (g.chunks if streams else 1)
 
         arithmetic, fetch, special = self.per_vector
@@ -288,7 +290,7 @@ class Estimate:
             pipelined=template.pipelined(g),
             warps=math.ceil(resident * g.threads / WARP / SCHEDULERS) * SCHEDULERS / resident,
             trips=0 if g.window or template.pipelined(g) else trips,
-            cache_trips=items * (self.weight_bytes > 0 and not g.preloads) + gang * received,
+            cache_trips=weight_trips * (not g.preloads) + gang * received,
             clusters=all_reduces * (g.merge_via == "cluster"),
             gangs=all_reduces * gang,
             instructions=items * (arithmetic + fetch * fetches)
@@ -328,7 +330,7 @@ def estimate(template: Template) -> Estimate:
     stores = [store.access for store in rest.stores if store.access.axes >= domain]
     again = sum(axes >= domain for axes, _ in reductions)
     reads = again + (packs or bool(stores))
-    loads = [access for access in rest.loads if access.axes >= domain]
+    loads = [access for access in distinct(rest.loads) if access.axes >= domain]
     moved = sum(access.buffer.dtype.itemsize for access in loads * reads + stores)
     # A reduction within another's domain comes along with it, if it is of use to that kernel.
     domains = {axes for axes, _ in reductions}

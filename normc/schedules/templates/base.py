@@ -272,7 +272,8 @@ class Template(ABC):
         """Registers for indices, the scalars of a row, and one vector's arithmetic."""
         vectors, width, work = self.vectors, self.vectors.width, self.work
         broadcast = {term for terms in self.broadcasts for term in terms}
-        scale = 2 if any(term.type is FLOAT64 for term in work.task.terms) else 1
+        # Python's numbers are float64 too, but the arithmetic on elements does not follow them.
+        scale = 2 if any(term.type is FLOAT64 and term.axes for term in work.task.terms) else 1
         words = 0
         for each, aggregate in zip(work.passes, self.aggregates, strict=True):
             constants = sum(width if t in broadcast else t.op != "const" for t in each.constants)
