@@ -1,4 +1,4 @@
-"""Puts the benchmarks' JSON into the docs: the chart, the tables and the README's headline."""
+"""Puts the benchmarks' JSON into the docs: the chart, the tables and the README's figures."""
 
 import argparse
 import itertools
@@ -23,6 +23,18 @@ CHART = "chart.svg"
 TITLES = {**chart.TITLES, "backend": "Backend", "tuned": "Tuned", "symbolic": "Symbolic"}
 SETS = {"workloads": WORKLOADS, "neighbours": NEIGHBOURS, "sweep": SWEEP}  # by their sections
 EARLIER = "From an earlier run: "
+STEPS = {  # as the README names the whole models
+    "vae-decode": "Stable Diffusion's VAE, decoding",
+    "vae-train": "Stable Diffusion's VAE, training",
+    "sd-unet": "Stable Diffusion's U-Net, denoising",
+    "unet-3d": "MONAI's 3D U-Net, training",
+    "resnet-50": "ResNet-50, training",
+    "llama-block": "A layer of Llama 3, training",
+    "wan-vae": "Wan's video VAE, decoding",
+    "qwen3": "Two layers of Qwen3, training",
+    "bert": "Two layers of BERT, training",
+    "flux": "Three blocks of Flux, denoising",
+}
 
 
 class Refused(Exception):
@@ -65,13 +77,14 @@ def pages(root: Path, results: Sequence[Path], whole_models: Sequence[Path]) -> 
         "memory": _memory(targeted),
         "jobs": _jobs(),
     }
+    headlines = {"headline": _headline(card, targeted) if targeted else ""}
     if whole_models:
         timings = _read(whole_models, "torch", "python -m benchmarks.models")
         sections["models"] = _models(timings, _section(page, text, "models")[1].strip())
-    files = {page: _filled(page, sections)}
+        headlines["models"] = _model_gains(sections["models"])
+    files = {page: _filled(page, sections), readme: _filled(readme, headlines)}
     if targeted:
         files[root / "docs" / CHART] = chart.draw(card, [row for row in targeted if _counts(row)])
-        files[readme] = _filled(readme, {"headline": _headline(card, targeted)})
     return files
 
 
@@ -279,6 +292,19 @@ def _models(documents: Sequence[Document], old: str) -> str:
     kept = tuple(f"| {name} |" for name in models.MODELS if all(r.model != name for r in rows))
     text = "\n\n".join([machine, models.summary(list(latest.values())), *_earlier(old, kept)])
     return f"{text}\n\nFailed or ran out of time: {', '.join(failed)}." if failed else text
+
+
+def _model_gains(section: str) -> str:
+    """The tables of `_models` as a short one, with the greatest gain first."""
+    lines = []
+    for machine, table in itertools.pairwise(section.split("\n\n")):
+        card = machine.removeprefix(EARLIER).removeprefix("NVIDIA ").partition(";")[0]
+        for line in table.splitlines()[2:]:
+            name, *cells, gain, _ = line.strip("| ").split(" | ")
+            times = [cell.partition(",")[0] for cell in cells]
+            lines.append([STEPS[name], card, *times, gain])
+    lines.sort(key=lambda line: line[-1], reverse=True)
+    return _table(["Model", "Card", "Eager", "`torch.compile`", "normc", "Speed-up"], lines)
 
 
 def _present(contenders: Sequence[str], rows: Sequence[Row]) -> list[str]:

@@ -163,6 +163,15 @@ def test_the_models_table_stays_until_it_is_replaced():
     page = published(saved("a.json", ROWS), "--models", "m.json")
     assert "NVIDIA Other; torch 0.2." in page and "20.0 ms, 3.0 GB (contiguous) | 1.50 |" in page
     assert "`vae-decode/contiguous/eager`" in page and published("a.json") == page
+    gains = section(Path("README.md").read_text(encoding="utf-8"), "models")
+    assert "| Stable Diffusion's VAE, decoding | Other | - | 30.0 ms | 20.0 ms | 1.50 |" in gains
+
+
+def test_the_readme_has_the_manuals_figures_for_every_model():
+    readme, page = ((ROOT / name).read_text(encoding="utf-8") for name in ("README.md", PAGE))
+    short = publish._model_gains(section(page, "models").strip())
+    assert section(readme, "models").strip() == short
+    assert publish.STEPS.keys() == models.MODELS.keys()
 
 
 @pytest.mark.parametrize(
