@@ -314,7 +314,7 @@ class Function:
         return self
 
     def definition(self) -> Definition:
-        """The program has the layouts of the arguments of `compiled` as its hints."""
+        """It has the memory orders and row gaps of the arguments of `compiled`."""
         program, problem = self.program, self._problem()
         hinted = {
             node: replace(node, attr=unusual_order(shape_of(node, problem.values), strides))
@@ -325,12 +325,11 @@ class Function:
             substituted(program, hinted), batch_invariant=self.options.batch_invariant
         )
         sizes = {name: problem.values[name] for name in program.symbols}
+        arrays = zip(program.arrays, problem.layouts, problem.strides, strict=False)
         strided = (
             node.name
-            for node, own, steps in zip(
-                program.arrays, problem.layouts, problem.strides, strict=False
-            )
-            if steps[1:] and gaps(own.strides) > gaps(own.strides[1:]) == 0
+            for node, layout, steps in arrays
+            if len(steps) > 1 and gaps(layout.strides[:1]) and not gaps(layout.strides[1:])
             if steps[0] * node.dtype.itemsize % VECTOR_BYTES == 0
         )
         return Definition(program, self.options.schedule, sizes, tuple(strided))
@@ -459,11 +458,10 @@ class Function:
         function._builder = self._builder
         lead = operands.leader(given)
         function._example = from_operands(program, given, {}, lead, next(gpus, None))
-        statistics = {state for state, _ in {*program.updates} - {*program.writes}}
         function._trained = [
             node.name
             for node, x in zip(program.inputs, arguments, strict=True)
-            if getattr(x, "requires_grad", False) and node not in statistics
+            if getattr(x, "requires_grad", False) and node not in program.running_statistics
         ]
         if self._builder:
             function._shown()

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from normc.compiler.problem import Problem, from_strides, shape_of
 from normc.errors import BadType, BadValue
 from normc.ir.layout import unusual_order
-from normc.ir.program import Output, Program
+from normc.ir.program import Program
 from normc.passes.autodiff import varying
 from normc.passes.partition import partition
 
@@ -18,8 +17,7 @@ _Array = tuple[tuple[int, ...], bool]  # its strides, and whether it is aligned
 
 def trained(program: Program, backward: object) -> tuple[int, ...]:
     """The places of the inputs that `explain`'s `backward` wants gradients for."""
-    statistics = {state for state, _ in {*program.updates} - {*program.writes}}
-    floats = (node for node in program.arrays if node.dtype.is_float and node not in statistics)
+    floats = (x for x in program.arrays if x.dtype.is_float and x not in program.running_statistics)
     places = {node.name: program.inputs.index(node) for node in floats}
     if isinstance(backward, bool):
         return tuple(places.values()) if backward else ()
@@ -37,16 +35,14 @@ def steps(program: Program, problem: Problem, needed: Sequence[int]) -> tuple[Po
     Every output is taken to get a gradient that is laid out as that output is.
     """
     wanted = varying(program, (program.inputs[i] for i in needed))
-    followed = [pair for pair in program.writes if not wanted.isdisjoint(pair)]
-    outputs = (*program.outputs, *(Output(new, state.name) for state, new in followed))
-    updates = tuple(pair for pair in program.updates if pair not in followed)
-    parts = partition(replace(program, outputs=outputs, updates=updates), needed)
+    pure = program.returning([pair for pair in program.writes if not wanted.isdisjoint(pair)])
+    parts = partition(pure, needed)
 
     forward = _problem(parts.forward, problem, _arrays(problem)[: len(program.arrays)])
     slots = iter(_arrays(forward))
     arrays = {i: next(slots) for i, node in enumerate(program.inputs) if node.op == "input"}
     arrays |= dict(enumerate(slots, len(program.inputs)))
-    used = [i for i in parts.differentiable if i < len(outputs)]
+    used = [i for i in parts.differentiable if i < len(pure.outputs)]
     orders = [
         unusual_order(shape_of(program.inputs[i], problem.values), arrays[i][0]) for i in needed
     ]

@@ -156,6 +156,16 @@ class Program:
         return tuple(pair for pair in self.updates if pair[1].attr != STATISTIC)
 
     @cached_property
+    def running_statistics(self) -> frozenset[Node]:
+        return frozenset(state for state, new in self.updates if new.attr == STATISTIC)
+
+    def returning(self, updates: Sequence[tuple[Node, Node]]) -> Program:
+        """This program with the new values of `updates` as further outputs, and not written."""
+        outputs = (*self.outputs, *(Output(new, state.name) for state, new in updates))
+        rest = tuple(pair for pair in self.updates if pair not in updates)
+        return replace(self, outputs=outputs, updates=rest)
+
+    @cached_property
     def symbolic(self) -> tuple[Size, ...]:
         dims = (d for n in (*self.inputs, *self.nodes) for d in n.shape)
         numbers = (n.attr for n in self.nodes if n.op == "constant")

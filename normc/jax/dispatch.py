@@ -17,7 +17,6 @@ from normc.ir.program import Node, Program, live, substituted
 from normc.ir.sizes import evaluate
 from normc.jax import gradients, primitive  # noqa: F401 (the first adds its rules to the second)
 from normc.runtime.arrays import NUMPY
-from normc.runtime.interop import JAX
 
 
 def call(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -69,7 +68,7 @@ def _operand(node: Node, x: Any) -> Any:
     if node.op == "scalar":
         return x
     kind = operands.kind_of(x)
-    if kind is not JAX and kind is not NUMPY:
+    if not kind or (kind is not NUMPY and not isinstance(x, jax.Array)):
         raise BadType(
             f"{node.name}: got {type(x).__name__} beside JAX's traced arrays, expected an array of "
             "JAX or NumPy"

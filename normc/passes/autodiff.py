@@ -49,8 +49,7 @@ def _chosen(program: Program, wrt: str | Sequence[str] | None) -> list[Node]:
     if not floats:
         raise BadValue("graph: it has no float array inputs, so it has no gradients")
     if wrt is None:
-        updated = {state for state, _ in {*program.updates} - {*program.writes}}
-        return [node for node in floats.values() if node not in updated]
+        return [node for node in floats.values() if node not in program.running_statistics]
     names = [wrt] if isinstance(wrt, str) else wrt
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
         raise BadType(f"wrt: got {wrt!r}, expected an input's name or a list of names")

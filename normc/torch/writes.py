@@ -7,14 +7,13 @@ the history of the array and of its views, and refuses what it would refuse of i
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from normc.api.function import Function
 from normc.errors import BadType, BadValue
-from normc.ir.program import Node, Output
+from normc.ir.program import Node
 from normc.passes.autodiff import varying
 from normc.passes.partition import partition
 
@@ -45,9 +44,7 @@ class Functional(NamedTuple):
 
 def _returning(function: Function, followed: Sequence[tuple[Node, Node]]) -> Functional:
     program = function.program
-    outputs = (*program.outputs, *(Output(new, state.name) for state, new in followed))
-    updates = tuple(pair for pair in program.updates if pair not in followed)
-    pure = function.derive(replace(program, outputs=outputs, updates=updates))
+    pure = function.derive(program.returning(followed))
     return Functional(pure, tuple(program.inputs.index(state) for state, _ in followed))
 
 

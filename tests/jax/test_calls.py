@@ -69,6 +69,8 @@ def test_shapes_and_traced_arrays_stand_for_real_ones():
         assert_close(form(x, x), step(x, x))
     with pytest.raises(nc.NormcError, match="x: got a traced, sharded or abstract JAX array"):
         step(shape, shape)
+    with pytest.raises(nc.NormcError, match="residual: got ShapeDtypeStruct beside"):
+        jax.jit(lambda x: step(x, shape))(x)
 
 
 def test_a_call_that_was_lowered_elsewhere_is_an_error(monkeypatch):
