@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import itertools
+import os
 import platform
 import re
 import statistics
@@ -15,11 +16,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 
 import normc as nc
 
-CONTENDERS = ("normc", "eager", "compile", "copy")
+CONTENDERS = ("normc", "backend", "eager", "compile", "copy")
 ROUNDS = 20
 CALLS_PER_TURN = 4  # after one more, which brings the contender's own data back into the caches
 
@@ -43,6 +45,17 @@ def add_rms(ops: ModuleType, x: Any, residual: Any, weight: Any) -> Any:
     return ops.rms_norm(h, *[weight.shape] * (ops is F), weight, eps=1e-6), h
 
 
+def channel_rms_silu(ops: ModuleType, x: Any, weight: Any, bias: Any) -> Any:
+    y = x * (x.pow(2).mean(1, keepdim=True) + 1e-6).rsqrt()
+    return ops.silu(y * weight.view(-1, 1, 1, 1) + bias.view(-1, 1, 1, 1))
+
+
+def rms_rope(ops: ModuleType, x: Any, cos: Any, sin: Any) -> Any:
+    y = ops.rms_norm(x, *[x.shape[-1:]] * (ops is F), eps=1e-6)
+    first, second = y.chunk(2, -1)
+    return y * cos + (torch.cat if ops is F else nc.concatenate)([-second, first], -1) * sin
+
+
 @dataclass(frozen=True)
 class Row:
     function: Callable[..., Any]
@@ -61,7 +74,8 @@ class Row:
         order = torch.channels_last if self.layout == "last" else torch.contiguous_format
         count = 2 if self.function is add_rms else 1
         full = [torch.randn(self.shape).to(dtype, memory_format=order) for _ in range(count)]
-        small = [torch.randn(self.shape[1]) for _ in range(3 - count)]
+        size = (self.shape[0], 1, self.shape[2]) if self.function is rms_rope else self.shape[1]
+        small = [torch.randn(size) for _ in range(3 - count)]
         found = full + [p if image else p.to(dtype) for p in small]
         return [x.requires_grad_(self.mode == "train") for x in found]
 
@@ -82,6 +96,10 @@ def rows() -> Iterator[Row]:
     for function, shape in ((layer, (4096, 768)), (add_rms, (512, 4096))):
         for dtype, mode in itertools.product(dtypes, modes):
             yield Row(function, shape, "contiguous", dtype, mode)
+    for dtype, mode in itertools.product(dtypes, modes):
+        yield Row(channel_rms_silu, (1, 128, 8, 64, 64), "contiguous", dtype, mode)
+    for dtype in dtypes:
+        yield Row(rms_rope, (2048, 16, 128), "contiguous", dtype, "forward")
 
 
 def steps(row: Row, names: Sequence[str]) -> Calls:
@@ -100,14 +118,16 @@ def steps(row: Row, names: Sequence[str]) -> Calls:
     eager.__code__ = eager.__code__.replace()  # Dynamo keeps its guards with the code object
     functions: dict[str, Callable[..., Any]] = {
         "normc": nc.jit(lambda a, b, c: row.function(nc, a, b, c), target="cpu"),
+        "backend": torch.compile(eager, dynamic=False, fullgraph=True, backend="normc"),
         "eager": eager,
         "compile": torch.compile(eager, dynamic=False, fullgraph=True),
     }
     found = {name: step(functions[name], operands) for name in names if name != "copy"}
     exact = step(eager, [x.double() for x in operands])()
-    for got, wanted in zip(found["normc"](), exact, strict=True):
-        if (got - wanted).norm() > (1e-5 if row.dtype == "float32" else 1e-2) * wanted.norm():
-            sys.exit(f"{row}: normc's result is wrong")
+    for name in {"normc", "backend"}.intersection(names):
+        for got, wanted in zip(found[name](), exact, strict=True):
+            if (got - wanted).norm() > (1e-5 if row.dtype == "float32" else 1e-2) * wanted.norm():
+                sys.exit(f"{row}: the result of {name} is wrong")
     return found | {"copy": operands[0].detach().clone}
 
 
@@ -140,6 +160,12 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
+def use_avx2() -> None:
+    """Inductor has read CXX already, and could not take a command with flags."""
+    os.environ["CXX"] = f"{os.environ.get('CXX') or 'g++'} -mno-avx512f"
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
+
+
 def processor() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
@@ -152,12 +178,16 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, torch.get_num_threads()])
     parser.add_argument("--seconds", type=float, default=3.0, help="for each row")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--avx2", action="store_true", help="every contender does without AVX-512")
     options = parser.parse_args()
-    names = [name for name in CONTENDERS if name != "compile" or not options.no_compile]
+    names = [n for n in CONTENDERS if n not in ("backend", "compile") or not options.no_compile]
+    if options.avx2:
+        use_avx2()
     keep_freed_memory()
     for threads in dict.fromkeys(options.threads):
         torch.set_num_threads(threads)
-        print(f"\n{processor()}, torch {torch.__version__}, {threads} thread(s), microseconds\n")
+        machine = f"{processor()} with {torch.backends.cpu.get_cpu_capability()}"
+        print(f"\n{machine}, torch {torch.__version__}, {threads} thread(s), microseconds\n")
         print(f"| row | {' | '.join(names)} | eager ÷ normc | normc ÷ copy |")
         print("|---" + "|--:" * (len(names) + 2) + "|")
         ratios = []
@@ -168,7 +198,7 @@ def main() -> None:
             gain, floor = times["eager"] / ours, ours / times["copy"]
             print(f"| {row} | {figures} | {gain:.2f} | {floor:.2f} |", flush=True)
             if row.function is group:
-                ratios.append((gain, floor, ours > min(times[n] for n in names[1:-1])))
+                ratios.append((gain, floor, ours > min(times["eager"], times.get("compile", ours))))
         if ratios:
             gains, floors, behind = zip(*ratios, strict=True)
             print(
