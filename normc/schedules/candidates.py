@@ -70,10 +70,10 @@ def _blocks(template: Template, wanted: Wanted) -> Iterator[_Block | str]:
         across = rows // width
         usual = [exact] if exact else template.LANES
         choices = [n for n in usual if fewest <= n and n * across <= (threads or limit)]
-        if not choices:
+        if not choices and (asked or rows == unit):  # no one has asked for the larger tiles
             needed = across * (exact or fewest)
             yield f"{rows} rows need {needed} threads, and a block has {threads or limit}"
-        elif threads and not exact:
+        elif choices and threads and not exact:
             choices = [template.lanes_within(threads // across) or choices[-1]]
         no_choice = threads or asked or (len(choices) == 1 and not exact)
         for lanes in choices:

@@ -184,6 +184,7 @@ def layer_norm_graph(width=4096):
             S.hold("shared").gang(1).vectorize(1),
             r"hold\(.shared.\).*bytes of shared memory",
         ),
+        ("sm_90", 5001, S.hold("registers").threads(32).cluster(1).gang(1), "registers of data"),
         ("sm_90", 4096, S.cluster(2).split(2), "merge in one way"),
         ("sm_90", 4096, S.threads(1024).resident(3), r"resident\(3\).*room for 2"),
     ],
