@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
@@ -19,8 +20,9 @@ from normc.errors import BadShape, BadType, BadValue
 from normc.ir import norms, sizes
 from normc.ir.dtypes import FLOAT32
 from normc.ir.graph import Value
+from normc.ir.ops import OPS
 from normc.ir.ranks import Ranks, ranks_of
-from normc.torch import private, small
+from normc.torch import private, scripting, small
 from normc.torch.fallback import REFUSALS, bare, by_torch, normc_takes
 from normc.torch.layouts import layout_for
 
@@ -32,7 +34,6 @@ _ACTIVATIONS = {
     "leaky_relu": 0.01,
     "elu": 1.0,
 }
-_NOT_ZERO_AT_ZERO = ("sigmoid", "softplus")
 _MODULES = {
     nn.ReLU: "relu", nn.SiLU: "silu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh", nn.Mish: "mish",
 }  # fmt: skip
@@ -75,26 +76,17 @@ def finished(
     y: Value, activation: str | None, slope: Any, layout: str | None, mask: Value | None = None
 ) -> Value:
     if activation:
-        y = y._apply(activation) if slope is None else y._apply(activation, slope)
-    if mask is not None and activation in _NOT_ZERO_AT_ZERO:
-        y = mask._apply("where", y, 0)
+        operands = [y] if slope is None else [y, slope]
+        y = y._apply(activation, *operands[1:])
+        if mask is not None and OPS[activation].numpy(np, *np.zeros((len(operands), 1))):
+            y = mask._apply("where", y, 0)  # it has moved the norm's zeros
     return y.with_layout(layout) if layout else y
 
 
 def activate(y: Tensor, activation: Activation) -> Tensor:
     """`activation` by torch's own op."""
     name, slope = parse_activation(activation)
-    if name is None:
-        return y
-    if name == "gelu_tanh":
-        return F.gelu(y, approximate="tanh")
-    return getattr(F, name)(y) if slope is None else getattr(F, name)(y, slope)
-
-
-def check_batch_eps(eps: float, training: bool) -> None:
-    if eps < 0 or (training and eps == 0):
-        expected = "a positive number in training" if training else "a non-negative number"
-        raise BadValue(f"batch_norm: eps: got {eps}, expected {expected}")
+    return scripting.activate(y, name, slope or 0.0) if name else y
 
 
 def _widens(name: str, x: Tensor) -> bool:
@@ -131,9 +123,31 @@ def _over(mask: Value | None, ranks: Any) -> dict[str, Any]:
     return {"mask": mask, "process_group": ranks and Ranks(*ranks)}
 
 
-def _recorded(function: Callable[..., Tensor], arguments: dict[str, Any]) -> Any:
-    """`torch.fx` keeps a masked norm whole, since torch has no op for it."""
-    return arguments["mask"].tracer.create_proxy("call_function", function, (), dict(arguments))
+def _norm(
+    drop_in: Any, op: Any, ours: Callable[..., Tensor], given: Any, tensors: Any,
+    activation: Activation, mask: Any, process_group: Any, axes: int = 0,
+) -> Tensor:  # fmt: skip
+    """Run `drop_in`'s call by torch's `op(*given)`, or by `ours(activation, slope, mask, ranks)`.
+
+    `tensors` are the input, the weight, the bias and any running statistics. An input with fewer
+    than `axes` axes is torch's, even under `torch.compile`, where no refusal can be caught.
+    """
+    if mask is not None or process_group is not None:
+        if isinstance(mask, Proxy):  # `torch.fx` keeps the call whole
+            keywords = {"activation": activation, "mask": mask, "process_group": process_group}
+            return mask.tracer.create_proxy("call_function", drop_in, given, keywords)  # type: ignore[return-value]
+        ranks = _ranks(given[0], process_group)
+        return ours(*parse_activation(activation), mask, ranks)
+    if activation is None and (y := small.run(drop_in.__name__, given, tensors)) is not None:
+        return y
+    name, slope = parse_activation(activation)
+    refusal = None
+    try:
+        if normc_takes(*tensors) and (not axes or given[0].ndim >= axes):
+            return ours(name, slope, None, None)
+    except REFUSALS as error:
+        refusal = bare(error)
+    return activate(by_torch(refusal, op, *given), activation)
 
 
 @jit
@@ -207,29 +221,14 @@ def layer_norm(
     process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`, then `activation`."""
-    if mask is not None and isinstance(mask, Proxy):
-        return _recorded(layer_norm, locals())
-    ours = mask is not None or process_group is not None
-    ranks = _ranks(input, process_group) if ours else None
-    if activation is None and not ours and (limit := small.limit_for("layer", input, weight, bias)):
-        y = small.layer_norm(limit, input, normalized_shape, weight, bias, eps)
-        if y is not None:
-            return y
-    name, slope = parse_activation(activation)
-    refusal = None
-    try:
-        if ours or normc_takes(input, weight, bias):
-            rank, layout = _rank("layer_norm", input, normalized_shape), layout_for(input)
-            widen = _widens("layer_norm", input)
-            return _layer_norm(
-                input, rank, weight, bias, eps, widen, name, slope, layout, mask, ranks
-            )
-    except REFUSALS as error:
-        if ours:
-            raise
-        refusal = bare(error)
-    y = by_torch(refusal, F.layer_norm, input, normalized_shape, weight, bias, eps)
-    return activate(y, activation)
+
+    def ours(name: Any, slope: Any, mask: Any, ranks: Any) -> Tensor:
+        rank, layout = _rank("layer_norm", input, normalized_shape), layout_for(input)
+        widen = _widens("layer_norm", input)
+        return _layer_norm(input, rank, weight, bias, eps, widen, name, slope, layout, mask, ranks)
+
+    given, tensors = (input, normalized_shape, weight, bias, eps), (input, weight, bias)
+    return _norm(layer_norm, F.layer_norm, ours, given, tensors, activation, mask, process_group)
 
 
 def rms_norm(
@@ -243,29 +242,15 @@ def rms_norm(
     process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, then `activation`."""
-    if mask is not None and isinstance(mask, Proxy):
-        return _recorded(rms_norm, locals())
-    ours = mask is not None or process_group is not None
-    ranks = _ranks(input, process_group) if ours else None
-    if activation is None and not ours and (limit := small.limit_for("rms", input, weight, None)):
-        y = small.rms_norm(limit, input, normalized_shape, weight, eps)
-        if y is not None:
-            return y
-    name, slope = parse_activation(activation)
-    refusal = None
-    try:
-        if ours or normc_takes(input, weight):
-            rank, widen = _rank("rms_norm", input, normalized_shape), _widens("rms_norm", input)
-            least = default_eps(input.dtype is torch.float64) if eps is None else eps
-            return _rms_norm(
-                input, rank, weight, least, widen, name, slope, layout_for(input), mask, ranks
-            )
-    except REFUSALS as error:
-        if ours:
-            raise
-        refusal = bare(error)
-    y = by_torch(refusal, F.rms_norm, input, normalized_shape, weight, eps)
-    return activate(y, activation)
+
+    def ours(name: Any, slope: Any, mask: Any, ranks: Any) -> Tensor:
+        rank, layout = _rank("rms_norm", input, normalized_shape), layout_for(input)
+        widen = _widens("rms_norm", input)
+        least = default_eps(input.dtype is torch.float64) if eps is None else eps
+        return _rms_norm(input, rank, weight, least, widen, name, slope, layout, mask, ranks)
+
+    given, tensors = (input, normalized_shape, weight, eps), (input, weight, None)
+    return _norm(rms_norm, F.rms_norm, ours, given, tensors, activation, mask, process_group)
 
 
 def group_norm(
@@ -280,28 +265,13 @@ def group_norm(
     process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, then `activation`."""
-    if mask is not None and isinstance(mask, Proxy):
-        return _recorded(group_norm, locals())
-    ours = mask is not None or process_group is not None
-    ranks = _ranks(input, process_group) if ours else None
-    if activation is None and not ours and (limit := small.limit_for("group", input, weight, bias)):
-        y = small.group_norm(limit, input, num_groups, weight, bias, eps)
-        if y is not None:
-            return y
-    name, slope = parse_activation(activation)
-    refusal = None
-    try:
-        if ours or normc_takes(input, weight, bias):
-            widen, layout = _widens("group_norm", input), layout_for(input)
-            return _group_norm(
-                input, num_groups, weight, bias, eps, widen, name, slope, layout, mask, ranks
-            )
-    except REFUSALS as error:
-        if ours:
-            raise
-        refusal = bare(error)
-    y = by_torch(refusal, F.group_norm, input, num_groups, weight, bias, eps)
-    return activate(y, activation)
+    given, tensors = (input, num_groups, weight, bias, eps), (input, weight, bias)
+
+    def ours(name: Any, slope: Any, mask: Any, ranks: Any) -> Tensor:
+        widen = _widens("group_norm", input)
+        return _group_norm(*given, widen, name, slope, layout_for(input), mask, ranks)
+
+    return _norm(group_norm, F.group_norm, ours, given, tensors, activation, mask, process_group)
 
 
 def instance_norm(
@@ -319,29 +289,13 @@ def instance_norm(
     process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, then `activation`."""
-    if mask is not None and isinstance(mask, Proxy):
-        return _recorded(instance_norm, locals())
-    ours = mask is not None or process_group is not None
-    ranks = _ranks(input, process_group) if ours else None
     given = (input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
-    if (
-        activation is None
-        and not ours
-        and (limit := small.limit_for("instance", input, weight, bias))
-    ):
-        y = small.instance_norm(limit, *given)
-        if y is not None:
-            return y
-    name, slope = parse_activation(activation)
-    refusal = None
-    try:
-        if ours or normc_takes(input, running_mean, running_var, weight, bias):
-            return _instance_norm(*given, name, slope, layout_for(input), mask, ranks)
-    except REFUSALS as error:
-        if ours:
-            raise
-        refusal = bare(error)
-    return activate(by_torch(refusal, F.instance_norm, *given), activation)
+
+    def ours(name: Any, slope: Any, mask: Any, ranks: Any) -> Tensor:
+        return _instance_norm(*given, name, slope, layout_for(input), mask, ranks)
+
+    op, tensors = F.instance_norm, (input, weight, bias, running_mean, running_var)
+    return _norm(instance_norm, op, ours, given, tensors, activation, mask, process_group)
 
 
 def batch_norm(
@@ -359,27 +313,22 @@ def batch_norm(
     process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, then `activation`."""
-    if mask is not None and isinstance(mask, Proxy):
-        return _recorded(batch_norm, locals())
-    ours = mask is not None or process_group is not None
-    ranks = _ranks(input, process_group) if ours else None
     given = (input, running_mean, running_var, weight, bias, training, momentum, eps)
-    if activation is None and not ours and (limit := small.limit_for("batch", input, weight, bias)):
-        y = small.batch_norm(limit, *given)
-        if y is not None:
-            return y
-    name, slope = parse_activation(activation)
-    refusal = None
-    try:
-        if ours or (normc_takes(input, running_mean, running_var, weight, bias) and input.ndim > 1):
-            check_batch_eps(eps, training)
-            return _batch_norm(*given, name, slope, layout_for(input), mask, ranks)
-    except REFUSALS as error:
-        if ours:
-            raise
-        refusal = bare(error)
-    momentum = float(momentum) if isinstance(momentum, Tensor) else momentum
-    return activate(by_torch(refusal, F.batch_norm, *given[:6], momentum, eps), activation)
+
+    def ours(name: Any, slope: Any, mask: Any, ranks: Any) -> Tensor:
+        if eps < 0 or (training and eps == 0):
+            expected = "a positive number in training" if training else "a non-negative number"
+            raise BadValue(f"batch_norm: eps: got {eps}, expected {expected}")
+        return _batch_norm(*given, name, slope, layout_for(input), mask, ranks)
+
+    op, tensors = _torchs_batch_norm, (input, weight, bias, running_mean, running_var)
+    return _norm(batch_norm, op, ours, given, tensors, activation, mask, process_group, axes=2)
+
+
+def _torchs_batch_norm(*given: Any) -> Tensor:
+    *rest, momentum, eps = given
+    op: Callable[..., Tensor] = F.batch_norm
+    return op(*rest, float(momentum) if isinstance(momentum, Tensor) else momentum, eps)
 
 
 def normalize(
@@ -394,24 +343,19 @@ def normalize(
     process_group: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.normalize`, then `activation`. normc's kernels are for `p=2`."""
-    if mask is not None and isinstance(mask, Proxy):
-        return _recorded(normalize, locals())
-    ours = mask is not None or process_group is not None
-    ranks = _ranks(input, process_group) if ours else None
-    if ours and (p != 2 or out is not None):
-        raise BadValue("normalize: got a mask or a process_group, expected p=2 and no out with it")
-    name, slope = parse_activation(activation)
-    refusal = None
-    try:
-        if ours or (p == 2 and out is None and normc_takes(input) and input.ndim):
-            widen = _widens("linalg_vector_norm", input)
-            return _normalize(input, dim, eps, widen, name, slope, mask, ranks)
-    except REFUSALS as error:
-        if ours:
-            raise
-        refusal = bare(error)
-    y = activate(by_torch(refusal, F.normalize, input, p, dim, eps, out), activation)
-    return y if out is None or y is out else out.copy_(y)
+    given = (input, p, dim, eps, out)
+    if p != 2 or out is not None:
+        if mask is not None or process_group is not None:
+            raise BadValue("normalize: got a mask or a process_group, expected p=2 and no out")
+        y = activate(by_torch(None, F.normalize, *given), activation)
+        return y if out is None or y is out else out.copy_(y)
+
+    def ours(name: Any, slope: Any, mask: Any, ranks: Any) -> Tensor:
+        widen = _widens("linalg_vector_norm", input)
+        return _normalize(input, dim, eps, widen, name, slope, mask, ranks)
+
+    op, tensors = F.normalize, (input, None, None)
+    return _norm(normalize, op, ours, given, tensors, activation, mask, process_group, axes=1)
 
 
 @jit

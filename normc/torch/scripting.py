@@ -21,7 +21,7 @@ def refuse_mask(mask: Tensor | None) -> None:
 
 
 def activate(y: Tensor, name: str, slope: float) -> Tensor:
-    """`functional.activate`, in the Python that TorchScript takes. The name "" is for none."""
+    """By torch's own op, in the Python that TorchScript takes. The name "" is for none."""
     if name == "relu":
         return torch.relu(y)
     if name == "leaky_relu":

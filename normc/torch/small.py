@@ -1,16 +1,15 @@
 """Small norms with no activation go to torch's own op, since normc's call would cost more host time
 than its kernels save: a Python node in autograd's graph cannot tie one in C++.
 
-Each norm here takes what `limit_for` gave and then torch's arguments. It returns torch's result, or
-None to leave the call to normc. It also leaves a call that torch refuses, so that what is accepted,
-and how an error reads, does not depend on the size. The choice must come out the same when a
-checkpoint is recomputed, so it does not look at `requires_grad`.
+The choice must come out the same when a checkpoint is recomputed, so it does not look at
+`requires_grad`.
 """
 
 from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,12 +22,14 @@ from normc.torch.modes import PLAIN_OR_NONE
 
 # normc's forward and backward take about 100 µs of host time. These are the picoseconds that
 # torch's take for each element on an H200.
-_GPU_PICOSECONDS = {"layer": 10, "rms": 4.4, "group": 14, "instance": 14, "batch": 7}
+_GPU_PICOSECONDS = {
+    "layer_norm": 10, "rms_norm": 4.4, "group_norm": 14, "instance_norm": 14, "batch_norm": 7,
+}  # fmt: skip
 GPU_LIMITS = {kind: int(100e6 / each) for kind, each in _GPU_PICOSECONDS.items()}
 # torch gives each group to one block. So fewer groups, or shorter ones, take as long as these.
 _BLOCKS, _SHORTEST = 128, 256
 # On a CPU torch's RMS and instance norms are several ops, and normc's are quicker at any size.
-CPU_LIMITS = {"layer": 2**18, "rms": 0, "group": 2**18, "instance": 0, "batch": 2**18}
+CPU_LIMITS = dict.fromkeys(("layer_norm", "group_norm", "batch_norm"), 2**18)
 
 ENABLED = os.environ.get("NORMC_SMALL_NORMS") != "normc"
 
@@ -40,14 +41,30 @@ _is_forward_grad_enabled = private.is_forward_grad_enabled
 _saved_tensors_hooks = private.saved_tensors_hooks
 
 
+def run(kind: str, given: tuple[Any, ...], tensors: tuple[Any, ...]) -> Tensor | None:
+    """torch's result for the arguments `given`, or None to leave the call to normc.
+
+    It also leaves a call that torch refuses, so that what is accepted, and how an error reads, does
+    not depend on the size. `tensors` begins with the input, the weight and the bias.
+    """
+    if not (limit := limit_for(kind, tensors[0], tensors[1], tensors[2])):
+        return None
+    try:
+        return _NORMS[kind](limit, *given)
+    except _REFUSALS as error:
+        if type(error) not in (*_REFUSALS, NotImplementedError):  # as when memory has run out
+            raise
+        return None
+
+
 def limit_for(kind: str, x: Any, weight: Any, bias: Any) -> int:
     """The most elements for which torch's op runs, which is 0 if it may not run at all."""
     if is_dynamo_compiling() or not ENABLED or type(x) not in PLAIN_OR_NONE:
         return 0
     if not x.is_cuda:
-        limit = CPU_LIMITS[kind] if x.is_cpu else 0
+        limit = CPU_LIMITS.get(kind, 0) if x.is_cpu else 0
     elif _is_grad_enabled() or _in_custom_forward():
-        limit = GPU_LIMITS[kind]
+        limit = GPU_LIMITS.get(kind, 0)
     else:  # with no autograd, normc's call is as quick as torch's
         return 0
     if type(weight) not in PLAIN_OR_NONE or type(bias) not in PLAIN_OR_NONE:
@@ -60,72 +77,58 @@ def limit_for(kind: str, x: Any, weight: Any, bias: Any) -> int:
     return limit
 
 
-def layer_norm(
-    limit: int, x: Tensor, shape: Any, weight: Any, bias: Any, eps: Any
-) -> Tensor | None:
-    try:
-        if _fits(x, math.prod(shape), limit) and layout_for(x) != "channels_last":
-            return torch.layer_norm(x, shape, weight, bias, eps)
-    except _REFUSALS as error:
-        _pass_on(error)
+def _layer(limit: int, x: Tensor, shape: Any, weight: Any, bias: Any, eps: Any) -> Tensor | None:
+    if _fits(x, math.prod(shape), limit) and layout_for(x) != "channels_last":
+        return torch.layer_norm(x, shape, weight, bias, eps)
     return None
 
 
-def rms_norm(limit: int, x: Tensor, shape: Any, weight: Any, eps: Any) -> Tensor | None:
-    try:
-        fused = weight is None or weight.dtype is x.dtype  # otherwise torch runs a chain of ops
-        if fused and _fits(x, math.prod(shape), limit) and layout_for(x) != "channels_last":
-            return torch.rms_norm(x, shape, weight, eps)
-    except _REFUSALS as error:
-        _pass_on(error)
+def _rms(limit: int, x: Tensor, shape: Any, weight: Any, eps: Any) -> Tensor | None:
+    fused = weight is None or weight.dtype is x.dtype  # otherwise torch runs a chain of ops
+    if fused and _fits(x, math.prod(shape), limit) and layout_for(x) != "channels_last":
+        return torch.rms_norm(x, shape, weight, eps)
     return None
 
 
-def group_norm(
-    limit: int, x: Tensor, groups: Any, weight: Any, bias: Any, eps: Any
-) -> Tensor | None:
-    try:
-        size = x.numel() // (x.shape[0] * groups)
-        if size > 1 and _fits(x, size, limit) and x.is_contiguous():
-            return torch.group_norm(x, groups, weight, bias, eps)
-    except _REFUSALS as error:
-        _pass_on(error)
+def _group(limit: int, x: Tensor, groups: Any, weight: Any, bias: Any, eps: Any) -> Tensor | None:
+    size = x.numel() // (x.shape[0] * groups)
+    if size > 1 and _fits(x, size, limit) and x.is_contiguous():
+        return torch.group_norm(x, groups, weight, bias, eps)
     return None
 
 
-def instance_norm(
+def _instance(
     limit: int, x: Tensor, mean: Any, var: Any, weight: Any, bias: Any, training: Any,
     momentum: Any, eps: Any,
 ) -> Tensor | None:  # fmt: skip
-    try:
-        size = math.prod(x.shape[2:])
-        usual = size > 1 and x.is_contiguous() and _is_usual(mean, var, momentum)
-        if usual and _fits(x, size, limit):
-            cudnn = torch.backends.cudnn.enabled
-            return torch.instance_norm(x, weight, bias, mean, var, training, momentum, eps, cudnn)
-    except _REFUSALS as error:
-        _pass_on(error)
+    size = math.prod(x.shape[2:])
+    if size > 1 and x.is_contiguous() and _is_usual(mean, var, momentum) and _fits(x, size, limit):
+        cudnn = torch.backends.cudnn.enabled
+        return torch.instance_norm(x, weight, bias, mean, var, training, momentum, eps, cudnn)
     return None
 
 
-def batch_norm(
+def _batch(
     limit: int, x: Tensor, mean: Any, var: Any, weight: Any, bias: Any, training: Any,
     momentum: Any, eps: Any,
 ) -> Tensor | None:  # fmt: skip
-    try:
-        count, shape = x.numel(), x.shape
-        size, rank = count // shape[1], len(shape)
-        if rank > 2 and x.is_contiguous():
-            fits = _fits(x, size, limit)
-        else:  # with the channels innermost, torch's kernels share each among many blocks
-            last = _CHANNELS_LAST.get(rank)
-            fits = count <= limit and (last is None or x.is_contiguous(memory_format=last))
-        if fits and size > (1 if training else 0) and eps > 0 and _is_usual(mean, var, momentum):
-            cudnn = torch.backends.cudnn.enabled
-            return torch.batch_norm(x, weight, bias, mean, var, training, momentum, eps, cudnn)
-    except _REFUSALS as error:
-        _pass_on(error)
+    count, shape = x.numel(), x.shape
+    size, rank = count // shape[1], len(shape)
+    if rank > 2 and x.is_contiguous():
+        fits = _fits(x, size, limit)
+    else:  # with the channels innermost, torch's kernels share each among many blocks
+        last = _CHANNELS_LAST.get(rank)
+        fits = count <= limit and (last is None or x.is_contiguous(memory_format=last))
+    if fits and size > (1 if training else 0) and eps > 0 and _is_usual(mean, var, momentum):
+        cudnn = torch.backends.cudnn.enabled
+        return torch.batch_norm(x, weight, bias, mean, var, training, momentum, eps, cudnn)
     return None
+
+
+_NORMS: dict[str, Callable[..., Tensor | None]] = {
+    "layer_norm": _layer, "rms_norm": _rms, "group_norm": _group, "instance_norm": _instance,
+    "batch_norm": _batch,
+}  # fmt: skip
 
 
 def _in_custom_forward() -> bool:
@@ -146,9 +149,3 @@ def _is_usual(mean: Any, var: Any, momentum: Any) -> bool:
     return (
         type(mean) in PLAIN_OR_NONE and type(var) in PLAIN_OR_NONE and type(momentum) is not Tensor
     )
-
-
-def _pass_on(error: Exception) -> None:
-    """Raise it again if it says nothing of the arguments, as when memory has run out."""
-    if type(error) not in (*_REFUSALS, NotImplementedError):
-        raise error

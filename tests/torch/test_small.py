@@ -25,7 +25,7 @@ from tests.torch.twins import assert_twins, compiled, wide_strides
 def kernels(kernels_at_any_size, monkeypatch):
     """Turns the rule on for every kind of norm, and lists the calls that it leaves to normc."""
     monkeypatch.setattr(small, "ENABLED", True)
-    monkeypatch.setattr(small, "CPU_LIMITS", dict.fromkeys(small.CPU_LIMITS, 2**18))
+    monkeypatch.setattr(small, "CPU_LIMITS", dict.fromkeys(small.GPU_LIMITS, 2**18))
     calls, takes = [], functional.normc_takes
     monkeypatch.setattr(functional, "normc_takes", lambda *args: calls.append(1) or takes(*args))
     return calls
@@ -78,7 +78,7 @@ def test_above_the_limit_normcs_kernels_run(leaf, monkeypatch):
     x = leaf(128, 256)
     for limit in (x.numel(), x.numel() - 1):
         for limits in (small.CPU_LIMITS, small.GPU_LIMITS):
-            monkeypatch.setitem(limits, "layer", limit)
+            monkeypatch.setitem(limits, "layer_norm", limit)
         assert ("Normc" in nt.layer_norm(x, (256,)).grad_fn.name()) == (limit < x.numel())
 
 
@@ -89,13 +89,13 @@ def test_an_activation_keeps_normcs_kernels(leaf):
 @pytest.mark.parametrize(
     ("kind", "shape", "size", "fits"),
     [
-        ("layer", (16, 197, 384), 384, True),
-        ("layer", (256, 197, 768), 768, False),
-        ("layer", (200_000, 32), 32, False),  # short rows
-        ("group", (2, 320, 64, 64), 10 * 64 * 64, True),
-        ("group", (1, 64, 128, 128), 64 * 128 * 128, False),  # one large group
-        ("batch", (16, 256, 56, 56), 16 * 56 * 56, True),
-        ("batch", (16, 3, 224, 224), 16 * 224 * 224, False),
+        ("layer_norm", (16, 197, 384), 384, True),
+        ("layer_norm", (256, 197, 768), 768, False),
+        ("layer_norm", (200_000, 32), 32, False),  # short rows
+        ("group_norm", (2, 320, 64, 64), 10 * 64 * 64, True),
+        ("group_norm", (1, 64, 128, 128), 64 * 128 * 128, False),  # one large group
+        ("batch_norm", (16, 256, 56, 56), 16 * 56 * 56, True),
+        ("batch_norm", (16, 3, 224, 224), 16 * 224 * 224, False),
     ],
 )
 def test_on_a_gpu_the_shape_of_the_groups_counts(kind, shape, size, fits):
@@ -122,7 +122,7 @@ def test_on_a_gpu_a_custom_forward_counts_as_training(monkeypatch):
     class Asks(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            limits.append(small.limit_for("layer", x, None, None))
+            limits.append(small.limit_for("layer_norm", x, None, None))
             return x + 1
 
     x, limits = torch.ones(1, requires_grad=True), []
@@ -130,8 +130,8 @@ def test_on_a_gpu_a_custom_forward_counts_as_training(monkeypatch):
     Asks.apply(x)
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
-            limits.append(small.limit_for("layer", x, None, None))
-    assert limits == [small.GPU_LIMITS["layer"]] * 2 + [0, 0]
+            limits.append(small.limit_for("layer_norm", x, None, None))
+    assert limits == [small.GPU_LIMITS["layer_norm"]] * 2 + [0, 0]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

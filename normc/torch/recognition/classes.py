@@ -79,7 +79,7 @@ class _Calls:
         if torch.is_grad_enabled() and any(map(Tensor.is_inference, inputs)):
             return None  # autograd cannot save them, and the original may save only copies
         x = tensors[0]
-        if trace.native and x.numel() <= small.limit_for(trace.native, x, None, None):
+        if trace.alone and x.numel() <= small.limit_for(trace.kind, x, None, None):
             return None
         if trace.unsaved and torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
             # The model may go on to overwrite these, as in `h += layer(norm(h))`.

@@ -25,7 +25,6 @@ from normc.torch.recognition.standins import refuse
 _FLOATS = {f"torch.{dtype.name}": dtype for dtype in ARITHMETIC}
 # Norms with running statistics write to them, and a recipe writes to nothing.
 _NORMS = {name: rules.NORMS[name] for name in rules.NORMS.keys() - {"batch_norm", "instance_norm"}}
-_NATIVE = {"layer_norm": "layer", "rms_norm": "rms", "group_norm": "group"}  # as `small` has them
 # For a norm that is spelled in a way that no pattern knows.
 _STATISTICS: dict[str, Callable[..., Value]] = {
     "mean": lambda input, dim, keepdim: input.mean(_axes(dim), keepdim=keepdim),
@@ -61,7 +60,7 @@ class Recipe(NamedTuple):
     order: tuple[int, ...]  # of the result's axes in memory, as in eager
     kind: str
     ops: tuple[str, ...]
-    native: str | None
+    alone: bool  # whether the norm is its only op
 
 
 def depends_on_sizes(node: fx.Node) -> bool:
@@ -107,7 +106,7 @@ def recipe_of(graph: fx.Graph) -> Recipe:
     order = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
     ops = tuple(op_of(node) for node in calls if not is_cast(node) and not views.is_view(node))
     kind, alone = _kind(calls, result), sum(not views.is_view(node) for node in calls) == 1
-    return Recipe(places, steps, order, kind, ops, _NATIVE.get(kind) if alone else None)
+    return Recipe(places, steps, order, kind, ops, alone)
 
 
 def _kind(calls: list[fx.Node], result: fx.Node) -> str:

@@ -38,7 +38,7 @@ class Trace(NamedTuple):
     failed: bool = False  # whether `forward` raised an error
     kind: str = "norm"
     ops: tuple[str, ...] = ()
-    native: str | None = None  # the kind of norm, if `forward` runs one op of torch's and no other
+    alone: bool = False  # whether the norm is its only op
     unsaved: tuple[int, ...] = ()  # the inputs that are arguments which `forward` would not save
 
 
@@ -77,7 +77,7 @@ def trace(
     function = recipes.function_for(recipe)
     arguments = {i for i in unsaved if recorder.sources[i].startswith(("args", "kwargs"))}
     copied = tuple(place for place, i in enumerate(recipe.inputs) if i in arguments)
-    described = recipe.kind, recipe.ops, recipe.native
+    described = recipe.kind, recipe.ops, recipe.alone
     return Trace(test, function, None, recorder.sized, False, *described, copied)
 
 
