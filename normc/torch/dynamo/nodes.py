@@ -40,9 +40,10 @@ _HARMLESS = (
 )  # fmt: skip
 # These write to an argument other than their first, as an embedding does with `max_norm`.
 _WRITERS = ("embedding", "embedding_bag", "fused_moving_avg_obs_fake_quant", "rrelu_with_noise")
-# NumPy's keywords, which torch's built-in functions and methods take too.
+# One name for each argument: torch.nn.functional's, where ATen, NumPy or a method has another.
 ALIASES = {
-    "x": "input", "a": "input", "x1": "input", "x2": "other", "axis": "dim", "keepdims": "keepdim",
+    **dict.fromkeys(("self", "tensor", "x", "a", "x1"), "input"), "x2": "other", "axis": "dim",
+    "keepdims": "keepdim", "train": "training", "split_size_or_sections": "split_size",
 }  # fmt: skip
 CASTS = (
     "to", "type", "type_as", "float", "double", "half", "bfloat16", "bool", "byte", "char", "int",

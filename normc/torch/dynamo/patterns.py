@@ -153,29 +153,14 @@ def _match_length(node: Node) -> tuple[Any, ...] | None:
     clamped = is_call(floor, "clamp", "clamp_min") and bind(floor, "input", "min")
     if not clamped or not is_call(length := clamped["input"], "norm", "linalg_vector_norm"):
         return None
-    if length.op == "call_method":  # it is written in Python, and has torch.norm's arguments
-        named = dict(zip(("input", "p", "dim", "keepdim"), length.args, strict=False))
-        given = {"p": 2, "dim": None, "keepdim": False, **named, **length.kwargs}
-    else:
-        order = "p" if is_call(length, "norm") else "ord"
-        found = bind(length, "input", order, "dim", "keepdim") or {}
-        given = {"p" if key == order else key: value for key, value in found.items()}
-    if len(given) != 4 or given["p"] not in (2, "fro") or given["keepdim"] is not True:
+    order = "p" if is_call(length, "norm") else "ord"
+    given = bind(length, "input", order, "dim", "keepdim")
+    if not given or given[order] not in (2, "fro") or given["keepdim"] is not True:
         return None
-    eps, same = nodes.known_float(clamped["min"]), given["input"] is x and _is_float(x)
-    if (
-        same
-        and type(given["dim"]) is int
-        and eps is not None
-        and eps > 0
-        and _is_undisturbed(x, node)
-    ):
-        return (
-            (x, 2.0, given["dim"], clamped["min"])
-            if example(x).dtype is example(node).dtype
-            else None
-        )
-    return None
+    same = given["input"] is x and _is_float(x) and example(x).dtype is example(node).dtype
+    usual = type(given["dim"]) is int and (nodes.known_float(clamped["min"]) or 0) > 0
+    matches = same and usual and _is_undisturbed(x, node)
+    return (x, 2.0, given["dim"], clamped["min"]) if matches else None
 
 
 def _erase_if_dead(node: Node) -> None:

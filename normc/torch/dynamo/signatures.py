@@ -20,15 +20,7 @@ from normc.torch.dynamo.rules import BITWISE
 
 # `nodes.is_in_place` reads the first, and the others only choose among torch's kernels.
 _IGNORED = ("inplace", "cudnn_enable", "cudnn_enabled")
-# From ATen's names to torch.nn.functional's, and one name for the arguments of a split.
-_RENAMED = {
-    "self": "input",
-    "train": "training",
-    "tensor": "input",
-    "split_size_or_sections": "split_size",
-}
 _ATEN_NAMES = {"truediv": "div", "invert": "bitwise_not", **BITWISE}  # of Python's operators
-_SPLIT = inspect.signature(lambda input, split_size, dim=0: None)
 _FIRST = ("self", "input", "tensors", "condition")
 _NUMBER = (Node, int, float)
 _INTS = (Node, int, tuple, list)
@@ -58,20 +50,13 @@ def bind(node: Node, *understood: str) -> dict[str, Any] | None:
 
 def _readings(node: Node) -> Iterator[tuple[Signature, dict[str, Any]]]:
     """Each signature that the call fits, with the arguments that it gives."""
-    if node.target is torch.split:  # as the method, whatever it calls its arguments
-        yield (
-            _SPLIT,
-            _SPLIT.bind(
-                *node.args, **{_RENAMED.get(k, k): v for k, v in node.kwargs.items()}
-            ).arguments,
-        )
-        return
-    if inspect.isfunction(node.target):
-        signature = nodes.signature_of(node.target)
-        yield signature, signature.bind(*node.args, **node.kwargs).arguments
+    function = getattr(torch.Tensor, str(node.target), None) if node.op == "call_method" else None
+    kwargs = {nodes.ALIASES.get(k, k): v for k, v in node.kwargs.items()}
+    if inspect.isfunction(function := function or node.target):
+        signature = _renamed(function)
+        yield signature, signature.bind(*node.args, **kwargs).arguments
         return
     name = nodes.op_of(node)
-    kwargs = {nodes.ALIASES.get(k) or _RENAMED.get(k, k): v for k, v in node.kwargs.items()}
     for signature in _overloads(_ATEN_NAMES.get(name, name)):
         args, types = node.args, [p.annotation for p in signature.parameters.values()]
         if types[1:] == [_INTS] and len(args) > 2:  # as in x.permute(1, 0)
@@ -88,6 +73,12 @@ def _fits(value: object, parameter: Parameter) -> bool:
     if isinstance(value, bool) and parameter.annotation is _INTS:  # var(x, False) gives no dim
         return False
     return value is None or isinstance(value, parameter.annotation)
+
+
+@functools.lru_cache(1024)
+def _renamed(function: Any) -> Signature:
+    given = inspect.signature(function).parameters.items()
+    return Signature([p.replace(name=nodes.ALIASES.get(name, name)) for name, p in given])
 
 
 @functools.cache
@@ -108,7 +99,7 @@ def _parameter(argument: Any) -> Parameter:
     if str(kind) == "MemoryFormat" and default == 0:
         default = torch.contiguous_format
     return Parameter(
-        _RENAMED.get(argument.name, argument.name),
+        nodes.ALIASES.get(argument.name, argument.name),
         Parameter.KEYWORD_ONLY if argument.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD,
         default=default,
         annotation=_TYPES.get(str(kind).replace("SymInt", "int"), ()),
