@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import normc.torch as nt
 from normc.torch import small
 from tests.support import randn
-from tests.torch.twins import randomized
+from tests.torch.twins import compiled, randomized
 
 # Each takes x of shape (samples, 4, time).
 MODULES = {
@@ -74,6 +74,15 @@ def test_the_backend_fuses_a_masked_norm(name, device, graphs):
     twin = torch.compile(model, backend="normc", fullgraph=True)
     assert_close(trained(twin, *given), trained(model, *given))
     assert [norm.reason for norm in nt.report()] == [None]
+
+
+def test_a_length_that_equals_the_number_of_channels_still_varies(device, graphs):
+    model = Masked(nt.GroupNorm(2, 4)).to(device)
+    twin = compiled(model)
+    for length in (3, 4, 5):
+        x = randn(2, 4, length, device=device)
+        assert_close(twin(x, x[:, :1] > -1), model(x, x[:, :1] > -1))
+    assert len(graphs) == 2
 
 
 def test_a_masked_norm_is_exported_traced_and_mapped(device):

@@ -85,6 +85,7 @@ class Translation:
         for pair in (pair for node in members for pair in _sizes_that_meet(node)):
             self._equate(pair)
         for node in members:
+            checks = len(self.graph._checks)
             try:
                 if write := assignment(node):
                     self.values[node] = self._assign(node, write)
@@ -92,6 +93,8 @@ class Translation:
                     self.values[node] = self._typed(node, self._translate(node))
             except NormcError as error:
                 raise Unsupported(str(error)) from None
+            if views.is_part(node) and len(self.graph._checks) > checks:
+                raise Unsupported("it slices an axis whose size varies")
         if len({example(node).device for node in self.inputs}) > 1:
             raise Unsupported("it takes a tensor that a literal makes on the CPU")
 
@@ -151,11 +154,7 @@ class Translation:
         values = {key: self._argument(node, key, value) for key, value in given.items()}
         if name in NORMS:  # autocast widens a norm's input without leaving a node
             values["input"] = values["input"]._retype(as_dtype(example(node).dtype))
-        checks = len(self.graph._checks)
-        result = rule(**values)
-        if views.is_part(node) and len(self.graph._checks) > checks:
-            raise Unsupported("it slices an axis whose size varies")
-        return result
+        return rule(**values)
 
     def _index(self, node: Node) -> Value:
         if views.is_split(operand(node)):
@@ -166,11 +165,7 @@ class Translation:
         if index and isinstance(example(index[0]), torch.Tensor):
             _refuse_trained(operand(node))
             return table[(self._value(index[0], "index"), *map(_fixed, index[1:]))]
-        checks = len(self.graph._checks)
-        result = table[tuple(map(_fixed, index))]
-        if len(self.graph._checks) > checks:
-            raise Unsupported("it slices an axis whose size varies")
-        return result
+        return table[tuple(map(_fixed, index))]
 
     def _dropout(self, node: Node) -> Value:
         given = bind(node, "input", "p", "training")
@@ -278,7 +273,8 @@ def _sizes_that_meet(node: Node) -> list[tuple[Any, Any]]:
     alike = kind_of_norm(node) or op_of(node) in ELEMENTWISE.keys() - {"conv_bias", "prelu"}
     pairs: list[tuple[Any, Any]] = []
     for i, source in enumerate(operands(node) if alike or op_of(node) == "cat" else []):
-        per_channel = i and kind_of_norm(node) in BY_CHANNEL
+        is_mask = example(source).dtype is torch.bool  # which broadcasts
+        per_channel = i and kind_of_norm(node) in BY_CHANNEL and not is_mask
         shape = example(node).shape[: 2 if per_channel else None]
         pairs += zip(example(source).shape[::-1], shape[::-1], strict=False)
     symbolic = ((a, b) for a, b in pairs if not (isinstance(a, int) and isinstance(b, int)))
