@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 from torch.fx import Node
 
@@ -18,6 +18,8 @@ _HEADINGS = {
     "backend": "normc took {} of {} norms",
 }
 _SMALL = "  Small calls with no activation run torch's own op, which takes less host time."
+_EMPTY = """normc took 0 of 0 norms
+  torch.compile waits for the first call, and of a module it compiles only `forward`."""
 _OTHERS = {"convert": "PyTorch", "call": "PyTorch", "backend": "Inductor"}
 
 
@@ -65,13 +67,24 @@ class Report(tuple[Norm, ...]):
     def __str__(self) -> str:
         lines = []
         for by, heading in _HEADINGS.items():
-            if (norms := [norm for norm in self if norm.by == by]) or (
-                by == "backend" and not self
-            ):
+            if norms := [norm for norm in self if norm.by == by]:
                 taken = sum(norm.reason is None for norm in norms)
-                lines += [heading.format(taken, len(norms)), *(f"  {norm}" for norm in norms)]
+                lines += [heading.format(taken, len(norms)), *_folded(norms)]
                 lines += [_SMALL] * bool(by == "convert" and taken and small.ENABLED)
-        return "\n".join(lines)
+        return "\n".join(lines) or _EMPTY
+
+
+def _folded(norms: Iterable[Norm]) -> Iterator[str]:
+    """One line for the entries that differ only in the numbers of their layers."""
+    groups: dict[Norm, list[list[str]]] = {}
+    for norm in norms:
+        path = norm.name.split(".")
+        unnumbered = ".".join("*" if step.isdigit() else step for step in path)
+        groups.setdefault(replace(norm, name=unnumbered), []).append(path)
+    for norm, paths in groups.items():
+        steps = (first if {first} >= {*rest} else "*" for first, *rest in zip(*paths, strict=True))
+        kind = f"{norm.kind}, {len(paths)} times" if paths[1:] else norm.kind
+        yield f"  {replace(norm, name='.'.join(steps), kind=kind)}"
 
 
 _norms: list[Norm] = []

@@ -260,6 +260,18 @@ def test_the_report_names_modules_and_reasons(device):
         "  layer_norm (layer_norm): left to Inductor: it takes a tensor on meta",
     ]
     assert not normc.torch.report()
+    assert "waits for the first call" in str(normc.torch.report())
+
+
+def test_layers_that_are_alike_share_a_line_of_the_report(device):
+    activations = nn.GELU(), nn.ReLU(), nn.GELU()
+    blocks = [nn.Sequential(nn.LayerNorm(8), f, nn.Linear(8, 8)) for f in activations]
+    compiled(nn.Sequential(*blocks).to(device))(torch.ones(2, 8, device=device))
+    assert str(normc.torch.report()).splitlines() == [
+        "normc took 3 of 3 norms",
+        "  *.0 (layer_norm, 2 times): layer_norm + gelu, up to linear",
+        "  1.0 (layer_norm): layer_norm + relu, up to linear",
+    ]
 
 
 @pytest.mark.parametrize(
