@@ -197,6 +197,8 @@ class Translation:
     def _argument(self, node: Node, name: str, given: Any) -> Any:
         if name == "tensors":
             return [self._value(tensor, "x") for tensor in given]
+        if name == "normalized_shape":  # only its length is read, so it may be `x.shape[-1:]`
+            return example(given) or given
         number = nodes.constant(given)
         if number is not None and given not in operands(node) and op_of(node) not in GATHERS:
             given = number

@@ -222,6 +222,13 @@ def test_dynamic_sizes_take_one_graph(leaf, device, graphs):
     assert [norm.fused for norm in normc.torch.report()] == [("conv_bias", "group_norm", "silu")]
 
 
+def test_a_norm_over_its_inputs_own_shape_is_taken_when_that_varies(leaf, graphs):
+    twin = compiled(norm, dynamic=True)
+    for shape in ((3, 8), (5, 6)):
+        assert_twins(twin, norm, leaf(*shape))
+    assert [entry.reason for entry in normc.torch.report()] == [None]
+
+
 def test_a_checkpointed_norm_is_taken(leaf):
     def function(x, r, w):
         return checkpoint(add_norm, x, r, w, use_reentrant=False)
