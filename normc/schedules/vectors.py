@@ -206,6 +206,8 @@ def vectorize(work: Work, width: int, env: ShapeEnv, pinned: bool) -> Vectors | 
             and access.axes == mapping.domain
             and access.is_plain
             and not pinned
+            # This comes first, since each answer about a symbolic size doubles the variants.
+            and any(stride == 1 for _, stride in access.runs(mapping.along))
             and env.multiple_of(extent(mapping.along), width)
             and contiguous(access, mapping.along) == "aligned"
         ):

@@ -32,6 +32,19 @@ def test_a_hundred_image_sizes_compile_a_handful_of_kernels(layout, target, devi
     assert nc.cache_info().compiles - before <= 8
 
 
+def test_token_counts_of_one_class_share_the_kernel_of_an_interleaved_rope(target, device, limit):
+    g = nc.Graph()
+    x, table = g.input("x", ("n", 64), "float16"), g.input("table", (16, 64), "float16")
+    turns = table[g.input("positions", ("n",), "int64")]
+    g.output(nc.rope(x, turns[:, :32], turns[:, 32:], interleaved=True))
+    function, table, counts = nc.compile(g, target=target), support.randn(16, 64), []
+    for n in (33, 34, 36, 40):
+        positions = torch.arange(n) % 16
+        function(*(a.to(device) for a in (support.randn(n, 64).half(), table.half(), positions)))
+        counts.append(nc.cache_info())
+    assert counts[0] == counts[-1]
+
+
 def group_norm_graph(layout="contiguous"):
     g = nc.Graph()
     x = g.input("x", ("batch", 32, "height", "width"), "float32", layout=layout)
