@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -23,18 +22,10 @@ from normc.ir.graph import finish
 from normc.ir.program import Program
 from normc.schedules.schedule import Schedule
 from normc.torch import fakes, library, reporting
-from normc.torch.dynamo import (
-    canonical,
-    growth,
-    inductor,
-    nodes,
-    regions,
-    strides,
-    traced,
-)
+from normc.torch.dynamo import canonical, growth, inductor, nodes, regions, strides, traced
 from normc.torch.dynamo.nodes import example, op_of
 from normc.torch.dynamo.regions import Region
-from normc.torch.dynamo.translation import Unsupported, kind_of_norm
+from normc.torch.dynamo.translation import Unsupported, declare_writes, kind_of_norm
 from normc.torch.dynamo.views import is_view, is_whole
 from normc.torch.reporting import Norm
 
@@ -63,7 +54,7 @@ def _matches(norm: Node, patterns: Sequence[str]) -> bool:
 def compile_graph(
     module: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any], mode: str | None
 ) -> Callable[..., Any]:
-    own = list(inspect.signature(jit).parameters)[1:]
+    own = [field.name for field in fields(Options)]
     known, settings = [*own, *_Choice._fields], inductor.settings(options, mode)
     if unknown := [
         key for key in options if key not in known and key.replace("-", "_") not in settings
@@ -89,6 +80,8 @@ def compile_graph(
 
 def _rewrite(graph: Graph, options: Options, choice: _Choice, nested: bool) -> list[Norm]:
     """Put an operator in the place of each norm's region. Returns what became of the norms."""
+    for node in graph.nodes:
+        declare_writes(node)
     canonical.canonicalize(graph)
     calls, found = _collapse_regions(graph, options, choice)
     canonical.restore_biases(graph)

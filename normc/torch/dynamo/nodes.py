@@ -181,7 +181,7 @@ def _leaves(tree: object) -> list[Any]:
 
 def is_opaque(node: Node) -> bool:
     """Whether it may do anything: switch grad mode or streams, or run code that we cannot see."""
-    if node.op in ("placeholder", "get_attr"):
+    if node.op in ("placeholder", "get_attr") or "normc_writes" in node.meta:
         return False
     if isinstance(node.target, private.OpOverload):
         return node.target._schema.is_mutable
@@ -214,7 +214,7 @@ def writes(node: Node) -> set[StorageWeakRef]:
 
 def result_meta(node: Node) -> dict[str, Any]:
     """The metadata for another node that gives the same value."""
-    return {key: value for key, value in node.meta.items() if key != "normc_pure"}
+    return {k: value for k, value in node.meta.items() if k not in ("normc_pure", "normc_writes")}
 
 
 def supersede(old: Node, function: Callable[..., Any], *args: Any) -> None:

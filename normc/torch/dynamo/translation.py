@@ -56,6 +56,20 @@ def _drop_in(node: Node) -> Callable[..., Value] | None:
     return function.function if function and function in functional.NORMS else None
 
 
+def _arguments(node: Node, rule: Callable[..., Value]) -> dict[str, Any]:
+    return nodes.signature_of(rule).bind(*node.args[1:], **node.kwargs).arguments
+
+
+def declare_writes(node: Node) -> None:
+    """Say what a drop-in norm writes, so that a region can move past it as past torch's norms.
+
+    One with a process group stays opaque, so that the collectives keep their order.
+    """
+    if (rule := _drop_in(node)) and not (given := _arguments(node, rule))["ranks"]:
+        state = given.get("running_mean"), given.get("running_var")
+        node.meta["normc_writes"] = nodes.storages(state)
+
+
 @nodes.remembered
 def kind_of_norm(node: Node) -> str | None:
     """What the report calls this norm, or None if it is no norm."""
@@ -144,7 +158,7 @@ class Translation:
             return _cast(self._value(operand(node), "x"), as_dtype(example(node).dtype))
         given: dict[str, Any] | None
         if rule := _drop_in(node):
-            given = nodes.signature_of(rule).bind(*node.args[1:], **node.kwargs).arguments
+            given = _arguments(node, rule)
         elif rule := RULES.get(name):
             given = bind(node, *nodes.signature_of(rule).parameters)
         else:
@@ -163,7 +177,6 @@ class Translation:
             raise Unsupported("it picks one of another op's results")
         table, index = self._value(operand(node), "x"), views.index_of(node)
         if index and isinstance(example(index[0]), torch.Tensor):
-            _refuse_trained(operand(node))
             return table[(self._value(index[0], "index"), *map(_fixed, index[1:]))]
         return table[tuple(map(_fixed, index))]
 
@@ -205,8 +218,6 @@ class Translation:
         if type(given) is int and name in ("input", "other"):
             given = _wrapped(given, node)
         if isinstance(example(given), torch.Tensor):
-            if (op_of(node), name) in (("embedding", "weight"), ("index_select", "input")):
-                _refuse_trained(given)
             return self._value(given, "x" if name == "input" else name)
         if is_view(node) or op_of(node) in JOINS:  # a guard on a size would compile for each one
             return _fixed(given)
@@ -263,6 +274,9 @@ def _check(node: Node) -> None:
             raise Unsupported(f"it takes the dtype {value.dtype}")
         if value.device.type not in ("cpu", "cuda") or value.device != example(tensors[0]).device:
             raise Unsupported(f"it takes a tensor on {value.device}")
+    picks = is_call(node, "getitem") and any(map(nodes.is_plain, views.index_of(node)))
+    if (picks or op_of(node) in GATHERS) and example(node).requires_grad:
+        raise Unsupported("torch finds the gradient of a gathered table much faster")
     if op_of(node) in _ORDERING and _narrows_an_operand(node):
         raise Unsupported(f"torch would first narrow an operand of {op_of(node)}")
     if nodes.is_in_place(node) and "normc_pure" not in node.meta and not write:
@@ -328,11 +342,6 @@ def _fixed(value: Any) -> Any:
     ):
         return size
     raise Unsupported("it takes an index or a size that varies")
-
-
-def _refuse_trained(table: Node) -> None:
-    if example(table).requires_grad:
-        raise Unsupported("torch finds the gradient of a gathered table much faster")
 
 
 def _specialize_features(node: Node) -> None:

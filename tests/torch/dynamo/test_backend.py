@@ -283,7 +283,7 @@ def test_layers_that_are_alike_share_a_line_of_the_report(device):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"colour": 1}, "options: got 'colour'"), ({"target": "tpu"}, "target: got 'tpu'")],
+    [({"sizes": "static"}, "options: got 'sizes'"), ({"target": "tpu"}, "target: got 'tpu'")],
 )
 def test_bad_options_are_named(leaf, options, message):
     with pytest.raises(Exception, match=message):

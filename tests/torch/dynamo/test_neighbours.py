@@ -1,5 +1,6 @@
 """The backend takes today's neighbours as libraries write them, unless that would be slower."""
 
+import copy
 import types
 
 import pytest
@@ -219,6 +220,33 @@ def test_a_gather_is_taken_unless_its_table_is_trained(trained, leaf, device):
     )
     (found,) = normc.torch.report()
     assert ("embedding" in found.fused, "index_select" in found.fused) == (not trained,) * 2
+
+
+def test_with_no_gradients_a_gather_from_a_parameter_is_taken(device):
+    model = nn.Sequential(nn.Embedding(5, 8), nn.LayerNorm(8)).to(device, torch.float64)
+    with torch.no_grad():
+        assert_twins(default(model), model, torch.tensor([4, 0, 4], device=device))
+    assert [norm.fused for norm in normc.torch.report()] == [("embedding", "layer_norm")]
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_region_moves_past_a_norm_unless_that_writes_what_it_reads(converted, leaf, device):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.batch = nn.RMSNorm(8), nn.RMSNorm(8), nn.BatchNorm1d(8)
+
+        def forward(self, x, y):
+            q, k = self.q(x), self.k(y)
+            q, k = q.relu(), k.tanh() + self.batch.running_mean
+            return q, self.batch(x), k.sin()
+
+    model = Model().to(device, torch.float64)
+    twin = normc.torch.convert(copy.deepcopy(model)) if converted else copy.deepcopy(model)
+    normc.torch.report(clear=True)
+    assert_twins(compiled(twin), model, leaf(3, 8).detach(), leaf(3, 8).detach())
+    fused = [" ".join(norm.fused) for norm in normc.torch.report()]
+    assert fused == ["rms_norm relu", "rms_norm tanh add", "batch_norm"]
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
