@@ -372,6 +372,8 @@ class Value(Methods):
         if target is not self._node.dtype and {target, self._node.dtype} & {*ENCODED}:
             result: Value = encodings.converted(self, target)
             return result
+        if (self._node.dtype, target) == (INT8, UINT8):  # int8 is held as a float, and would clamp
+            return self.astype(INT32).astype(UINT8)
         return self._derive("cast", dtype=target)
 
     def _retype(self, dtype: DType) -> Value:

@@ -149,6 +149,11 @@ def test_a_write_of_wider_integers_wraps(dtype):
     torch.testing.assert_close(run(function, x, y), function(x, y))
 
 
+def test_a_cast_from_int8_to_uint8_wraps():
+    x = torch.tensor([-128, -1, 0, 127], dtype=torch.int8)
+    torch.testing.assert_close(run(lambda x: x.to(torch.uint8), x), x.to(torch.uint8))
+
+
 def test_uint8_with_int8_keeps_every_value():
     x, y = torch.tensor([200, 3], dtype=torch.uint8), torch.tensor([100, -7], dtype=torch.int8)
     torch.testing.assert_close(run(operator.add, x, y), (x + y).int())

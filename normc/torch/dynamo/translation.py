@@ -304,7 +304,7 @@ def _cast(x: Value, dtype: DType) -> Value:
         raise Unsupported(f"it casts {old} to {dtype}")
     if dtype is FLOAT8_E4M3 and old in ARITHMETIC:
         return x._derive("cast", attr=dtype.largest, dtype=dtype)
-    if dtype is UINT8 and (old.is_float or old is INT8):  # so that -1 becomes 255
+    if dtype is UINT8 and old.is_float:  # so that -1 becomes 255
         x = x.astype(INT32)
     return x.astype(dtype)
 
