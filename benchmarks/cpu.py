@@ -37,12 +37,12 @@ def group_silu(ops: ModuleType, x: Any, weight: Any, bias: Any) -> Any:
 
 
 def layer(ops: ModuleType, x: Any, weight: Any, bias: Any) -> Any:
-    return ops.layer_norm(x, *[weight.shape] * (ops is F), weight, bias)
+    return ops.layer_norm(x, *[weight.shape] * (ops is not nc), weight, bias)
 
 
 def add_rms(ops: ModuleType, x: Any, residual: Any, weight: Any) -> Any:
     h = x + residual
-    return ops.rms_norm(h, *[weight.shape] * (ops is F), weight, eps=1e-6), h
+    return ops.rms_norm(h, *[weight.shape] * (ops is not nc), weight, eps=1e-6), h
 
 
 def channel_rms_silu(ops: ModuleType, x: Any, weight: Any, bias: Any) -> Any:
@@ -51,9 +51,9 @@ def channel_rms_silu(ops: ModuleType, x: Any, weight: Any, bias: Any) -> Any:
 
 
 def rms_rope(ops: ModuleType, x: Any, cos: Any, sin: Any) -> Any:
-    y = ops.rms_norm(x, *[x.shape[-1:]] * (ops is F), eps=1e-6)
+    y = ops.rms_norm(x, *[x.shape[-1:]] * (ops is not nc), eps=1e-6)
     first, second = y.chunk(2, -1)
-    return y * cos + (torch.cat if ops is F else nc.concatenate)([-second, first], -1) * sin
+    return y * cos + (nc.concatenate if ops is nc else torch.cat)([-second, first], -1) * sin
 
 
 @dataclass(frozen=True)

@@ -111,8 +111,19 @@ template <> struct Format<BFloat16> {
     asm("vfpclassps $32, %2, %0; vcvtneps2bf16 %2, %1" : "=k"(subnormal), "=v"(raw) : "v"(x));
     if (__builtin_expect(!subnormal, 1)) return raw;
 #endif
+    return convert<Vector<Raw>>(nearest(x) >> 16);
+  }
+  INLINE static Floats rounded(Floats x) {
+#if __AVX512BF16__ && WIDTH == 16
+    return decode(encode(x));
+#else
+    return Floats(nearest(x) & 0xffff0000);
+#endif
+  }
+  // The upper half of each word is x, rounded to nearest even.
+  INLINE static Words nearest(Floats x) {
     const Words bits = Words(x);
-    return convert<Vector<Raw>>((x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16);
+    return x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
   }
 };
 
@@ -166,6 +177,9 @@ template <> struct Format<Bool> {
 
 //: round_to
 template <class T, class V> INLINE inline V round_to(V x) { return Format<T>::decode(Format<T>::encode(x)); }
+#if USES(BFloat16)
+template <> INLINE inline Floats round_to<BFloat16>(Floats x) { return Format<BFloat16>::rounded(x); }
+#endif
 
 //: bitcast
 template <class From, class To, class V> INLINE inline Decoded<To> bitcast(V x) { return Format<To>::decode(Packed<To>(Format<From>::encode(x))); }
