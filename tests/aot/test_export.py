@@ -124,6 +124,12 @@ class TestWithoutRunning:
         (build,) = manifest.read(export(g, tmp_path / "rope", spread=2)).builds
         assert all(build.choose({"n": n}, 132) is not build.variants[-1] for n in range(1, 65))
 
+    def test_the_spread_serves_an_odd_batch_where_vectors_run_along_the_batch(self, tmp_path):
+        g = nc.Graph()
+        g.output(nc.batch_norm(g.input("x", ("n", 3), "float16")))
+        (build,) = manifest.read(export(g, tmp_path / "norm", spread=2)).builds
+        assert all(build.choose({"n": n}, 132) is not build.variants[-1] for n in range(2, 65))
+
     def test_a_class_also_serves_the_sizes_below_it(self, tmp_path):
         folder = export(rms(), tmp_path / "rms", sizes=[{"n": 2**20}, {"n": 1024}])
         (build,) = manifest.read(folder).builds
