@@ -131,7 +131,9 @@ class Jax(Kind):
         if not all(isinstance(size, int) for size in array.shape):
             raise BadValue(f"{what}: got the symbolic shape {array.shape}, expected numbers")
         # Only a guess at the device, which is settled when JAX lowers the call.
-        on_gpu = sys.modules["jax"].default_backend() == "gpu"
+        jax = sys.modules["jax"]
+        default = jax.config.jax_default_device or jax.default_backend()  # a device, or a platform
+        on_gpu = getattr(default, "platform", default) == "gpu"
         return array.shape, array.dtype.name, 0 if on_gpu else HOST
 
     def empty(self, blueprint: Blueprint, like: Any, device: int) -> Any:
