@@ -92,6 +92,25 @@ class Estimate:
         return vectors.bytes_of([t for t in vectors.weights if vectors.loaded(t) > 1])
 
     @cached_property
+    def table_readers(self) -> float:
+        """The fewest rows that share a weight which changes from row to row, as RoPE's do."""
+        vectors, along = self.template.vectors, {*self.template.work.mapping.along}
+        tables = (t for t in vectors.weights if vectors.loaded(t) > 1 and t.axes - along)
+        return min((self.template.elements / self.count(t.axes) for t in tables), default=math.inf)
+
+    def _weight_trips(self, g: Geometry, items: int, rows_at_once: float) -> tuple[float, float]:
+        """A thread's waits for weights: those for memory, and those for a cache."""
+        if g.preloads or not self.template.vectors.weights:
+            return 0, 0
+        # A chunk's weights are loaded together if each is one number, as a pixel's mask is.
+        trips = items if self.weight_bytes else g.chunks
+        # No cache has a table whose readers all run at once. Its first load goes out with the
+        # data's, unless a barrier holds it back.
+        cold = min(rows_at_once / self.table_readers, 1)
+        early = cold > 0 and g.hold != "shared" and not self.template.tables(g)
+        return cold * (trips - early), (1 - cold) * trips
+
+    @cached_property
     def side_bytes(self) -> tuple[float, float]:
         """Stores that are not full-size: those made once, and those made by every part."""
         work, once, each = self.template.work, 0.0, 0.0
@@ -256,8 +275,7 @@ class Estimate:
         crowd = (min(blocks, capacity) * share * held / (_L2_SHARE * device.l2_bytes)) ** 2
         fetches = passes if g.hold == "memory" else 1
         trips = (g.chunks if streams or not template.copies_directly else 1) * (1 + again)
-        # A chunk's weights are loaded together if each is one number, as a pixel's mask is.
-        weight_trips = items if self.weight_bytes else g.chunks * bool(vectors.weights)
+        table_trips, cache_trips = self._weight_trips(g, items, capacity * g.rows / g.parts)
         in_flight = resident * share * held / (g.chunks if streams else 1)
 
         arithmetic, fetch, special = self.per_vector
@@ -289,8 +307,8 @@ class Estimate:
             staggered=template.staggers(g),
             pipelined=template.pipelined(g),
             warps=math.ceil(resident * g.threads / WARP / SCHEDULERS) * SCHEDULERS / resident,
-            trips=0 if g.window or template.pipelined(g) else trips,
-            cache_trips=weight_trips * (not g.preloads) + gang * received,
+            trips=table_trips + (0 if g.window or template.pipelined(g) else trips),
+            cache_trips=cache_trips + gang * received,
             clusters=all_reduces * (g.merge_via == "cluster"),
             gangs=all_reduces * gang,
             instructions=items * (arithmetic + fetch * fetches)

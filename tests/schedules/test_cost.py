@@ -54,3 +54,16 @@ def test_each_chunk_waits_for_its_mask():
         return profile(option).cache_trips / option.geometry.chunks
 
     assert (waits(False), waits(True)) == (0, 1)
+
+
+def test_a_table_that_few_rows_share_is_a_wait_for_memory_behind_a_barrier():
+    def waits(shape, hold):
+        g = nc.Graph()
+        y = nc.rms_norm(g.input("x", (4096, 8, 128), "float32"))
+        g.output(y * g.input("weight", shape, "float32"))
+        counted = profile(best(g, **{**ROW, "rows": 4, "hold": hold}))
+        return counted.trips, counted.cache_trips
+
+    assert waits((128,), "registers") == waits((128,), "shared") == (1, 1)
+    assert waits((4096, 1, 128), "registers") == (1, 0)
+    assert waits((4096, 1, 128), "shared") == (2, 0)
