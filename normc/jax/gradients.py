@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from normc.api.function import Function
 from normc.errors import BadValue
+from normc.ir.dtypes import FLOAT64
 from normc.ir.program import Program
 from normc.jax.primitive import CALL, Floats, bind, joined, places
 from normc.passes import derivatives
@@ -59,7 +60,9 @@ def _partitioned(program: Program, needed: Sequence[int]) -> tuple[Program, Part
             "eps: got a float that JAX differentiates, which has no gradient here: pass it through "
             "jax.lax.stop_gradient, or make it an array input with a dtype"
         )
-    parts = partition(program, needed)
+    # JAX has no float64 by default, and a function may use it only inside, as merging moments does.
+    has_float64 = any(node.dtype is FLOAT64 for node in program.buffers)
+    parts = partition(program, needed, None if has_float64 else FLOAT64)
     return parts.forward, parts
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from normc.ir import sizes
-from normc.ir.dtypes import FLOAT32
+from normc.ir.dtypes import FLOAT32, DType
 from normc.ir.graph import Graph, Value, reopen
 from normc.ir.program import Node, Output, Program, live
 from normc.ir.structural import INVERTIBLE, NORMALIZING, REDUCTIONS, STRUCTURAL
@@ -117,8 +117,13 @@ class Partition:
             yield array._retype(value.dtype)._node
 
 
-def partition(program: Program, needed: Iterable[int]) -> Partition:
-    """Choose what forward saves so that the inputs at the positions `needed` can get gradients."""
+def partition(
+    program: Program, needed: Iterable[int], barred_dtype: DType | None = None
+) -> Partition:
+    """Choose what forward saves so that the inputs at the positions `needed` can get gradients.
+
+    Backward works out again any statistic of `barred_dtype`.
+    """
     needed = tuple(needed)
     wanted = varying(program, (program.inputs[i] for i in needed))
     used = [i for i, output in enumerate(program.outputs) if output.node in wanted]
@@ -136,13 +141,15 @@ def partition(program: Program, needed: Iterable[int]) -> Partition:
             places[node] = len(program.inputs) + i
             costs[node] = _OUTPUT_COST * _bytes(node, node.dtype.itemsize)
             node = node.args[0] if node.op in INVERTIBLE else node
-    for node in _statistics(program) - unapplied(program):
+    statistics = _statistics(program)
+    unsaved = unapplied(program) | {node for node in statistics if node.dtype is barred_dtype}
+    for node in statistics - unsaved:
         costs.setdefault(node, _COST * _bytes(node, node.dtype.held.itemsize))
     # A second derivative passes through a norm's statistics, which takes x and not only xhat.
     barred = {node for node in program.nodes if node.op in NORMALIZING}
     barred |= {n.args[0] for n in barred if n.args[0].builtin and n.args[0].name == FILLED}
     costs = {node: cost for node, cost in costs.items() if node not in barred}
-    cut = _cheapest_cut(program, reads, costs)
+    cut = _cheapest_cut(program, reads, costs, unsaved)
 
     # Forward overwrites an updated input, so that is saved as a copy.
     kept = sorted((n for n in cut if n in places and n not in updated), key=places.__getitem__)
@@ -212,12 +219,13 @@ def _determined(arrays: Iterable[Node]) -> set[str]:
     return {found[0] for found in names if len(found) == 1 and isinstance(found[0], str)}
 
 
-def _cheapest_cut(program: Program, reads: Sequence[Node], costs: Mapping[Node, int]) -> list[Node]:
-    """The nodes of least total cost from which `reads` follow without a reduction."""
+def _cheapest_cut(
+    program: Program, reads: Sequence[Node], costs: Mapping[Node, int], unsaved: set[Node]
+) -> list[Node]:
+    """The nodes of least total cost from which `reads` follow with no reduction but `unsaved`."""
     import networkx
 
-    sources = {node for node in program.nodes if node.op in ("input", *REDUCTIONS)}
-    sources -= unapplied(program)
+    sources = {node for node in program.nodes if node.op in ("input", *REDUCTIONS)} - unsaved
     nodes = live(program.nodes, reads, sources)
     index = {node: 2 * i for i, node in enumerate(nodes)}
     # Node i is the edge from 2i to 2i + 1. An edge with no capacity cannot be cut.

@@ -162,6 +162,21 @@ def test_dropouts_backward_uses_the_same_mask():
     assert_close(pull(x)[0], y, 0)
 
 
+def by_halves(x):
+    halves = (nc.moments(part, -1) for part in (x[:, :24], x[:, 24:]))
+    return nc.layer_norm(x, eps=1e-5, moments=nc.merge_moments(*halves))
+
+
+@pytest.mark.parametrize("body", [by_halves, lambda x: nc.layer_norm(x.double(), eps=1e-5).float()])
+def test_float64_inside_a_function_has_gradients_though_jax_lacks_it(body):
+    def slope(function):
+        return jax.grad(lambda x: jnp.sin(function(x)).sum())
+
+    x, ours, theirs = normal(6, 64), nc.jit(body), lambda x: jax.nn.standardize(x, epsilon=1e-5)
+    assert_close(slope(ours)(x), slope(theirs)(x))
+    assert_close(slope(slope(ours))(x), slope(slope(theirs))(x))
+
+
 def test_a_custom_gradient_need_not_be_linear_but_for_forward_mode():
     clipped = nc.custom_gradient(lambda g, y, x: nc.clip(g, -1, 1))(lambda x: x * 1)
     function, x = nc.jit(lambda x: clipped(x)), normal(6, 64)
