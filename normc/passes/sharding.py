@@ -234,6 +234,14 @@ def _spanned(node: Node) -> tuple[int, ...]:
 def _reshaped(place: _Sharded, old: Shape, new: Shape) -> _Sharded:
     """The new axis that begins no later than the sharded elements do, and ends after."""
     before = sizes.product(old[: place.axis]) * place.outer
+    # An axis of one element begins where the next does, so it is matched with another such.
+    units = (
+        [i for i, n in enumerate(shape) if n == 1 and sizes.product(shape[:i]) == before][::-1]
+        for shape in (old, new)
+    )
+    for was, axis in zip(*units, strict=False):
+        if was == place.axis:
+            return _Sharded(axis)
     for axis in reversed(range(len(new))):
         outer = sizes.divide(before, sizes.product(new[:axis]))
         if outer is not None:

@@ -96,6 +96,22 @@ def uneven_in_two_dimensions(square):
         assert_close(gradient.full_tensor(), *torch.autograd.grad(loss(expected), weight))
 
 
+def axes_of_one_element(line):
+    """A batch of one, or one frame: the first rank has it all."""
+    shapes = [(1, 4, 2, 6), (2, 4, 1, 6), (1, 4, 1, 1), (2, 4, 6, 1)]
+    for shape, groups in itertools.product(shapes, (1, 2, 4)):
+        function = nc.jit(lambda x, w, g=groups: nc.group_norm(x, g, w), target="numpy")
+        whole = [randn(*s, dtype=torch.float64).requires_grad_() for s in (shape, (4,))]
+        expected = function(*whole)
+        wanted = torch.autograd.grad(loss(expected), whole)
+        for axis in (i for i, size in enumerate(shape) if size == 1):
+            pairs = zip(whole, (Shard(axis), R), strict=True)
+            given = [distribute_tensor(t.detach(), line, [p]).requires_grad_() for t, p in pairs]
+            assert (y := function(*given)).placements == (Shard(axis),)
+            found = (y, *torch.autograd.grad(loss(y), given))
+            assert_close([t.full_tensor() for t in found], [expected, *wanted])
+
+
 def statistics_and_refusals(line):
     @nc.jit(target="numpy")
     def norm(x, mean, var):
@@ -162,6 +178,7 @@ def process(rank, folder):
     extensions(line)
     sizes_that_change(line)
     uneven_in_two_dimensions(square)
+    axes_of_one_element(line)
     statistics_and_refusals(line)
     sequence_parallel(line)
     distributed.destroy_process_group()
