@@ -121,6 +121,11 @@ def _along(x: Value, dim: int, item: object) -> Value:
     return x[(*[slice(None)] * (dim % x.ndim), item)]
 
 
+def _embedding(input: Value, weight: Value) -> Value:
+    """A negative id is out of range, as in torch. A gather would count it from the end."""
+    return weight[functions.where(input < 0, 2**31 - 1, input)]
+
+
 def _index_select(input: Value, dim: int, index: Value) -> Value:
     return input.movedim(dim, 0)[index.flatten()].movedim(0, dim)
 
@@ -233,7 +238,7 @@ JOINS: dict[str, Callable[..., Value]] = {
     "placed": _placed,
 }
 GATHERS: dict[str, Callable[..., Value]] = {
-    "embedding": lambda input, weight: weight[input],
+    "embedding": _embedding,
     "index_select": _index_select,
 }
 RULES: dict[str, Callable[..., Any]] = {

@@ -222,6 +222,14 @@ def test_a_gather_is_taken_unless_its_table_is_trained(trained, leaf, device):
     assert ("embedding" in found.fused, "index_select" in found.fused) == (not trained,) * 2
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_an_embedding_refuses_a_negative_id(dtype):
+    compiled = default(lambda ids, table: norm(F.embedding(ids, table)), include="*")
+    with pytest.raises(IndexError):
+        compiled(torch.tensor([2, -1], dtype=dtype), torch.randn(5, 8))
+    assert "embedding" in normc.torch.report()[0].fused
+
+
 def test_with_no_gradients_a_gather_from_a_parameter_is_taken(device):
     model = nn.Sequential(nn.Embedding(5, 8), nn.LayerNorm(8)).to(device, torch.float64)
     with torch.no_grad():
