@@ -107,7 +107,8 @@ def axes_of_one_element(line):
         for axis in (i for i, size in enumerate(shape) if size == 1):
             pairs = zip(whole, (Shard(axis), R), strict=True)
             given = [distribute_tensor(t.detach(), line, [p]).requires_grad_() for t, p in pairs]
-            assert (y := function(*given)).placements == (Shard(axis),)
+            y = function(*given)
+            assert y.placements == (Shard(axis),)
             found = (y, *torch.autograd.grad(loss(y), given))
             assert_close([t.full_tensor() for t in found], [expected, *wanted])
 
