@@ -115,33 +115,43 @@ def names(*dims: Dim) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _polynomial(*dims: Dim) -> dict[tuple[Part, ...], Fraction]:
+_Polynomial: TypeAlias = dict[tuple[Part, ...], Fraction]
+
+
+def _polynomial(*dims: Dim) -> _Polynomial:
     """Their total, multiplied out: the factor of each product of named symbols."""
-    found: dict[tuple[Part, ...], Fraction] = {}
-    pending = list(dims)
+    found: _Polynomial = {}
+    # Not as dimensions, since the constant in (n + 2)/10 is no integer.
+    pending = [(factor(dim), symbols(dim)) for dim in dims]
     while pending:
-        dim = pending.pop()
-        if inner := next((s for s in symbols(dim) if isinstance(s, Sum)), None):
-            rest = list(symbols(dim))
+        number, parts = pending.pop()
+        if inner := next((s for s in parts if isinstance(s, Sum)), None):
+            rest = list(parts)
             rest.remove(inner)
-            outside = factor(dim)
-            pending += [_make(outside * factor(t), (*rest, *symbols(t))) for t in inner.terms]
+            pending += [(number * factor(t), (*rest, *symbols(t))) for t in inner.terms]
         else:
-            found[symbols(dim)] = found.get(symbols(dim), 0) + factor(dim)
+            key = tuple(sorted(parts, key=str))
+            found[key] = found.get(key, 0) + number
     return {key: number for key, number in found.items() if number}
 
 
 def terms(*dims: Dim) -> tuple[Dim, ...]:
-    """Their total as a sum of products, in one order however it was put together."""
+    """Their total as a sum of integers, in one order however it was put together."""
     if all(type(dim) is int for dim in dims):
         return (total,) if (total := sum(dims)) else ()  # type: ignore[arg-type]
     parts = _polynomial(*dims)
-    return tuple(_make(parts[key], key) for key in sorted(parts, key=lambda key: [*map(str, key)]))
+    keys = sorted(parts, key=lambda key: [*map(str, key)])
+    whole = tuple(_make(parts[key], key) for key in keys if parts[key].denominator == 1)
+    fractions = {key: number for key, number in parts.items() if number.denominator > 1}
+    return (*whole, _factored(fractions)) if fractions else whole
 
 
 def plus(*dims: Dim) -> Dim:
     """The sum as a dimension, with whatever its terms share taken out."""
-    parts = _polynomial(*dims)
+    return _factored(_polynomial(*dims))
+
+
+def _factored(parts: _Polynomial) -> Dim:
     if len(parts) < 2:
         return next((_make(number, key) for key, number in parts.items()), 0)
     top = math.gcd(*(number.numerator for number in parts.values()))

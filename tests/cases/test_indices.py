@@ -305,3 +305,12 @@ def test_a_float_saturates_in_an_integer_type(dtype, target, device):
     info = torch.iinfo(dtype)
     y = nc.jit(lambda x: x.astype(dtype), target=target)(x)
     assert y.tolist() == [info.max, info.min, 0, -2, info.max]
+
+
+def test_symbolic_channels_keep_their_padding_when_split_into_groups(target, device):
+    g = nc.Graph()
+    padded = nc.pad(nc.exp(g.input("x", (3, "n", 6), "float32")), ((1, 0), (1, 1), (0, 0)), 0.5)
+    g.output(nc.group_norm(padded, 5, eps=1e-5))
+    x = randn(3, 8, 6, device=device)
+    expected = F.group_norm(F.pad(x.double().exp(), (0, 0, 1, 1, 1, 0), value=0.5), 5)
+    assert_matches(nc.compile(g, target=target)(x), expected)
