@@ -132,7 +132,10 @@ class _Lowering:
             mark = BUILTIN if node.builtin else None
             return self.pool.make(node.op, args, node.dtype.held, mark, node.name)
 
-        return self.elementwise(node, rule)
+        value = self.elementwise(node, rule)
+        # At another index its operand's statistics would be summed again, perhaps to other bits,
+        # and then no element would equal the maximum. So any later window goes through memory.
+        return replace(value, windows=MAX_WINDOWS) if _finds_maximum(node) else value
 
     def cut(self, node: Node) -> None:
         """Send the node's value through memory if the schedule says so, unless it is there."""
@@ -474,6 +477,11 @@ class _Lowering:
         if dtype is FLOAT8_E4M3:
             term = _unclamped(term) or apply("nan_if_infinite", self.converted(term, FLOAT32))
         return self.pool.make("cast", (term,), dtype.held, dtype, hint)
+
+
+def _finds_maximum(node: Node) -> bool:
+    """Whether it is `x == max(x)`, as in a maximum's gradient."""
+    return node.op == "eq" and any(a.op == "max" and a.args[0] in node.args for a in node.args)
 
 
 def _unclamped(term: Term) -> Term | None:

@@ -141,3 +141,13 @@ def test_what_is_scaled_before_it_is_squared_stays_in_range(scale, target):
 
     rows, total = nc.jit(sums, target=target)(np.full((2, 64), scale, np.float32))
     np.testing.assert_allclose([*rows, total], [64, 64, 128], rtol=1e-5)
+
+
+def test_a_maximums_winners_are_found_once_though_rope_reads_them_at_two_indices():
+    """Statistics that are summed a second time may round otherwise, and leave no winner."""
+    g = nc.Graph()
+    x, table = g.input("x", (64, 9), "float32"), g.input("table", (4,), "float32")
+    g.output(nc.max(nc.batch_norm(nc.rope(x, table, table, interleaved=True))))
+    program = finish(nc.vjp(g))
+    _, tasks = regions(program, from_hints(program, {}).layouts, ShapeEnv({}), reorder=True)
+    assert len({term for task in tasks for term in task.terms if term.op == "eq"}) == 1
