@@ -33,7 +33,7 @@ def _read(index: Access, signature: Signature, place: Place) -> str:
 def condition(access: Access, signature: Signature, place: Place, *flag: str) -> str:
     """Under which the element exists; "" if it always does."""
     tests = [_holds(bound, signature, place) for bound in access.bounds]
-    if access.lookup and access.lookup.skips:
+    if access.lookup and access.lookup.negative == "skips":
         index = _read(access.lookup.index, signature, place)
         tests.append(f"is_slot({', '.join([index, signature.size(access.lookup.size), *flag])})")
     return " && ".join(tests)
@@ -43,13 +43,13 @@ def looked_up(access: Access, signature: Signature, place: Place, *flag: str) ->
     """What its index adds to the offset. On a CPU, one that is out of range clears `flag`."""
     if not access.lookup:
         return "0"
-    index, stride, size, skips = access.lookup
+    index, stride, size, negative = access.lookup
     row = _read(index, signature, place)
-    row = (
-        f"(long long){row}"
-        if skips
-        else f"checked({', '.join([row, signature.size(size), *flag])})"
-    )
+    if negative == "skips":
+        row = f"(long long){row}"
+    else:
+        wraps = str(negative == "wraps").lower()
+        row = f"checked<{wraps}>({', '.join([row, signature.size(size), *flag])})"
     return row if stride == 1 else f"{row} * {grouped(signature.size(stride))}"
 
 

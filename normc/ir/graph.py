@@ -396,7 +396,7 @@ class Value(Methods):
         first, *rest = index if isinstance(index, tuple) and index else [index]
         if isinstance(first, Value):
             rows = self._index(self._graph._operand(first, "index"), "index")
-            return pieces.gathered(self[(slice(None), *rest)], rows)
+            return pieces.gathered(self[(slice(None), *rest)], rows, "wraps")
         selections, final = shapes.indexed(self._node.shape, index)
         for size, least in zip(self._node.shape, (s.least for s in selections), strict=True):
             if least:

@@ -146,7 +146,9 @@ def scatter(cache: Value, slots: Value, values: Operand) -> None:
     slots = cache._index(graph._operand(slots, "scatter: slots"), "scatter: slots")
     shape = (*slots._node.shape, *cache._node.shape[1:])
     rows = operators.stored(graph._operand(values, "scatter: values"), shape, cache, "scatter")
-    aliasing.write(cache, pieces.scattered(cache, rows.astype(cache._node.dtype), slots), "scatter")
+    aliasing.write(
+        cache, pieces.scattered(cache, rows.astype(cache._node.dtype), slots, "skips"), "scatter"
+    )
 
 
 def put(table: Value, index: Value, values: Value, axis: int) -> None:
@@ -160,7 +162,7 @@ def put(table: Value, index: Value, values: Value, axis: int) -> None:
     values = values.permute(
         *range(axis, axis + rank), *range(axis), *range(axis + rank, values.ndim)
     )
-    aliasing.write(rows, pieces.scattered(rows, values, index, pieces.WRAPS), "x[index] = y")
+    aliasing.write(rows, pieces.scattered(rows, values, index, "wraps"), "x[index] = y")
 
 
 @checks_keywords

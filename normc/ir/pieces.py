@@ -7,13 +7,15 @@ from its pieces, so a piece that nobody has changed stays a plain view of its ar
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from normc.ir.ops import Traced
 from normc.ir.program import Node
 from normc.ir.sizes import Dim, Shape, always_at_most, minus, plus
 
-WRAPS = True  # the `attr` of a scatter whose negative indices count from the end
+# What a negative index does in a gather or a scatter: it counts from the end, leaves its row out,
+# or is out of range.
+Negative = Literal["wraps", "skips", "fails"]
 KEEP_ZERO = ("cast", "retype", "broadcast", "reshape", "permute", "layout", "slice")
 
 
@@ -143,15 +145,15 @@ def placed(base: Traced, taken: Sequence[Cut], new: Traced, replaced: list[Node]
     return base
 
 
-def scattered(table: Traced, values: Traced, index: Traced, attr: object = None) -> Traced:
+def scattered(table: Traced, values: Traced, index: Traced, negative: Negative) -> Traced:
     args = (table._node, values._node, index._node)
-    return table._graph._add(Node("scatter", args, args[0].shape, args[0].dtype, attr))
+    return table._graph._add(Node("scatter", args, args[0].shape, args[0].dtype, negative))
 
 
-def gathered(table: Traced, index: Traced) -> Traced:
+def gathered(table: Traced, index: Traced, negative: Negative) -> Traced:
     args = (table._node, index._node)
     shape = (*args[1].shape, *args[0].shape[1:])
-    return table._graph._add(Node("gather", args, shape, args[0].dtype))
+    return table._graph._add(Node("gather", args, shape, args[0].dtype, negative))
 
 
 def fits(x: Traced, shape: Shape) -> Traced:

@@ -10,7 +10,7 @@ from normc.ir.program import Check, Node, Output, Program
 from normc.ir.sizes import Ceiling, Size, Sum
 from normc.ir.verify import verify
 
-_NAMING = ("layout", "detach")  # the ops whose `attr` may be a str
+_NAMING = ("layout", "detach", "gather", "scatter")  # the ops whose `attr` may be a str
 _CROSSING = ("all_to_all", "normalize_counted")  # those whose `attr` may name a process group
 
 

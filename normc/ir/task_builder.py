@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from normc.ir.dtypes import DType
-from normc.ir.pieces import Cut
+from normc.ir.pieces import Cut, Negative
 from normc.ir.program import Node
 from normc.ir.sizes import Dim, Shape, product
 
@@ -89,12 +89,13 @@ class TaskBuilder(Protocol):
         """The array in `memory`, with axes of its own."""
 
     def store(
-        self, value: Lowered, memory: Memory, index: Node | None = None, skips: bool = True
+        self,
+        value: Lowered,
+        memory: Memory,
+        index: Node | None = None,
+        negative: Negative = "fails",
     ) -> None:
-        """Write to strided memory; with an `index`, to those places along its first dimension.
-
-        A negative index is left out if it `skips`, and otherwise counts from the end.
-        """
+        """Write to strided memory; with an `index`, to those places along its first dimension."""
 
     def window(
         self, value: Lowered, axis: int, start: Dim, step: int, count: Dim
@@ -105,7 +106,7 @@ class TaskBuilder(Protocol):
     def concatenated(self, node: Node, axis: int) -> Lowered:
         """The node's operands, end to end."""
 
-    def gathered(self, table: Node, index: Node) -> Lowered:
+    def gathered(self, table: Node, index: Node, negative: Negative) -> Lowered:
         """The table's rows at `index`."""
 
     def positions(self, shape: Shape) -> Lowered:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from normc.ir import sizes
 from normc.ir.dtypes import DType
+from normc.ir.pieces import Negative
 from normc.ir.program import printed
 from normc.ir.sizes import Dim
 
@@ -117,15 +118,12 @@ class Bound(Affine):
 
 
 class Lookup(NamedTuple):
-    """Adds `stride` times the number at `index`, which must be below `size`.
-
-    A negative one counts from the end, or if the access `skips`, leaves the element out.
-    """
+    """Adds `stride` times the number at `index`, which must be below `size`."""
 
     index: Access  # type: ignore[assignment]
     stride: Dim
     size: Dim
-    skips: bool
+    negative: Negative
 
 
 @dataclass(frozen=True)

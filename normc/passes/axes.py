@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from normc.ir import sizes
+from normc.ir.pieces import Negative
 from normc.ir.sizes import Dim, Shape, Size
 from normc.ir.task_builder import Memory
 from normc.passes.access import Run, merge_runs
@@ -54,7 +55,7 @@ class Place:
     buffer: Any
     strides: tuple[tuple[Var, Dim], ...]
     offset: tuple[Dim, ...] = ()
-    lookup: tuple[Place, Dim, Dim, bool] | None = None  # the fields of a `Lookup`
+    lookup: tuple[Place, Dim, Dim, Negative] | None = None  # the fields of a `Lookup`
     bounds: tuple[tuple[Place, Dim], ...] = ()  # the number and the size of each `Bound`
     tiling: tuple[Run, ...] = ()
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from normc.ir import pieces, sizes
 from normc.ir.dtypes import BOOL, FLOAT8_E4M3, FLOAT32, INT64, DType
-from normc.ir.pieces import Cut
+from normc.ir.pieces import Cut, Negative
 from normc.ir.program import Node, Program
 from normc.ir.sizes import Dim, Shape
 from normc.ir.structural import REDUCTIONS, STRUCTURAL
@@ -240,11 +240,11 @@ class _Lowering:
         assert memory is not None
         return memory
 
-    def lookup(self, index: Node, dims: Dims, table: Memory, skips: bool) -> Any:
+    def lookup(self, index: Node, dims: Dims, table: Memory, negative: Negative) -> Any:
         """The `Place.lookup` that takes rows of `table` by `index`, which runs over `dims`."""
         memory = self.strided(index, range(len(index.shape)), "an index")
         ((size, stride),) = table.runs[0] or [(1, 0)]
-        return Place.over(dims, memory), stride, size, skips
+        return Place.over(dims, memory), stride, size, negative
 
     def picked(self, value: _Value, axis: int, start: Dim, step: int, count: Dim) -> _Value | None:
         """A window that takes one of each few neighbours in a row, as a "pick" term."""
@@ -387,11 +387,11 @@ class _Lowering:
                 return found
         return []
 
-    def gathered(self, table: Node, index: Node) -> _Value:
+    def gathered(self, table: Node, index: Node, negative: Negative) -> _Value:
         memory, leading = self.strided(table, [0], "a table"), fresh(index.shape)
         row = self.load(memory._replace(runs=memory.runs[1:]))
         assert row.place is not None
-        place = replace(row.place, lookup=self.lookup(index, leading, memory, skips=False))
+        place = replace(row.place, lookup=self.lookup(index, leading, memory, negative))
         return self.value((*leading, *row.dims), lambda: self.pool.load(self.access(place)))
 
     def positions(self, shape: Shape) -> _Value:
@@ -435,14 +435,14 @@ class _Lowering:
         return self.value(dims, lambda: self.pool.load(self.access(place)), place=place)
 
     def store(
-        self, value: _Value, memory: Memory, index: Node | None = None, skips: bool = True
+        self, value: _Value, memory: Memory, index: Node | None = None, negative: Negative = "fails"
     ) -> None:
         if index is None:
             place = Place.over(value.dims, memory)
         else:
             rank = len(index.shape)
             place = Place.over(value.dims[rank:], memory._replace(runs=memory.runs[1:]))
-            place = replace(place, lookup=self.lookup(index, value.dims[:rank], memory, skips))
+            place = replace(place, lookup=self.lookup(index, value.dims[:rank], memory, negative))
         self.store_at(value, place)
 
     def follow_reduction(self, value: _Value) -> None:

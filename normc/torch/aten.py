@@ -240,9 +240,13 @@ def _sliced(shape: Any, cuts: Sequence[tuple[int, Any, int, Any]], x: Tensor) ->
     return x
 
 
-def _scattered(shape: Any, wraps: Any, table: Tensor, values: Tensor, index: Tensor) -> Tensor:
+def _gathered(shape: Any, negative: str, table: Tensor, index: Tensor) -> Tensor:
+    return table[index if negative == "wraps" else torch.where(index < 0, table.shape[0], index)]
+
+
+def _scattered(shape: Any, negative: str, table: Tensor, values: Tensor, index: Tensor) -> Tensor:
     """What is skipped goes to a spare row, and an index that is too large still raises."""
-    if wraps:
+    if negative == "wraps":
         return table.index_put((index,), values)
     rows = table.shape[0]
     index = torch.where(index < 0, rows, index + (index >= rows))
@@ -278,7 +282,7 @@ STRUCTURAL: dict[str, Callable[..., Tensor]] = {
     "reshape": lambda shape, attr, x: x.reshape(shape),
     "permute": lambda shape, order, x: x.permute(order),
     "concatenate": lambda shape, axis, *parts: torch.cat(parts, axis),
-    "gather": lambda shape, attr, table, index: table[index],
+    "gather": _gathered,
     "scatter": _scattered,
     "positions": _positions,
     "random": _random,

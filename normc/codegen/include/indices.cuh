@@ -4,9 +4,9 @@
 template <class T, class U> __device__ __forceinline__ bool within(T position, U size) { return position >= 0 && position < size; }
 
 //: checked
-// A negative index counts from the end. One that is out of range stops the kernel.
-__device__ __forceinline__ long long checked(long long index, long long size) {
-  if (index < -size || index >= size) __trap();
+// A negative index counts from the end if it WRAPS. One that is out of range stops the kernel.
+template <bool WRAPS> __device__ __forceinline__ long long checked(long long index, long long size) {
+  if (index < (WRAPS ? -size : 0) || index >= size) __trap();
   return index < 0 ? index + size : index;
 }
 

@@ -22,9 +22,9 @@ INLINE inline bool contained(Index first, int count, Index size) { return first 
 INLINE inline bool overlaps(Index first, int count, Index size) { return first + count > 0 && first < size; }
 
 //: checked
-// A negative index counts from the end. One that is out of range reads row 0, and the call fails.
-INLINE inline Index checked(Index index, Index size, bool& in_range) {
-  if (index < -size || index >= size) return in_range = false;
+// A negative index counts from the end if it WRAPS. One that is out of range reads row 0, and the call fails.
+template <bool WRAPS> INLINE inline Index checked(Index index, Index size, bool& in_range) {
+  if (index < (WRAPS ? -size : 0) || index >= size) return in_range = false;
   return index < 0 ? index + size : index;
 }
 

@@ -110,19 +110,23 @@ class Concatenate(Structural, name="concatenate"):
 
 
 class Gather(Structural, name="gather"):
-    """Of (table, index): the table's rows at `index`. A negative one counts from the end."""
+    """Of (table, index): the table's rows at `index`.
+
+    A negative index "wraps" or "fails", by `attr`.
+    """
 
     copies = True
 
     def is_well_shaped(self, node: Node) -> bool:
-        return node.shape == (*node.args[1].shape, *node.args[0].shape[1:])
+        table, index = node.args
+        return node.attr in ("wraps", "fails") and node.shape == (*index.shape, *table.shape[1:])
 
     def data(self, node: Node) -> Sequence[Node]:
         return node.args[:1]
 
     def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
         table, index = arrays
-        _check(index[(index < -len(table)) | (index >= len(table))], len(table))
+        _check(index, len(table), node.attr)
         return table[index]
 
     def gradient(self, g: Traced, y: Traced, /, *operands: Traced) -> Traced:
@@ -144,29 +148,29 @@ class Gather(Structural, name="gather"):
         return not operands[0]
 
     def lower(self, b: TaskBuilder, node: Node) -> Lowered:
-        return b.gathered(*node.args)
+        return b.gathered(node.args[0], node.args[1], node.attr)
 
 
 class Scatter(Structural, name="scatter"):
     """Of (table, values, index): the table with these rows replaced.
 
-    It skips a negative index, unless its `attr` is `pieces.WRAPS`.
+    A negative index "wraps" or "skips", by `attr`.
     """
 
     copies = True
 
     def is_well_shaped(self, node: Node) -> bool:
         table, values, index = node.args
-        return node.shape == table.shape and values.shape == (*index.shape, *table.shape[1:])
+        fits = node.shape == table.shape and values.shape == (*index.shape, *table.shape[1:])
+        return fits and node.attr in ("wraps", "skips")
 
     def data(self, node: Node) -> Sequence[Node]:
         return node.args[:2]
 
     def numpy(self, np: Any, node: Node, shape: Ints, /, *arrays: Any) -> Any:
         table, values, index = arrays
-        _check(index[index >= len(table)], len(table))
-        table, kept = table.copy(), (index >= 0) | bool(node.attr)
-        _check(index[kept & (index < -len(table))], len(table))
+        table, kept = table.copy(), (index >= 0) | (node.attr != "skips")
+        _check(index[kept], len(table), node.attr)
         table[index[kept]] = values[kept]
         return table
 
@@ -176,7 +180,7 @@ class Scatter(Structural, name="scatter"):
             return pieces.scattered(g, zeros, index, node.attr)
 
         def of_values(g: Traced, y: Traced, table: Traced, values: Traced, index: Traced) -> Traced:
-            if node.attr:
+            if node.attr != "skips":
                 return g[index]
             kept = (index >= 0)._reshape((*index._node.shape, *[1] * (g.ndim - 1)))
             return kept._apply("where", g[index._apply("at_least", 0)], 0)
@@ -191,7 +195,7 @@ class Scatter(Structural, name="scatter"):
 
     def overlay(self, b: TaskBuilder, node: Node, memory: Memory) -> None:
         if values := b.lowered(node.args[1]):
-            b.store(values, memory, node.args[2], skips=not node.attr)
+            b.store(values, memory, node.args[2], node.attr)
 
     def lower(self, b: TaskBuilder, node: Node) -> Lowered:
         memory = b.temporary(node, "an array is read after a scatter into it")
@@ -200,7 +204,8 @@ class Scatter(Structural, name="scatter"):
         return b.load(memory)
 
 
-def _check(outside: Any, size: int) -> None:
+def _check(index: Any, size: int, negative: pieces.Negative) -> None:
+    outside = index[(index < -size * (negative == "wraps")) | (index >= size)]
     if outside.size:
         raise BadIndex(f"index: got {outside.flat[0]}, expected one within the size {size}")
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from normc.errors import BadValue
-from normc.ir import functions, indexing, norms
+from normc.ir import functions, indexing, norms, pieces
 from normc.ir.dtypes import ENCODED
 from normc.ir.graph import Value
 from normc.ir.ops import Exact
@@ -122,12 +122,12 @@ def _along(x: Value, dim: int, item: object) -> Value:
 
 
 def _embedding(input: Value, weight: Value) -> Value:
-    """A negative id is out of range, as in torch. A gather would count it from the end."""
-    return weight[functions.where(input < 0, 2**31 - 1, input)]
+    """A negative index is out of range, as in torch."""
+    return pieces.gathered(weight, weight._index(input, "index"), "fails")
 
 
 def _index_select(input: Value, dim: int, index: Value) -> Value:
-    return input.movedim(dim, 0)[index.flatten()].movedim(0, dim)
+    return _embedding(index.flatten(), input.movedim(dim, 0)).movedim(0, dim)
 
 
 def _transpose(input: Value, dim0: int, dim1: int) -> Value:

@@ -223,11 +223,15 @@ def test_a_gather_is_taken_unless_its_table_is_trained(trained, leaf, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_an_embedding_refuses_a_negative_id(dtype):
-    compiled = default(lambda ids, table: norm(F.embedding(ids, table)), include="*")
+@pytest.mark.parametrize(
+    ("op", "look_up"),
+    [("embedding", F.embedding), ("index_select", lambda ids, table: table.index_select(0, ids))],
+)
+def test_a_negative_index_is_refused_where_torch_refuses_it(op, look_up, dtype):
+    compiled = default(lambda ids, table: norm(look_up(ids, table)), include="*")
     with pytest.raises(IndexError):
         compiled(torch.tensor([2, -1], dtype=dtype), torch.randn(5, 8))
-    assert "embedding" in normc.torch.report()[0].fused
+    assert op in normc.torch.report()[0].fused
 
 
 def test_with_no_gradients_a_gather_from_a_parameter_is_taken(device):
