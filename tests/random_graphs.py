@@ -479,15 +479,16 @@ class Case:
         builder = self.build(seed, rng, scale)
         drawn = rng.choices(MODES, (5, 3, 2))[0]
         self.forward, self.values = builder.graph, builder.values
-        has_floats = any(node.dtype.is_float for node in finish(self.forward).arrays)
+        forward = finish(self.forward)
+        has_floats = any(n.dtype.is_float for n in {*forward.arrays} - forward.running_statistics)
         self.mode = (mode or drawn) if has_floats else "forward"
-        if self.mode == "autograd" and finish(self.forward).writes:  # its arguments are leaves
+        if self.mode == "autograd" and forward.writes:  # its arguments are leaves
             self.mode = "vjp"
         self._integers = builder.integers
         self.graph = self.forward if self.mode == "forward" else nc.vjp(self.forward)
         self.program = finish(self.graph)
         self.numpy = rng.random() < 0.4 and self.mode != "autograd"
-        self.states = [state.name for state, _ in finish(self.forward).updates]
+        self.states = [state.name for state, _ in forward.updates]
         self._start = rng
         self._draw_arrays()
 

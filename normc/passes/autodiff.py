@@ -49,7 +49,9 @@ def _chosen(program: Program, wrt: str | Sequence[str] | None) -> list[Node]:
     if not floats:
         raise BadValue("graph: it has no float array inputs, so it has no gradients")
     if wrt is None:
-        return [node for node in floats.values() if node not in program.running_statistics]
+        if chosen := [node for node in floats.values() if node not in program.running_statistics]:
+            return chosen
+        raise BadValue("graph: its only float inputs are running statistics; name them in wrt")
     names = [wrt] if isinstance(wrt, str) else wrt
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
         raise BadType(f"wrt: got {wrt!r}, expected an input's name or a list of names")

@@ -100,6 +100,16 @@ def test_wrt_takes_only_names(wrt):
         nc.vjp(tracked(), wrt=wrt)
 
 
+def test_a_graph_whose_only_floats_are_running_statistics_needs_wrt():
+    g = nc.Graph()
+    mean, var = (g.input(name, (4,), "float32") for name in ("mean", "var"))
+    x = g.input("x", (3, 4), "int8").astype("float32")
+    g.output(nc.batch_norm(x, running_mean=mean, running_var=var))
+    with pytest.raises(ValueError, match="only float inputs are running statistics"):
+        nc.vjp(g)
+    assert names(nc.vjp(g, wrt="mean"))[1] == ["mean"]
+
+
 def test_a_graph_without_float_arrays_is_refused():
     with pytest.raises(ValueError, match="no float array inputs"):
         nc.vjp(trace(lambda a: ~a, torch.ones(2, dtype=torch.bool)))
