@@ -8,7 +8,7 @@ from functools import cached_property
 
 from normc.ir.ops import OPS
 from normc.passes.access import Access, Axis, distinct, extent
-from normc.passes.task import REDUCTIONS, Term
+from normc.passes.task import REDUCTIONS, Task, Term, toposort
 from normc.schedules.geometry import MAX_REGISTERS, SM_REGISTERS, WARP, Geometry, aggregate_bytes
 from normc.schedules.machine import SCHEDULERS, Profile, duration
 from normc.schedules.mapping import feeds_back, operand_axes
@@ -48,6 +48,7 @@ class Estimate:
     template: Template
     later_bytes: float  # what the kernels after this one will move
     later_instructions: float
+    later_special: float
     later_kernels: int
     later_reads: int  # those of them that read as much as this one
     scale: float = 1  # of its times, to compare them with a mapping's in a smaller size class
@@ -326,6 +327,7 @@ class Estimate:
             + inline_lines,
             later_bytes=self.later_bytes + 2 * copied,
             later_instructions=later_instructions / WARP / device.sms,
+            later_special=self.later_special / WARP / device.sms,
             later_trips=math.log(1 + partials * (by_each > 0 and not inline), 4),
             launches=launches + _INLINE_MERGE * inline,
         )
@@ -341,7 +343,7 @@ class Estimate:
 
 def estimate(template: Template) -> Estimate:
     """Takes stock of what the kernel leaves: each further pass over its domain is another read."""
-    work, blank = template.work, Estimate(template, 0, 0, 0, 0)
+    work, blank = template.work, Estimate(template, 0, 0, 0, 0, 0)
     rest, domain = work.rest, work.mapping.domain
     reductions = {(operand_axes(t), t.attr) for t in rest.terms if t.op in REDUCTIONS}
     packs = any(term.op == "pick" for term in rest.terms)
@@ -358,13 +360,28 @@ def estimate(template: Template) -> Estimate:
     kernels = len(reductions - {(operand_axes(term), term.attr) for term in inner}) + again
     kernels += any(not feeds_back(rest, term) for term in inner)
     kernels += any(not any(s.access.axes <= d for d in domains) for s in rest.stores)
-    count = blank.count(domain)
-    arithmetic = count * sum(_instructions(term) for term in rest.terms if term.axes >= domain)
-    total = moved * count
+    count, evaluated = blank.count(domain), _evaluated(rest, domain)
+    total, arithmetic = moved * count, count * sum(map(_instructions, evaluated))
     if packs:
         extra_bytes, extra_instructions = _packing(blank)
-        total, arithmetic = total + extra_bytes, arithmetic + extra_instructions
-    return Estimate(template, total, reads * arithmetic, kernels, reads)
+        total, arithmetic = total + extra_bytes, arithmetic + reads * extra_instructions
+    special = count * sum(map(_special, evaluated))
+    return Estimate(template, total, arithmetic, special, kernels, reads)
+
+
+def _evaluated(rest: Task, domain: frozenset[Axis]) -> list[Term]:
+    """The full-size terms of each later pass. A pass works out again all that it needs."""
+
+    def ends_pass(term: Term) -> bool:
+        return term.op in REDUCTIONS and operand_axes(term) >= domain
+
+    depths: dict[Term, int] = {}
+    roots: dict[int, list[Term]] = {0: [store.term for store in rest.stores]}
+    for term in rest.terms:
+        depths[term] = max((depths[arg] for arg in term.args), default=0) + ends_pass(term)
+        if ends_pass(term):
+            roots.setdefault(depths[term], []).extend(term.args)
+    return [t for each in roots.values() for t in toposort(each, ends_pass) if t.axes >= domain]
 
 
 def _packing(blank: Estimate) -> tuple[float, float]:

@@ -73,6 +73,7 @@ class Profile(NamedTuple):
     # The rest of the region
     later_bytes: float
     later_instructions: float  # of warps, on one SM
+    later_special: float
     later_trips: float  # waits for the L2 while partial results are merged
     launches: float  # with this one
 
@@ -105,5 +106,7 @@ def duration(p: Profile, m: Machine = FITTED) -> float:
     overlap = m.overlap * phases / (phases + m.drift) * (1 + p.pipelined)
     own = _smooth_max(1 + overlap, bus, sm)
     own += (m.fill + m.drain * (p.rounds > 1)) * life / p.clock
-    later = _smooth_max(2, p.later_bytes / bandwidth, p.later_instructions / SCHEDULERS / p.clock)
+    cycles = _smooth_max(2, p.later_instructions / SCHEDULERS, _SPECIAL_CYCLES * p.later_special)
+    # Later arithmetic costs what this kernel's does, or it would pay to put all of it off.
+    later = _smooth_max(1 + m.overlap, p.later_bytes / bandwidth, (1 + m.fill) * cycles / p.clock)
     return own + later + m.cache_latency * p.later_trips / p.clock + m.launch * p.launches

@@ -1,5 +1,7 @@
 """What the cost model counts for a kernel."""
 
+import pytest
+
 import normc as nc
 from benchmarks.kernel_timings import first_task
 from normc.compiler.problem import from_hints
@@ -67,3 +69,13 @@ def test_a_table_that_few_rows_share_is_a_wait_for_memory_behind_a_barrier():
     assert waits((128,), "registers") == waits((128,), "shared") == (1, 1)
     assert waits((4096, 1, 128), "registers") == (1, 0)
     assert waits((4096, 1, 128), "shared") == (2, 0)
+
+
+@pytest.mark.parametrize("norms", [1, 3])
+def test_costly_arithmetic_is_no_cheaper_in_a_later_kernel(norms):
+    g = nc.Graph()
+    y, weight = g.input("x", (16384, 4096), "bfloat16"), g.input("weight", (4096,), "bfloat16")
+    for _ in range(norms):
+        y = nc.gelu(nc.layer_norm(nc.gelu(y))) * weight
+    g.output(y)
+    assert best(g).estimate.later_kernels == 0
