@@ -151,8 +151,8 @@ def scatter(cache: Value, slots: Value, values: Operand) -> None:
     )
 
 
-def put(table: Value, index: Value, values: Value, axis: int) -> None:
-    """As `scatter` along any axis, but as in torch, a negative index counts from the end."""
+def put(table: Value, index: Value, values: Value, axis: int, negative: pieces.Negative) -> None:
+    """As `scatter`, along any axis."""
     rank, shape = index.ndim, table._node.shape
     rows = table.permute(axis, *(i for i in range(table.ndim) if i != axis))
     index = rows._index(index, "index")
@@ -162,7 +162,7 @@ def put(table: Value, index: Value, values: Value, axis: int) -> None:
     values = values.permute(
         *range(axis, axis + rank), *range(axis), *range(axis + rank, values.ndim)
     )
-    aliasing.write(rows, pieces.scattered(rows, values, index, "wraps"), "x[index] = y")
+    aliasing.write(rows, pieces.scattered(rows, values, index, negative), "x[index] = y")
 
 
 @checks_keywords

@@ -10,8 +10,13 @@ from normc.ir.program import Check, Node, Output, Program
 from normc.ir.sizes import Ceiling, Size, Sum
 from normc.ir.verify import verify
 
-_NAMING = ("layout", "detach", "gather", "scatter")  # the ops whose `attr` may be a str
+_NAMING = ("layout", "detach")  # the ops whose `attr` may be a str
 _CROSSING = ("all_to_all", "normalize_counted")  # those whose `attr` may name a process group
+# What each stored `attr` of these ops says of a negative index.
+_NEGATIVES = {
+    "gather": {None: "wraps", False: "fails"},
+    "scatter": {None: "skips", True: "wraps", False: "fails"},
+}
 
 
 def to_plain(program: Program) -> dict[str, Any]:
@@ -22,7 +27,7 @@ def to_plain(program: Program) -> dict[str, Any]:
         "nodes": [
             [
                 *(n.op, [place[arg] for arg in n.args], _plain(n.shape), n.dtype.name),
-                *(_plain(n.attr), n.name, n.weak, n.builtin, n.given_name),
+                *(_plain_attr(n), n.name, n.weak, n.builtin, n.given_name),
             ]
             for n in place
         ],
@@ -46,8 +51,7 @@ def from_plain(fields: dict[str, Any]) -> Program:
     nodes: list[Node] = []
     for op, args, shape, dtype, attr, *rest in fields["nodes"]:
         operands = tuple(nodes[i] for i in args)
-        attr = attr if op in _NAMING and isinstance(attr, str) else _value(attr, op in _CROSSING)
-        nodes.append(Node(op, operands, _value(shape), as_dtype(dtype), attr, *rest))
+        nodes.append(Node(op, operands, _value(shape), as_dtype(dtype), _attr(op, attr), *rest))
     outputs = (
         Output(nodes[i], order if isinstance(order, str) else _value(order), name, _value(rows))
         for i, order, name, rows in fields["outputs"]
@@ -63,6 +67,18 @@ def from_plain(fields: dict[str, Any]) -> Program:
     )
     verify(program)
     return program
+
+
+def _plain_attr(node: Node) -> Any:
+    if node.op in _NEGATIVES:
+        return next(plain for plain, means in _NEGATIVES[node.op].items() if means == node.attr)
+    return _plain(node.attr)
+
+
+def _attr(op: str, plain: Any) -> Any:
+    if op in _NEGATIVES:
+        return _NEGATIVES[op][plain]
+    return plain if op in _NAMING and isinstance(plain, str) else _value(plain, op in _CROSSING)
 
 
 def _plain(value: Any) -> Any:

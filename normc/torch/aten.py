@@ -240,14 +240,15 @@ def _sliced(shape: Any, cuts: Sequence[tuple[int, Any, int, Any]], x: Tensor) ->
     return x
 
 
-def _gathered(shape: Any, negative: str, table: Tensor, index: Tensor) -> Tensor:
-    return table[index if negative == "wraps" else torch.where(index < 0, table.shape[0], index)]
+def _rows(negative: str, table: Tensor, index: Tensor) -> Tensor:
+    """Torch's indexing counts from the end, so an index that "fails" is moved out of range."""
+    return index if negative == "wraps" else torch.where(index < 0, table.shape[0], index)
 
 
 def _scattered(shape: Any, negative: str, table: Tensor, values: Tensor, index: Tensor) -> Tensor:
     """What is skipped goes to a spare row, and an index that is too large still raises."""
-    if negative == "wraps":
-        return table.index_put((index,), values)
+    if negative != "skips":
+        return table.index_put((_rows(negative, table, index),), values)
     rows = table.shape[0]
     index = torch.where(index < 0, rows, index + (index >= rows))
     return torch.cat([table, table[:1]]).index_put((index,), values)[:rows]
@@ -282,7 +283,7 @@ STRUCTURAL: dict[str, Callable[..., Tensor]] = {
     "reshape": lambda shape, attr, x: x.reshape(shape),
     "permute": lambda shape, order, x: x.permute(order),
     "concatenate": lambda shape, axis, *parts: torch.cat(parts, axis),
-    "gather": _gathered,
+    "gather": lambda shape, negative, table, index: table[_rows(negative, table, index)],
     "scatter": _scattered,
     "positions": _positions,
     "random": _random,

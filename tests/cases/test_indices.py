@@ -176,6 +176,16 @@ def test_an_index_out_of_range_raises_and_touches_nothing_else(name, host):
     fn(memory[4:8], torch.tensor([0, 3]))
 
 
+@pytest.mark.parametrize("host", ["numpy", "cpu", "emulator"])
+def test_a_gathers_gradient_checks_its_indices_with_no_forward_pass(host):
+    g = nc.Graph()
+    g.output(g.input("table", (4, 8), "float32")[g.input("index", (2,), "int64")])
+    backward, table = nc.compile(nc.vjp(g), target=host), torch.zeros(4, 8)
+    assert backward(table, torch.tensor([1, -1]), torch.ones(2, 8))[:, 0].tolist() == [0, 1, 0, 1]
+    with pytest.raises(IndexError, match="index: got"):
+        backward(table, torch.tensor([1, 4]), torch.ones(2, 8))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", OUT_OF_RANGE)
 def test_an_index_out_of_range_stops_a_gpu_kernel(name):

@@ -9,6 +9,7 @@ import normc as nc
 from normc.ir.dtypes import FLOAT16, FLOAT32
 from normc.ir.graph import MAX_NODES, finish
 from normc.ir.program import Node, Output, Program
+from normc.ir.serialization import from_plain, to_plain
 from normc.ir.verify import verify
 
 
@@ -94,3 +95,14 @@ X = Node("input", (), (2, 3), FLOAT32, name="x")
 def test_the_checker_refuses_broken_programs(node):
     with pytest.raises(nc.NormcError, match="invalid graph"):
         verify(Program((X,), (X, node), (Output(node),)))
+
+
+def test_what_a_negative_index_does_keeps_its_stored_spelling():
+    g = nc.Graph()
+    table, index = g.input("table", (4, 8), "float32"), g.input("index", (2,), "int64")
+    nc.scatter(g.input("cache", (4, 8), "float32"), index, table[index])
+    plain = to_plain(finish(g))
+    stored = {node[0]: node[4] for node in plain["nodes"]}
+    read = {node.op: node.attr for node in from_plain(plain).nodes}
+    assert (stored["gather"], stored["scatter"]) == (None, None)
+    assert (read["gather"], read["scatter"]) == ("wraps", "skips")

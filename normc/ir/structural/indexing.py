@@ -110,16 +110,12 @@ class Concatenate(Structural, name="concatenate"):
 
 
 class Gather(Structural, name="gather"):
-    """Of (table, index): the table's rows at `index`.
-
-    A negative index "wraps" or "fails", by `attr`.
-    """
+    """Of (table, index): the table's rows at `index`. `attr` is "wraps" or "fails"."""
 
     copies = True
 
     def is_well_shaped(self, node: Node) -> bool:
-        table, index = node.args
-        return node.attr in ("wraps", "fails") and node.shape == (*index.shape, *table.shape[1:])
+        return node.shape == (*node.args[1].shape, *node.args[0].shape[1:])
 
     def data(self, node: Node) -> Sequence[Node]:
         return node.args[:1]
@@ -133,8 +129,9 @@ class Gather(Structural, name="gather"):
         """Each row looks through all the indices for its own, which fixes the order of its sum."""
         table, index = operands
         (rows, *rest), count = table._node.shape, sizes.product(index._node.shape)
-        index = (index % g._graph._operand(rows, "gather"))._reshape((count, 1, *[1] * len(rest)))
-        chosen = index == g._graph._positions((rows, *[1] * len(rest)))
+        numbers, ones = g._graph._positions((rows,)), [1] * len(rest)
+        index = pieces.gathered(numbers, index, y._node.attr)  # checked, as the forward pass's is
+        chosen = index._reshape((count, 1, *ones)) == numbers._reshape((rows, *ones))
         shares = chosen._apply("where", g._reshape((count, 1, *rest)), 0)
         return shares._reduce("sum", [0])._reshape((rows, *rest))
 
@@ -152,17 +149,13 @@ class Gather(Structural, name="gather"):
 
 
 class Scatter(Structural, name="scatter"):
-    """Of (table, values, index): the table with these rows replaced.
-
-    A negative index "wraps" or "skips", by `attr`.
-    """
+    """Of (table, values, index): the table with these rows replaced. `attr` is a `Negative`."""
 
     copies = True
 
     def is_well_shaped(self, node: Node) -> bool:
         table, values, index = node.args
-        fits = node.shape == table.shape and values.shape == (*index.shape, *table.shape[1:])
-        return fits and node.attr in ("wraps", "skips")
+        return node.shape == table.shape and values.shape == (*index.shape, *table.shape[1:])
 
     def data(self, node: Node) -> Sequence[Node]:
         return node.args[:2]

@@ -125,7 +125,8 @@ class Translation:
         if (axis := write.axis) is None:
             target[tuple(map(_fixed, write.key))] = new
         else:
-            indexing.put(target, self._value(write.key[axis], "index"), new, axis)
+            index = self._value(write.key[axis], "index")
+            indexing.put(target, index, new, axis, "wraps" if is_call(node, "setitem") else "fails")
         return target
 
     def _typed(self, node: Node, result: Any) -> Any:

@@ -133,3 +133,14 @@ def test_inductor_does_not_copy_what_is_written(function, device, monkeypatch):
     _, (source,) = torch._inductor.utils.run_and_get_code(compiled(function), *given)
     assert source.count("normc_launch_writing") == 1 and "clone" not in source
     assert_twins(compiled(function), function, *given)
+
+
+def test_index_copy_refuses_a_negative_index_and_leaves_the_last_row():
+    def store(x, cache, slots):
+        cache.index_copy_(0, slots, norm(x))
+
+    cache = torch.zeros(5, 8)
+    with pytest.raises(IndexError):
+        compiled(store)(torch.ones(2, 8), cache, torch.tensor([2, -1]))
+    assert "index_copy" in normc.torch.report()[0].fused
+    assert not cache[-1].any()
