@@ -91,6 +91,7 @@ step, arguments = jax.jit(layers), rows()
 expected = step(*arguments)[0].tolist()
 """
 INTERRUPTS = """
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 for _ in range(8):
     try:
         threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT)).start()
